@@ -1,0 +1,24 @@
+"""Train ordinary PyTorch CNNs on images too large for a GPU, exactly."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from gigatrain.errors import Error, UnsupportedModel
+
+if TYPE_CHECKING:
+    from gigatrain.engine.stream import stream
+
+__all__ = ["Error", "UnsupportedModel", "stream"]
+
+# Imported on first use, so that the command line answers without loading torch.
+_HOMES = {"stream": "gigatrain.engine.stream"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'gigatrain' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Runs a module tile by tile: capture → graph → plan → sweep. Knows tensors only."""

@@ -1,0 +1,136 @@
+"""Carries out a plan as one autograd node.
+
+Inside that node is a private autograd graph of the small operators and the sweeps. A token passed
+from sweep to sweep makes backward run them in reverse order, so stores need not enter autograd.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gigatrain.engine import internals
+from gigatrain.engine.cost import Sweep
+from gigatrain.engine.graph import Constant, SmallOp
+from gigatrain.engine.plan import Plan
+from gigatrain.engine.sweep import Shared, SweepRun
+from gigatrain.errors import Error
+
+
+class Call:
+    """One call's stores. It lives as long as the autograd graph that needs them."""
+
+    def __init__(self, plan: Plan, shared: Shared) -> None:
+        self.plan, self.shared, self.graph = plan, shared, shared.graph
+        self.retained = False
+        self.trainable = {
+            node.index: node.op.tensor
+            for node in self.graph.nodes
+            if isinstance(node.op, Constant) and node.requires_grad and self.graph.training
+        }
+        # The last reader of each store. Backward goes in reverse, and so ends with the first.
+        self._last_reader: dict[int, tuple[Sweep, bool]] = {}
+        for sweep in plan.sweeps:
+            self._last_reader |= dict.fromkeys(sweep.cone.sources, (sweep, False))
+        for sweep in reversed(plan.sweeps):
+            if sweep.backward:
+                self._last_reader |= dict.fromkeys(sweep.cone.sources, (sweep, True))
+
+    def run(self) -> list[Tensor]:
+        """The values of the graph's outputs."""
+        if self.graph.training:
+            return list(_CallNode.apply(self, *self.trainable.values()))
+        with torch.no_grad():
+            return self.forward({}, torch.zeros((), device="cpu"))[0]
+
+    def forward(self, leaves: dict[int, Tensor], token: Tensor) -> tuple[list[Tensor], Tensor]:
+        graph, values = self.graph, {}
+        for step in self.plan.steps:
+            if isinstance(step, Sweep):
+                run = SweepRun(self.shared, step)
+                smalls = [values[index] for index in run.small_inputs]
+                token, *results = _SweepNode.apply(self, run, token, *smalls)
+                values.update(zip(step.cone.reductions, results, strict=True))
+                continue
+            node = graph.nodes[step]
+            if isinstance(node.op, Constant):
+                values[step] = leaves.get(step, node.op.tensor)
+            elif isinstance(node.op, SmallOp):
+                with node.mode.applied(graph.device, graph.training):
+                    values[step] = node.op.run([values[index] for index in node.smalls])
+        return [values[index] for index in graph.outputs], token
+
+    def free_after(self, sweep: Sweep, backward: bool) -> None:
+        if self.retained:
+            return
+        for index in (*sweep.cone.sources, sweep.cone.store):
+            if self._last_reader.get(index, (sweep, False)) == (sweep, backward):  # type: ignore[arg-type]
+                self.shared.stores.pop(index, None)  # type: ignore[arg-type]
+
+
+class _SweepNode(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Call, run: SweepRun, token: Tensor, *smalls: Tensor) -> Any:
+        results = run.forward(dict(zip(run.small_inputs, smalls, strict=True)))
+        call.free_after(run.sweep, backward=False)
+        ctx.call, ctx.run = call, run
+        ctx.set_materialize_grads(False)
+        if run.sweep.backward:
+            # Autograd then objects if a weight or an input changes before it is used again.
+            ctx.save_for_backward(*smalls)
+        nodes = (call.graph.nodes[index] for index in run.cone.reductions)
+        ctx.mark_non_differentiable(
+            *(value for value, node in zip(results, nodes, strict=True) if not node.requires_grad)
+        )
+        return token.clone(), *results
+
+    @staticmethod
+    def backward(ctx: Any, token: Tensor, *gradients: Tensor | None) -> Any:
+        run, found = ctx.run, {}
+        if run.sweep.backward:
+            smalls = dict(zip(run.small_inputs, ctx.saved_tensors, strict=True))
+            pairs = zip(run.cone.reductions, gradients, strict=True)
+            found = run.backward(smalls, {index: g for index, g in pairs if g is not None})
+            ctx.call.free_after(run.sweep, backward=True)
+        return None, None, token, *(found.get(index) for index in run.small_inputs)
+
+
+class _CallNode(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Call, *tensors: Tensor) -> Any:
+        first = torch.zeros((), device="cpu", requires_grad=True)
+        leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+        with torch.enable_grad():
+            outputs, last = call.forward(dict(zip(call.trainable, leaves, strict=True)), first)
+        ctx.inner = call, [last, *outputs], [first, *leaves]
+        ctx.set_materialize_grads(False)
+        results = [output.detach() for output in outputs]
+        ctx.mark_non_differentiable(
+            *(r for r, output in zip(results, outputs, strict=True) if not output.requires_grad)
+        )
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> Sequence[Tensor | None]:
+        if torch.is_grad_enabled():
+            raise Error(
+                "A streamed call has no second derivative, so create_graph=True cannot pass "
+                "through it. Compute gradient penalties on a crop, with the plain module."
+            )
+        if ctx.inner is None:
+            raise RuntimeError(
+                "Trying to backward through the graph a second time. Pass retain_graph=True to "
+                "the first backward, so that the streamed call keeps its feature maps."
+            )
+        call, outputs, leaves = ctx.inner
+        call.retained = internals.graph_is_retained()
+        if not call.retained:
+            ctx.inner = None
+        starts = zip(outputs, (torch.zeros_like(outputs[0]), *gradients), strict=True)
+        values, seeds = zip(*((v, g) for v, g in starts if g is not None), strict=True)
+        try:
+            found = torch.autograd.grad(values, leaves, seeds, call.retained, allow_unused=True)
+        finally:
+            call.shared.gradients.clear()
+        return None, *found[1:]

@@ -1,0 +1,253 @@
+"""Runs a module once on fake tensors of the real shape, and records its calls as a graph."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from gigatrain.engine import internals, ops, rehearsal, trees
+from gigatrain.engine.builder import Builder
+from gigatrain.engine.graph import Graph, Node, Source
+from gigatrain.engine.inputs import Arguments, Input
+from gigatrain.engine.spy import Observed, Spy
+from gigatrain.errors import UnsupportedModel
+
+# These ask about a tensor, not about its values.
+_QUERIES = frozenset(
+    """shape dtype device ndim requires_grad layout is_cuda is_cpu is_meta is_nested is_sparse
+    is_quantized size dim numel stride is_contiguous is_floating_point __len__ __hash__""".split()
+)
+_READS = frozenset(
+    """item tolist numpy __array__ __bool__ __int__ __float__ __index__ __complex__ __contains__
+    is_nonzero equal allclose""".split()
+)
+_PRINTS = frozenset(("__repr__", "__format__"))
+_AUTOGRAD = frozenset(("register_hook", "retain_grad", "backward", "grad", "detach_", "__set__"))
+_PLAIN_VALUES = (Tensor, bool, int, float, complex, str, bytes, torch.Size, type(None))
+
+
+@dataclass
+class Captured:
+    graph: Graph
+    results: trees.Template  # of the module's result, and of the attributes that it set
+    traces: rehearsal.Traces
+
+    def deliver(self, outputs: list[Tensor]) -> Any:
+        """The module's result, from the values of the graph's outputs."""
+        result, attributes = self.results.fill(outputs)
+        self.traces.apply(attributes)
+        return result
+
+
+def capture(module: nn.Module, arguments: Arguments, device: torch.device) -> Captured:
+    """Raises `UnsupportedModel` for what a graph cannot express. Leaves `module` as it was."""
+    names = rehearsal.layer_names(module)
+    for part in module.modules():
+        if isinstance(part, torch.jit.ScriptModule):
+            raise UnsupportedModel(
+                f"Cannot stream layer {names[id(part)]}: TorchScript hides its operators. "
+                "Pass the module as it was before torch.jit.script or trace."
+            )
+    builder = Builder(Graph(device, arguments.inputs[0].layout.extent), names)
+    recorder = _Recorder(builder)
+    try:
+        with rehearsal.rehearsal(module) as traces:
+            args, kwargs = arguments.map(recorder.declare)
+            for tensor in trees.tensors(arguments.tree):
+                builder.node(tensor).held_bytes = 0
+            with recorder.spy, recorder, internals.custom_functions_through(recorder.custom):
+                result = module(*args, **kwargs)
+    except Exception:
+        if builder.refusal:
+            raise builder.refusal from None
+        raise
+    if builder.refusal:
+        raise builder.refusal
+    with rehearsal.rehearsal(nn.Module()):
+        results = recorder.conclude(result, traces)
+    return Captured(builder.graph, results, traces)
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self, builder: Builder) -> None:
+        super().__init__()
+        self.builder = builder
+        self.spy = Spy(self._refuse_bypass)
+        self._training = torch.is_grad_enabled()
+        self._gathered: dict[tuple[int, int], Node] = {}
+
+    def declare(self, given: Input) -> Tensor:
+        builder = self.builder
+        if isinstance(given.value, Tensor):
+            builder.node(given.value).held_bytes = 0  # the caller's own memory
+            with torch.enable_grad():
+                return builder.lift(given.value, given.layout)
+        fake = builder.stand_ins.for_input(given, builder.graph.device)
+        return builder.bind(fake, builder.add(Source(given), fake, layout=given.layout))
+
+    def conclude(self, result: Any, traces: rehearsal.Traces) -> trees.Template:
+        builder = self.builder
+        _check_result(result, builder)
+
+        def unless_field(tensor: Tensor) -> Tensor | None:
+            # A feature map kept in an attribute never exists whole. None fails loudly if used.
+            is_field = internals.is_fake(tensor) and builder.layout(tensor) is not None
+            return None if is_field else tensor
+
+        results = result, trees.replace(traces.contents(), Tensor, unless_field)
+        outputs = [self._small(tensor, "") for tensor in trees.tensors(results)]
+        builder.graph.outputs = tuple(node.index for node in outputs)
+        builder.finish()
+        return trees.Template(results)
+
+    def custom(self, func: Callable, args: tuple, kwargs: dict) -> Any:
+        """A custom `autograd.Function`: its backward is unknown, so it can only run as it is."""
+        if self.spy.busy or not torch.is_grad_enabled():
+            return func(*args, **kwargs)
+        with internals.without_function_modes():
+            if any(map(self.builder.layout, trees.tensors((args, kwargs)))):
+                self._refuse_custom()
+            return self._record(func, args, kwargs)
+
+    def __torch_function__(
+        self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = ops.name_of(func)
+        if name in _QUERIES or self.spy.busy:
+            return func(*args, **kwargs)
+        if name in _PRINTS:
+            return f"<tensor of shape {tuple(args[0].shape)}>"
+        if name in _READS:
+            args, kwargs = trees.replace((args, kwargs), Tensor, self._value)
+            with internals.without_dispatch_modes():
+                return func(*args, **kwargs)
+        if name in _AUTOGRAD:
+            self.builder.refuse(
+                f"it uses `{name.strip('_')}` on a tensor during forward",
+                "Do that outside the streamed module",
+            )
+        if self._training and internals.inside_custom_function():
+            self._refuse_custom()
+        return self._record(func, args, kwargs)
+
+    def _record(self, func: Callable, args: tuple, kwargs: dict) -> Any:
+        builder = self.builder
+        args, kwargs = trees.replace((args, kwargs), Tensor, builder.stand_in)
+        given = trees.tensors((args, kwargs))
+        before = [(builder.node(tensor), tensor.requires_grad) for tensor in given]
+        result, seen = self._run(func, args, kwargs)
+        writes = any(internals.storage_id(tensor) in seen.written for tensor in given)
+        same = any(result is tensor for tensor in given) and not writes
+        same &= all(t.requires_grad == old for t, (_, old) in zip(given, before, strict=True))
+        if not same and (writes or trees.tensors(result)):
+            site = ops.Site(builder, func, args, kwargs, result, seen)
+            try:
+                with self:
+                    lowered = ops.lower(site)
+                self._adopt(site, lowered)
+            except ops.NotLocal as reason:
+                why = f"`{ops.name_of(func)}` {reason}"
+                inputs = [
+                    node if node.layout is None else self._gather(tensor, node, why)
+                    for tensor, (node, _) in zip(given, before, strict=True)
+                ]
+                call = trees.Template((args, kwargs))
+                builder.record_small(ops.replay(func, call), given, inputs, result, seen)
+        # `self.count += 1` must leave the real buffer in the module.
+        reals = builder.stand_ins.reals
+        return reals.get(id(result), result)
+
+    def _run(self, func: Callable, args: tuple, kwargs: dict) -> tuple[Any, Observed]:
+        try:
+            # The spy must be the inner mode, to see operators before they are made fake.
+            with (
+                internals.without_dispatch_modes(),
+                self.builder.stand_ins.mode,
+                self.spy,
+                self.spy.watching() as seen,
+            ):
+                return func(*args, **kwargs), seen
+        except internals.NEEDS_VALUES:
+            self.builder.refuse(
+                f"what `{ops.name_of(func)}` returns has a shape that depends on tensor values",
+                "Multiply by a mask, or use torch.where, instead of selecting",
+            )
+        except internals.NO_FAKE_KERNEL:
+            self.builder.refuse(
+                f"PyTorch cannot tell the shape of `{ops.name_of(func)}` without running it",
+                "Replace it with standard operators",
+            )
+
+    def _adopt(self, site: ops.Site, lowered: Any) -> None:
+        """Let the call's own results, with PyTorch's strides and aliases, stand for `lowered`."""
+        builder = self.builder
+        for out, value in zip(trees.tensors(site.out), trees.tensors(lowered), strict=True):
+            assert out.shape == value.shape, (site.func, out.shape, value.shape)
+            if value.dtype != out.dtype:
+                with self:
+                    value = value.to(out.dtype)
+            node = builder.node(value)
+            if site.in_place:
+                builder.outdate(out)
+            builder.bind(out, node)
+
+    def _small(self, tensor: Tensor, why: str) -> Node:
+        node = self.builder.node(tensor)
+        return node if node.layout is None else self._gather(tensor, node, why)
+
+    def _gather(self, tensor: Tensor, field: Node, why: str) -> Node:
+        builder, key = self.builder, (id(tensor), field.index)
+        if key not in self._gathered:
+            like = builder.stand_ins.new(
+                field.shape, field.dtype, builder.graph.device, field.requires_grad
+            )
+            node = builder.add(ops.Gather(field.field), like, [field])
+            node.held_bytes = node.nbytes
+            builder.graph.gathers[node.index] = why
+            self._gathered[key] = node
+        return self._gathered[key]
+
+    def _value(self, tensor: Tensor) -> Tensor:
+        value = self.builder.evaluate(self.builder.stand_in(tensor))
+        if value is None:
+            self.builder.refuse(
+                "its Python code reads a value that depends on the pixels or on a random draw, "
+                "as in `if x.max() > 1` or `x.item()`",
+                "Use torch.where, or decide outside the streamed module",
+            )
+        return value
+
+    def _refuse_custom(self) -> NoReturn:
+        self.builder.refuse(
+            "it applies a custom autograd.Function to a feature map, and its backward is unknown",
+            "Write it with plain torch functions",
+        )
+
+    def _refuse_bypass(self) -> NoReturn:
+        self.builder.refuse(
+            "it runs operators that gigatrain cannot see, as TorchScript and C++ extensions do",
+            "Use the plain Python version of that code",
+        )
+
+
+def _check_result(result: Any, builder: Builder) -> None:
+    """Tensors inside an object that we cannot rebuild would reach the user as fakes."""
+    if isinstance(result, _PLAIN_VALUES):
+        return
+    if isinstance(result, (tuple, list)):
+        parts = list(result)
+    elif isinstance(result, dict):
+        parts = list(result.values())
+    elif hasattr(result, "__dataclass_fields__") and hasattr(result, "__dict__"):
+        parts = list(vars(result).values())
+    else:
+        builder.refuse(
+            f"it returns a {type(result).__name__}",
+            "Return tensors, or tuples, lists, dicts or dataclasses of them",
+        )
+    for part in parts:
+        _check_result(part, builder)

@@ -1,0 +1,113 @@
+"""What differs between devices: their memory, their speed and how they run out."""
+
+import shutil
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from gigatrain.errors import Error
+from gigatrain.units import parse_bytes
+
+# Shares of what is free that a budget takes by default. On a CPU, the two come from the same RAM.
+_GPU_SHARE, _CPU_SHARE, _HOST_SHARE, _DISK_SHARE = 0.8, 0.25, 0.4, 0.9
+
+
+@dataclass(frozen=True)
+class Speeds:
+    """Rough rates per second. They only rank plans against each other."""
+
+    flops: float
+    bytes: float  # through an operator
+    operators: float  # on tiny tiles
+    store_bytes: float  # to and from a store in RAM
+    disk_bytes: float = 4e8
+    image_bytes: float = 4e8  # decoded
+
+
+SPEEDS = {
+    "cpu": Speeds(flops=8e10, bytes=8e9, operators=8e3, store_bytes=4e9),
+    "cuda": Speeds(flops=5e13, bytes=1e12, operators=3e4, store_bytes=1e10),
+}
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Bytes that a call may use, and the kind of device that it is planned for."""
+
+    device: int
+    host: int
+    scratch: int
+    kind: str = "cpu"
+    tile: int | None = None
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def free_host_bytes() -> int:
+    return psutil.virtual_memory().available
+
+
+def free_device_bytes(device: torch.device) -> int:
+    """What this process can have on the device, counting what it already has there."""
+    if device.type != "cuda":
+        return free_host_bytes()
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+
+
+def scratch_folder(scratch: str | Path | bool | None) -> Path | None:
+    if scratch is False:
+        return None
+    if scratch is None or scratch is True:
+        folder = Path(tempfile.gettempdir())
+        return Path("/var/tmp") if _is_in_memory(folder) and Path("/var/tmp").is_dir() else folder
+    try:
+        Path(scratch).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise Error(
+            f"Cannot use {scratch} for scratch files: {error.strerror}. Name a writable folder."
+        ) from None
+    return Path(scratch)
+
+
+def _is_in_memory(folder: Path) -> bool:
+    mounts = [m for m in psutil.disk_partitions(all=True) if folder.is_relative_to(m.mountpoint)]
+    return bool(mounts) and max(mounts, key=lambda m: len(m.mountpoint)).fstype == "tmpfs"
+
+
+def resolve_budget(
+    device: torch.device,
+    memory: int | str | None,
+    host_memory: int | str | None,
+    scratch: Path | None,
+    tile: int | None,
+) -> Budget:
+    """The budgets given, and a safe share of what is free for the others."""
+    if device.type not in ("cpu", "cuda", "meta"):
+        raise Error(f"Cannot stream on {device.type}. Move the module to a CUDA device or the CPU.")
+    kind = "cuda" if device.type == "cuda" else "cpu"
+    share = _GPU_SHARE if kind == "cuda" else _CPU_SHARE
+    on_device = int(share * free_device_bytes(device)) if memory is None else parse_bytes(memory)
+    free = max(free_host_bytes() - on_device * (kind == "cpu"), 0)
+    return Budget(
+        device=on_device,
+        host=int(_HOST_SHARE * free) if host_memory is None else parse_bytes(host_memory),
+        scratch=int(_DISK_SHARE * shutil.disk_usage(scratch).free) if scratch else 0,
+        kind=kind,
+        tile=tile,
+    )
+
+
+def unfolded_limit(kind: str, dtype: torch.dtype, rank: int) -> float:
+    """Up to how many elements per last-axis position a convolution unfolds its input.
+
+    On a CPU, oneDNN takes neither float64 nor inputs this thin, and the fallback copies the input
+    once for each kernel position. In 2D such an input is too small to matter.
+    """
+    if kind != "cpu":
+        return 0
+    return float("inf") if dtype == torch.float64 else 20480 * (rank == 3)

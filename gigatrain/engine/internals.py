@@ -1,0 +1,103 @@
+"""Every use of a private PyTorch API, so that a new release can break only this file."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses import fake_tensor
+from torch.nn.modules import module as module_base
+from torch.utils import _python_dispatch
+from torch.utils.module_tracker import ModuleTracker
+
+DispatchMode: Any = _python_dispatch.TorchDispatchMode
+without_dispatch_modes = _python_dispatch._disable_current_modes
+without_function_modes = torch._C.DisableTorchFunction
+
+NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+NO_FAKE_KERNEL = (
+    fake_tensor.UnsupportedOperatorException,
+    fake_tensor.UnsupportedFakeTensorException,
+)
+
+
+def fake_mode() -> Any:
+    return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+
+
+def is_fake(value: object) -> bool:
+    return isinstance(value, fake_tensor.FakeTensor)
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Equal for a tensor and its views, for as long as one of them lives."""
+    with torch._C.DisableTorchFunction():
+        return tensor.untyped_storage()._cdata
+
+
+def written_arguments(operator: Any, args: tuple, kwargs: dict) -> list[Any]:
+    """The arguments that an ATen operator changes in place."""
+    names = [argument.name for argument in operator._schema.arguments]
+    given = dict(zip(names, args, strict=False)) | kwargs
+    return [
+        given.get(argument.name)
+        for argument in operator._schema.arguments
+        if (argument.alias_info and argument.alias_info.is_write)
+        # The schemas of batch normalisation do not own up to their writes.
+        or (argument.name.startswith("running_") and given.get("training"))
+    ]
+
+
+def inside_custom_function() -> bool:
+    """True within the forward of an `autograd.Function`, which switches forward-mode AD off."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def graph_is_retained() -> bool:
+    """During backward: whether it was called with `retain_graph=True`."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+_patch_lock = threading.RLock()
+
+
+@contextmanager
+def custom_functions_through(handler: Callable[[Callable, tuple, dict], Any]) -> Iterator[None]:
+    """Route this thread's `autograd.Function.apply`, which no mode can see, to `handler`."""
+    with _patch_lock:
+        original = vars(torch.autograd.Function)["apply"]
+        thread = threading.get_ident()
+
+        def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
+            func = original.__get__(None, cls)
+            if threading.get_ident() != thread:
+                return func(*args, **kwargs)
+            return handler(func, args, kwargs)
+
+        torch.autograd.Function.apply = classmethod(apply)  # type: ignore[method-assign,assignment]
+        try:
+            yield
+        finally:
+            torch.autograd.Function.apply = original  # type: ignore[method-assign]
+
+
+@contextmanager
+def without_observers() -> Iterator[None]:
+    """Switch off what counts work, such as `FlopCounterMode`, so that it sees only real work."""
+    tables = module_base._global_forward_pre_hooks, module_base._global_forward_hooks
+    with _patch_lock, without_dispatch_modes():
+        hooks = [
+            (table, key, hook)
+            for table in tables
+            for key, hook in table.items()
+            if isinstance(getattr(hook, "__self__", None), ModuleTracker)
+        ]
+        for table, key, _ in hooks:
+            table[key] = lambda *_: None
+        try:
+            yield
+        finally:
+            for table, key, hook in hooks:
+                table[key] = hook

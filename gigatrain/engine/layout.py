@@ -1,0 +1,102 @@
+"""Where a field's spatial axes lie among its tensor dimensions."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from torch import Tensor
+
+# A half-open interval per spatial axis, in the pixels of one field.
+Region = tuple[tuple[int, int], ...]
+
+
+@dataclass(frozen=True)
+class Axis:
+    number: int
+
+
+# What one tensor dimension is made of. () is a dimension with nothing spatial in it, (Axis(0),) a
+# plain axis, and (3, Axis(0), Axis(1)) three channels flattened together with the picture.
+Dim = tuple[int | Axis, ...]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A field's shape. A tile has the same dimensions, with a region's lengths for the extent.
+
+    The *split* form of a tile has one dimension per factor, so that regions can be sliced from it.
+    """
+
+    shape: tuple[int, ...]
+    dims: tuple[Dim, ...]
+    extent: tuple[int, ...]
+
+    @staticmethod
+    def trailing(shape: tuple[int, ...], rank: int) -> "Layout":
+        """The usual layout: the last `rank` dimensions are the spatial axes, in order."""
+        dims = ((),) * (len(shape) - rank) + tuple((Axis(k),) for k in range(rank))
+        return Layout(tuple(shape), dims, tuple(shape[-rank:]))
+
+    @cached_property
+    def groups(self) -> tuple[Dim, ...]:
+        """`dims`, with its size for each dimension that is not spatial."""
+        return tuple(dim or (size,) for dim, size in zip(self.dims, self.shape, strict=True))
+
+    @cached_property
+    def factors(self) -> Dim:
+        return tuple(factor for group in self.groups for factor in group)
+
+    @cached_property
+    def depth(self) -> int:
+        """Elements per pixel."""
+        return math.prod(factor for factor in self.factors if isinstance(factor, int))
+
+    @cached_property
+    def whole(self) -> Region:
+        return tuple((0, length) for length in self.extent)
+
+    def axis_of(self, dim: int) -> int | None:
+        """The spatial axis that dimension `dim` is, if it is exactly one."""
+        match self.dims[dim]:
+            case (Axis(number),):
+                return number
+        return None
+
+    def resized(self, shape: tuple[int, ...]) -> "Layout":
+        """The same arrangement with other sizes."""
+        extent = list(self.extent)
+        for dim, size in enumerate(shape):
+            if (axis := self.axis_of(dim)) is not None:
+                extent[axis] = size
+        return Layout(tuple(shape), self.dims, tuple(extent))
+
+    def split_shape(self, region: Region) -> tuple[int, ...]:
+        return tuple(_length(factor, region) for factor in self.factors)
+
+    def tile_shape(self, region: Region) -> tuple[int, ...]:
+        return tuple(math.prod(_length(f, region) for f in group) for group in self.groups)
+
+    def index(self, region: Region, within: Region) -> tuple[slice, ...]:
+        """Selects `region` from the split form of a tile that covers `within`."""
+        slices = [slice(a - o, b - o) for (a, b), (o, _) in zip(region, within, strict=True)]
+        return tuple(slices[f.number] if isinstance(f, Axis) else slice(None) for f in self.factors)
+
+    def split(self, tile: Tensor, region: Region) -> Tensor:
+        shape = self.split_shape(region)
+        return tile if tile.shape == shape else tile.reshape(shape)
+
+    def join(self, tile: Tensor, region: Region) -> Tensor:
+        shape = self.tile_shape(region)
+        return tile if tile.shape == shape else tile.reshape(shape)
+
+    def crop(self, tile: Tensor, have: Region, want: Region) -> Tensor:
+        if have == want:
+            return tile
+        return self.join(self.split(tile, have)[self.index(want, have)], want)
+
+
+def _length(factor: int | Axis, region: Region) -> int:
+    if isinstance(factor, int):
+        return factor
+    start, stop = region[factor.number]
+    return stop - start

@@ -1,0 +1,19 @@
+"""The operator tables: one file per family, one rule per torch function."""
+
+from gigatrain.engine.ops import (  # noqa: F401  (importing a family enters its rules)
+    channels,
+    contract,
+    losses,
+    normalize,
+    pad,
+    random,
+    reduce,
+    resample,
+    shapes,
+    window,
+)
+from gigatrain.engine.ops.pointwise import lower
+from gigatrain.engine.ops.reductions import Gather
+from gigatrain.engine.ops.table import NotLocal, Site, name_of, replay
+
+__all__ = ["Gather", "NotLocal", "Site", "lower", "name_of", "replay"]

@@ -1,0 +1,182 @@
+"""A plan: the sweeps of a call, their tiles and their memory. Arithmetic on the graph alone."""
+
+import math
+from dataclasses import dataclass
+from typing import NoReturn
+
+from gigatrain.engine import devices
+from gigatrain.engine.cone import Cone
+from gigatrain.engine.cost import Sweep, SweepModel, backward_passes
+from gigatrain.engine.devices import Budget
+from gigatrain.engine.graph import Constant, Graph, Source
+from gigatrain.engine.schedule import Schedule
+from gigatrain.engine.search import Search, lifetimes, stored_bytes
+from gigatrain.errors import Error, UnsupportedModel
+from gigatrain.units import format_bytes, format_shape
+
+_TILE_SHARES = (1, 0.5, 0.25)  # of the device's free memory; the rest can hold stores
+
+
+@dataclass(frozen=True)
+class Resident:
+    """Device bytes that a call needs from start to end, whatever its tiles."""
+
+    weights: int
+    gradients: int  # this call's, and those that earlier calls left in `.grad`
+    smalls: int  # statistics, folded weights, outputs, and their gradients
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.gradients + self.smalls
+
+
+@dataclass(frozen=True)
+class Plan:
+    steps: tuple[int | Sweep, ...]  # the nodes of small values, and sweeps, in order
+    resident: Resident
+    device_store_bytes: int
+    host_bytes: int
+    scratch_bytes: int
+    plain_flops: float
+    own_rules: bool  # see Graph
+    gathered: tuple[str, ...]  # each layer that needs a feature map whole, and why
+
+    @property
+    def sweeps(self) -> list[Sweep]:
+        return [step for step in self.steps if isinstance(step, Sweep)]
+
+    @property
+    def tile_bytes(self) -> int:
+        return max((sweep.tile_bytes for sweep in self.sweeps), default=0)
+
+    @property
+    def device_bytes(self) -> int:
+        return self.resident.total + self.tile_bytes + self.device_store_bytes
+
+    @property
+    def work_ratio(self) -> float:
+        """FLOPs over those of plain PyTorch."""
+        flops = sum(sweep.flops for sweep in self.sweeps)
+        return flops / self.plain_flops if self.plain_flops else 1.0
+
+
+def make_plan(graph: Graph, budget: Budget) -> Plan:
+    """The fastest plan found within `budget`. Raises an `Error` that says why if there is none."""
+    schedule = Schedule(graph)
+    resident = _resident(schedule)
+    free = budget.device - resident.total
+    models: dict[Cone, SweepModel] = {}
+    best: tuple[float, Plan] | None = None
+    for share in _TILE_SHARES:
+        search = Search(schedule, budget, free * share, free + budget.host, models)
+        chosen = search.run()
+        plan = None if chosen is None else _settle(search, chosen, resident)
+        if plan:
+            seconds = sum(sweep.seconds for sweep in plan.sweeps)
+            seconds += 3 * plan.scratch_bytes / devices.SPEEDS[budget.kind].disk_bytes
+            if best is None or seconds < best[0]:
+                best = seconds, plan
+            # Smaller tiles only help if the memory that they give up matters to the stores.
+            if not search.squeezed or free < 0.05 * (plan.host_bytes + plan.scratch_bytes):
+                break
+    if best is None:
+        _explain(schedule, budget, resident, models)
+    return best[1]
+
+
+def _settle(search: Search, models: list[SweepModel], resident: Resident) -> Plan | None:
+    graph, budget, schedule = search.graph, search.budget, search.schedule
+    spans = lifetimes(graph, [(model.cone, model.backward) for model in models])
+    stores = int(stored_bytes(spans, 2 * len(models)).max())
+    limit = min(search.tile_budget, search.ram + budget.scratch - stores)
+    sweeps = [sweep for model in models if (sweep := model.choose(limit))]
+    if len(sweeps) < len(models):
+        return None
+    room = budget.device - resident.total - max((s.tile_bytes for s in sweeps), default=0)
+    if budget.kind == "cpu":  # leave the device's budget to other calls
+        on_device = min(room, max(stores - budget.host, 0))
+    else:
+        on_device = min(room, stores)
+    on_host = min(stores - on_device, budget.host)
+
+    def level(step: int | Sweep) -> tuple[int, bool]:
+        if isinstance(step, int):
+            return schedule.levels[step], False
+        return max(schedule.levels[index] for index in step.cone.targets), True
+
+    steps: list[int | Sweep] = [*schedule.smalls, *sweeps]
+    plain_flops = sum(
+        node.op.cost.flops
+        * math.prod((node if node.layout else graph.nodes[node.fields[0]]).field.extent)
+        * (1 + graph.training * backward_passes(graph, node))
+        for node in schedule.fields + schedule.reductions
+    )
+    on_disk = stores - on_device - on_host
+    gathered = (f"{graph.nodes[i].layer}: {why}" for i, why in graph.gathers.items() if why)
+    return Plan(
+        steps=tuple(sorted(steps, key=level)),
+        resident=resident,
+        device_store_bytes=on_device,
+        host_bytes=on_host,
+        scratch_bytes=on_disk,
+        plain_flops=plain_flops,
+        own_rules=graph.own_rules,
+        gathered=tuple(gathered),
+    )
+
+
+def _resident(schedule: Schedule) -> Resident:
+    graph = schedule.graph
+    smalls = [graph.nodes[index] for index in schedule.smalls]
+    constants = [node for node in smalls if isinstance(node.op, Constant)]
+    computed = [node for node in smalls if not isinstance(node.op, Constant)]
+    held = sum(node.held_bytes for node in computed + schedule.reductions)
+    gradients = 0
+    if graph.training:
+        gradients = 2 * sum(node.nbytes for node in constants if node.requires_grad)
+        lifted = [graph.nodes[n.smalls[0]] for n in schedule.fields if _lifts(n.op)]
+        whole = [n for n in schedule.reductions + lifted if n.requires_grad]
+        held += sum(math.prod(node.shape) * node.gradient_dtype.itemsize for node in whole)
+        held += 2 * max((node.held_bytes for node in computed if node.requires_grad), default=0)
+    return Resident(sum(node.held_bytes for node in constants), gradients, held)
+
+
+def _lifts(op: object) -> bool:
+    return isinstance(op, Source) and op.image is None
+
+
+def _explain(
+    schedule: Schedule, budget: Budget, resident: Resident, models: dict[Cone, SweepModel]
+) -> NoReturn:
+    graph = schedule.graph
+    finest = Search(schedule, budget, math.inf, math.inf, models).ordered()
+    tile = max((model.peaks.min() for model in finest), default=0)
+    have = f"the memory budget is {format_bytes(max(budget.device, 0))}"
+    if resident.total + tile <= budget.device:
+        raise Error(
+            f"The feature maps that this model must keep for a {format_shape(graph.extent)} image "
+            f"do not fit: {have}, host memory is {format_bytes(budget.host)} and scratch space is "
+            f"{format_bytes(budget.scratch)}. Raise either memory, or allow a scratch folder."
+            + (f" Or leave out tile={budget.tile}." if budget.tile else "")
+        )
+    need = format_bytes(resident.total + tile)
+    gathers = [node for node in schedule.reductions if node.index in graph.gathers]
+    if gathers and resident.smalls > max(resident.weights + resident.gradients, tile) / 4:
+        largest = max(graph.nodes, key=lambda n: 0 if isinstance(n.op, Constant) else n.held_bytes)
+        node = ([node for node in gathers if node.index <= largest.index] or gathers)[-1]
+        if why := graph.gathers[node.index]:
+            raise UnsupportedModel(
+                f"Cannot stream layer {node.layer}: {why}, so it needs its "
+                f"{format_shape(node.shape)} input whole. That takes {need}, and {have}. "
+                "Pool before this layer, replace it with a local one, or raise the budget."
+            )
+        raise Error(
+            f"The module returns a {format_shape(node.shape)} tensor. With it the call takes "
+            f"{need}, and {have}. Move the loss into the module, so that it returns a number."
+        )
+    size = f"tiles of {budget.tile} pixels" if budget.tile else "the smallest tile"
+    raise Error(
+        f"Not even {size} can run: {have}, and this model needs at least {need} "
+        f"({format_bytes(resident.total)} for weights and gradients, {format_bytes(tile)} for "
+        "the tile). Raise the budget, to twice that or more for a fair speed."
+    )

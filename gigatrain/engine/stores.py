@@ -1,0 +1,174 @@
+"""Whole fields outside autograd: in device memory, in host memory or in a scratch file."""
+
+import bisect
+import itertools
+import math
+import os
+import tempfile
+import weakref
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gigatrain.engine.layout import Layout, Region
+from gigatrain.errors import Error
+from gigatrain.units import format_bytes
+
+
+class Space:
+    """What one call may still take of each kind of memory, fastest first."""
+
+    def __init__(
+        self, device: torch.device, on_device: int, on_host: int, scratch: Path | None
+    ) -> None:
+        self.device, self.scratch = device, scratch
+        self.free = {device: on_device}
+        host = torch.device("cpu") if device.type == "cuda" else device
+        self.free[host] = self.free.get(host, 0) + on_host
+
+    def give_back(self, device: torch.device, size: int) -> None:
+        self.free[device] += size
+
+
+class _Slab:
+    """A run of elements in memory."""
+
+    def __init__(self, count: int, dtype: torch.dtype, device: torch.device, zero: bool) -> None:
+        self._values = (torch.zeros if zero else torch.empty)(count, dtype=dtype, device=device)
+
+    def part(self, start: int, count: int) -> Tensor:
+        return self._values[start : start + count]
+
+
+class _File:
+    """A run of elements, zero at first, in a file that has no name and so cannot be left behind."""
+
+    def __init__(self, count: int, dtype: torch.dtype, folder: Path | None) -> None:
+        size, self._dtype = count * dtype.itemsize, dtype
+        if folder is None:
+            raise Error(
+                f"The budgets lack {format_bytes(size)} for gradients, as a retained graph keeps "
+                "all its feature maps. Raise the host memory, or allow a scratch folder."
+            )
+        try:
+            self._file = tempfile.TemporaryFile(dir=folder, prefix="gigatrain-")  # noqa: SIM115
+            weakref.finalize(self, self._file.close)
+            self._file.truncate(size)
+            # Claimed now, since a full disk under a memory map kills the process.
+            if hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(self._file.fileno(), 0, size)
+        except OSError as error:
+            raise Error(
+                f"Cannot write {format_bytes(size)} of scratch data to {folder}: {error.strerror}. "
+                "Free some space, or name another scratch folder."
+            ) from None
+
+    def part(self, start: int, count: int) -> Tensor:
+        """Mapped only while the tensor lives, so that the file never adds up in resident memory."""
+        size = self._dtype.itemsize
+        mapped = np.memmap(self._file, np.uint8, "r+", start * size, count * size)
+        return torch.from_numpy(mapped).view(self._dtype)
+
+
+class Store:
+    """A field in split form, cut into a block for each tile of the sweep that makes it."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        dtype: torch.dtype,
+        cuts: Sequence[Sequence[int]],
+        space: Space,
+        zero: bool = False,
+    ) -> None:
+        self.layout, self.dtype, self.cuts, self.device = layout, dtype, cuts, space.device
+        pending = list(itertools.product(*(list(itertools.pairwise(axis)) for axis in cuts)))
+        self._blocks: dict[Region, tuple[_Slab | _File, int]] = {}
+        for device in (*space.free, None):
+            counts = (math.prod(layout.split_shape(region)) for region in pending)
+            starts = [0, *itertools.accumulate(counts)]
+            fit = len(pending)
+            if device is not None:
+                fit = bisect.bisect_right(starts, space.free[device] // dtype.itemsize) - 1
+            if fit <= 0:
+                continue
+            memory: _Slab | _File
+            if device is None:
+                memory = _File(starts[fit], dtype, space.scratch)
+            else:
+                memory = _Slab(starts[fit], dtype, device, zero)
+                space.free[device] -= starts[fit] * dtype.itemsize
+                weakref.finalize(memory, space.give_back, device, starts[fit] * dtype.itemsize)
+            self._blocks |= {r: (memory, at) for r, at in zip(pending[:fit], starts, strict=False)}
+            pending = pending[fit:]
+
+    def _parts(self, region: Region) -> Iterator[tuple[Tensor, tuple[slice, ...]]]:
+        """The stored values in `region`, block by block, each with its place in the region."""
+        touched = [
+            list(itertools.pairwise(at[bisect.bisect(at, lo) - 1 : bisect.bisect_left(at, hi) + 1]))
+            for at, (lo, hi) in zip(self.cuts, region, strict=True)
+        ]
+        for block in itertools.product(*touched):
+            memory, start = self._blocks[block]
+            shape = self.layout.split_shape(block)
+            shared = tuple(
+                (max(a, c), min(b, d)) for (a, b), (c, d) in zip(block, region, strict=True)
+            )
+            values = memory.part(start, math.prod(shape)).view(shape)
+            yield values[self.layout.index(shared, block)], self.layout.index(shared, region)
+
+    def read(self, region: Region) -> Tensor:
+        tile = torch.empty(self.layout.split_shape(region), dtype=self.dtype, device=self.device)
+        for values, place in self._parts(region):
+            tile[place] = values
+        return tile
+
+    def write(self, region: Region, tile: Tensor) -> None:
+        for values, place in self._parts(region):
+            values.copy_(tile[place])
+
+    def add(self, region: Region, tile: Tensor) -> None:
+        for values, place in self._parts(region):
+            values.add_(tile[place].to(values.device))
+
+
+class Broadcast:
+    """An ordinary tensor seen as a field, along whose dimensions of size one it repeats."""
+
+    def __init__(self, tensor: Tensor, layout: Layout, device: torch.device) -> None:
+        sizes = [1] * (len(layout.shape) - tensor.ndim) + list(tensor.shape)
+        whole = iter(layout.split_shape(layout.whole))
+        shape = [
+            min(next(whole), size)
+            for size, group in zip(sizes, layout.groups, strict=True)
+            for _ in group
+        ]
+        self.tensor, self.layout, self.device = tensor.reshape(shape), layout, device
+
+    def _part(self, region: Region) -> Tensor:
+        index = self.layout.index(region, self.layout.whole)
+        sizes = self.tensor.shape
+        return self.tensor[
+            tuple(i if n > 1 else slice(None) for i, n in zip(index, sizes, strict=True))
+        ]
+
+    def read(self, region: Region) -> Tensor:
+        return self._part(region).to(self.device).expand(self.layout.split_shape(region))
+
+    def add(self, region: Region, tile: Tensor) -> None:
+        part = self._part(region)
+        part.add_(tile.to(part.dtype).sum_to_size(part.shape).to(part.device))
+
+
+def unwrap(layout: Layout, region: Region) -> Iterator[tuple[Region, tuple[slice, ...]]]:
+    """A region that may go round the field's edges, as pieces inside it, each with its place."""
+    axes = []
+    for (lo, hi), size in zip(region, layout.extent, strict=True):
+        turns = range(lo // size * size, hi, size)
+        axes.append([(max(lo, turn), min(hi, turn + size), turn) for turn in turns])
+    for piece in itertools.product(*axes):
+        inside = tuple((lo - turn, hi - turn) for lo, hi, turn in piece)
+        yield inside, layout.index(tuple((lo, hi) for lo, hi, _ in piece), region)

@@ -1,0 +1,259 @@
+"""`stream`: decides for each call between plain PyTorch and a plan, within shared budgets."""
+
+import itertools
+import logging
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from gigatrain.engine import devices, internals, rehearsal, trees, untiled
+from gigatrain.engine.call import Call
+from gigatrain.engine.capture import Captured, capture
+from gigatrain.engine.cost import Sweep
+from gigatrain.engine.devices import Budget
+from gigatrain.engine.graph import Graph, Mode
+from gigatrain.engine.inputs import Arguments, find_fields
+from gigatrain.engine.plan import Plan, make_plan
+from gigatrain.engine.stores import Space
+from gigatrain.engine.sweep import Shared
+from gigatrain.engine.tracker import Tracker
+from gigatrain.errors import Error, UnsupportedModel
+from gigatrain.units import format_shape, parse_bytes
+
+log = logging.getLogger("gigatrain")
+
+_CACHED = 512  # plans, and verdicts that a call fits whole
+_WASTEFUL = 4  # times the work of plain PyTorch
+
+
+def stream(
+    module: nn.Module,
+    *,
+    memory: int | str | None = None,
+    host_memory: int | str | None = None,
+    scratch: str | Path | bool | None = None,
+    tile: int | None = None,
+) -> nn.Module:
+    """Wrap `module` so that it runs tile by tile, with the results it has on the whole image.
+
+    The wrapper shares the module's parameters and buffers, and takes and returns what it does.
+    The first argument is an `Image` or a tensor (N, C, *spatial).
+
+        net = gigatrain.stream(model, memory="4GiB")
+        criterion(net(slide.normalized(mean, std)), label).backward()
+
+    Args:
+        memory: bytes, or text such as "4GiB", for all tensors on the module's device.
+        host_memory: the same for feature maps kept in RAM. On a CPU the two add up.
+            Both default to a safe share of what is free.
+        scratch: the folder for feature maps that fit in neither. False forbids it.
+        tile: forces tiles of about this many input pixels a side, for tests and benchmarks.
+    """
+    return Streamed(module, memory, host_memory, scratch, tile)
+
+
+@dataclass(eq=False)
+class _Lease:
+    """Memory that a call keeps between its forward and its backward."""
+
+    device: int
+    host: int = 0
+
+
+@dataclass
+class Whole:
+    """The verdict that plain PyTorch can run a call."""
+
+    need: untiled.Untiled
+    refusal: str | None = None  # why it could not be tiled
+
+
+class Streamed(nn.Module):
+    def __init__(
+        self,
+        module: nn.Module,
+        memory: int | str | None = None,
+        host_memory: int | str | None = None,
+        scratch: str | Path | bool | None = None,
+        tile: int | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(module, nn.Module):
+            raise Error(f"stream() takes an nn.Module, not a {type(module).__name__}.")
+        if tile is not None and (not isinstance(tile, int) or tile < 1):
+            raise Error(f"tile={tile!r} is not a size. Give a whole number of pixels, or None.")
+        self.module, self.training = module, module.training
+        self._sizes = [
+            None if size is None else parse_bytes(size) for size in (memory, host_memory)
+        ]
+        self._scratch, self._tile = devices.scratch_folder(scratch), tile
+        self._budgets: dict[torch.device, Budget] = {}
+        self._plans: dict[tuple, Plan] = {}
+        self._fitting: dict[tuple, Whole] = {}
+        self._leases: weakref.WeakSet[_Lease] = weakref.WeakSet()
+        self._reserved = 0  # device bytes that the caller needs, such as an optimizer's state
+        self._on_tile: Callable[[int, int, float], None] | None = None  # done, all, share of time
+        self._last_plan: Plan | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        fresh = {"_budgets": {}, "_plans": {}, "_fitting": {}, "_last_plan": None}
+        return vars(self) | fresh | {"_leases": None, "_on_tile": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_leases": weakref.WeakSet()})
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if any(map(internals.is_fake, trees.tensors((args, kwargs)))):
+            return self.module(*args, **kwargs)  # within another streamed module
+        arguments, device = self._arguments(args, kwargs)
+        budget = self._free_budget(device)
+        choice = self._decide(arguments, device, budget)
+        if isinstance(choice, Whole):
+            self._last_plan = None
+            return self._run_whole(choice, arguments, device, budget)
+        captured, plan = choice
+        self._last_plan = plan
+        # A store is placed by the block, so a little may spill over from one memory to the next.
+        space = Space(device, plan.device_store_bytes, budget.host, self._scratch)
+        call = Call(plan, Shared(captured.graph, space, _Progress(plan, self._on_tile)))
+        lease = _Lease(plan.resident.smalls + plan.device_store_bytes, plan.host_bytes)
+        self._leases.add(lease)
+        weakref.finalize(call, self._leases.discard, lease)
+        with rehearsal.buffers_restored(self.module):
+            return captured.deliver(call.run())
+
+    def _arguments(self, args: tuple, kwargs: dict) -> tuple[Arguments, torch.device]:
+        state = list(itertools.chain(self.module.parameters(), self.module.buffers()))
+        if any(map(nn.parameter.is_lazy, state)):
+            raise Error("The module has lazy layers. Call it once on a small crop to size them.")
+        floats = (tensor.dtype for tensor in state if tensor.is_floating_point())
+        arguments = find_fields(args, kwargs, next(floats, torch.get_default_dtype()))
+        tensors = state + trees.tensors([given.value for given in arguments.inputs])
+        return arguments, tensors[0].device if tensors else torch.device("cpu")
+
+    def _budget(self, device: torch.device) -> Budget:
+        """Settled at the first call, so that later calls are tiled, and rounded, alike."""
+        if device not in self._budgets:
+            memory, host = self._sizes
+            self._budgets[device] = devices.resolve_budget(
+                device, memory, host, self._scratch, self._tile
+            )
+        return self._budgets[device]
+
+    def _free_budget(self, device: torch.device) -> Budget:
+        budget, leases = self._budget(device), list(self._leases)
+        return replace(
+            budget,
+            device=budget.device - self._reserved - sum(lease.device for lease in leases),
+            host=max(budget.host - sum(lease.host for lease in leases), 0),
+        )
+
+    def _decide(
+        self, arguments: Arguments, device: torch.device, budget: Budget
+    ) -> Whole | tuple[Captured, Plan]:
+        """How to run a call. Computes nothing, and raises if it cannot be run."""
+        key = self._signature(arguments, device)
+        if (known := self._fitting.get(key)) and known.need.total <= budget.device:
+            return known
+        may_fit = budget.tile is None or budget.tile >= max(arguments.inputs[0].layout.extent)
+
+        def whole(refusal: str | None = None) -> Whole | None:
+            if may_fit and known is None:
+                need = untiled.measure(self.module, arguments, device, budget.kind)
+                _remember(self._fitting, key, Whole(need, refusal))
+                if need.total <= budget.device:
+                    return self._fitting[key]
+            return None
+
+        try:
+            captured = capture(self.module, arguments, device)
+        except UnsupportedModel as refusal:
+            if verdict := whole(str(refusal)):
+                return verdict
+            raise
+        graph = captured.graph
+        largest = max(node.nbytes for node in graph.nodes if node.layout)
+        if not graph.own_rules and largest <= budget.device and (verdict := whole()):
+            return verdict
+        return captured, self._plan(graph, budget)
+
+    def _plan(self, graph: Graph, budget: Budget) -> Plan:
+        key = budget, graph.signature()
+        if key not in self._plans:
+            plan = _remember(self._plans, key, make_plan(graph, budget))
+            if plan.work_ratio > _WASTEFUL and budget.tile is None:
+                log.warning(
+                    "A %s image takes %.1f times the work of plain PyTorch in this little memory. "
+                    "Raise the budgets to speed it up.",
+                    format_shape(graph.extent),
+                    plan.work_ratio,
+                )
+        return self._plans[key]
+
+    def _signature(self, arguments: Arguments, device: torch.device) -> tuple:
+        """What the memory of a plain call depends on, as far as can be told without running it."""
+        return (
+            device,
+            Mode.current(device),
+            tuple((i.layout, i.dtype, i.requires_grad, type(i.value)) for i in arguments.inputs),
+            repr(trees.replace(arguments.map(lambda _: None), torch.Tensor, lambda t: t.shape)),
+            tuple(p.requires_grad for p in self.module.parameters()),
+            tuple(
+                (id(part), *(v for v in vars(part).values() if isinstance(v, (int, float, str))))
+                for part in self.module.modules()
+            ),
+        )
+
+    def _run_whole(
+        self, verdict: Whole, arguments: Arguments, device: torch.device, budget: Budget
+    ) -> Any:
+        args, kwargs = arguments.map(lambda given: given.whole(device))
+        if verdict.need.complete or verdict.refusal is None:
+            result = self.module(*args, **kwargs)
+        else:
+            # Its need could not be foreseen, so watch it. Backward may take as much again.
+            def check(live: int) -> None:
+                if verdict.need.weights + live * (1 + torch.is_grad_enabled()) > budget.device:
+                    raise UnsupportedModel(verdict.refusal)
+
+            with rehearsal.buffers_restored(self.module), Tracker(check):
+                result = self.module(*args, **kwargs)
+        lease, leases = _Lease(verdict.need.held), self._leases
+
+        def release(*_: Any) -> None:
+            if not internals.graph_is_retained():
+                leases.discard(lease)
+
+        for output in trees.tensors(result):
+            if output.grad_fn is not None:
+                leases.add(lease)
+                output.grad_fn.register_hook(release)
+        return result
+
+
+def _remember(cache: dict, key: tuple, value: Any) -> Any:
+    if len(cache) >= _CACHED:
+        del cache[next(iter(cache))]
+    cache[key] = value
+    return value
+
+
+class _Progress:
+    """Turns finished tiles into a count and a share of the call's time."""
+
+    def __init__(self, plan: Plan, report: Callable[[int, int, float], None] | None) -> None:
+        self._report, self._done, self._spent = report, 0, 0.0
+        self._tiles = sum(sweep.tiles * (1 + sweep.backward) for sweep in plan.sweeps)
+        self._seconds = sum(sweep.seconds for sweep in plan.sweeps)
+
+    def __call__(self, sweep: Sweep, backward: bool) -> None:
+        share = 0.75 if backward else 0.25 if sweep.backward else 1
+        self._done += 1
+        self._spent += share * sweep.seconds / sweep.tiles
+        if self._report:
+            self._report(self._done, self._tiles, min(self._spent / self._seconds, 1))

@@ -1,0 +1,102 @@
+"""Computes one tile of a sweep, and reads the tiles of images ahead of it."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache
+
+from torch import Tensor
+
+from gigatrain.engine.cone import Cone, walk
+from gigatrain.engine.graph import FieldOp, Graph, Source
+from gigatrain.engine.layout import Layout, Region
+from gigatrain.engine.stores import unwrap
+
+
+@dataclass
+class Tile:
+    """A box of a cone's extent, and by node the regions that go with it. See `cone.Spans`."""
+
+    box: Region
+    owned: dict[int, Region]
+    held: dict[int, Region]
+    needed: dict[int, Region]
+    pixels: dict[int, Tensor]  # of images, as stored
+
+
+def read_around(layout: Layout, region: Region, read: Callable[[Region], Tensor]) -> Tensor:
+    """`read(region)`, also for a region that goes round the field's edges."""
+    pieces = list(unwrap(layout, region))
+    if len(pieces) == 1:
+        return read(pieces[0][0])
+    tile = None
+    for piece, place in pieces:
+        values = read(piece)
+        tile = values.new_empty(layout.split_shape(region)) if tile is None else tile
+        tile[place] = values
+    assert tile is not None
+    return tile
+
+
+class TileProgram:
+    def __init__(self, graph: Graph, cone: Cone) -> None:
+        self.graph, self.cone = graph, cone
+        ops = {index: graph.nodes[index].op for index in cone.sources}
+        self.images = {i: op.image for i, op in ops.items() if isinstance(op, Source) and op.image}
+        last_use = {field: index for index in cone.nodes for field in graph.nodes[index].fields}
+        self._dying = {
+            index: [f for f in set(graph.nodes[index].fields) if last_use[f] == index]
+            for index in cone.nodes
+        }
+
+        @cache
+        def spans(axis: int, lo: int, hi: int) -> list[dict[int, tuple[int, int]]]:
+            parts = vars(walk(graph, cone, axis, lo, hi)).values()
+            return [{i: (int(a), int(b)) for i, (a, b) in part.items()} for part in parts]
+
+        self._spans = spans
+
+    def tile(self, box: Region) -> Tile:
+        axes = [self._spans(axis, *span) for axis, span in enumerate(box)]
+        owned, held, needed = (
+            {index: tuple(axis[index] for axis in part) for index in part[0]}
+            for part in zip(*axes, strict=True)
+        )
+        pixels = {
+            index: read_around(image.layout, held[index], image.read)
+            for index, image in self.images.items()
+        }
+        return Tile(box, owned, held, needed, pixels)
+
+    def tiles(self, boxes: Iterable[Region]) -> Iterator[Tile]:
+        """While the caller computes one tile, a thread reads the next."""
+        if not self.images:
+            yield from map(self.tile, boxes)
+            return
+        with ThreadPoolExecutor(1, "gigatrain-read") as reader:
+            futures = (reader.submit(self.tile, box) for box in boxes)
+            for current, _ in itertools.pairwise(itertools.chain(futures, [None])):
+                assert current is not None
+                yield current.result()
+
+    def compute(
+        self, tile: Tile, values: dict[int, Tensor], smalls: dict[int, Tensor], training: bool
+    ) -> dict[int, Tensor]:
+        """The tile's share of each target, from `values` of the sources, which it uses up."""
+        nodes = self.graph.nodes
+        for index in self.cone.nodes:
+            node, need, region = nodes[index], tile.needed[index], tile.held[index]
+            assert isinstance(node.op, FieldOp)
+            inputs = [nodes[f].field.crop(values[f], tile.held[f], need) for f in node.fields]
+            with node.mode.applied(self.graph.device, training):
+                values[index] = node.op.run(inputs, [smalls[i] for i in node.smalls], need, region)
+            assert values[index].shape == node.field.tile_shape(region), node
+            del inputs
+            for field in self._dying[index]:
+                if field not in tile.owned:
+                    del values[field]
+        return {
+            index: nodes[index].field.crop(values.pop(index), tile.held[index], region)
+            for index, region in tile.owned.items()
+        }

@@ -1,0 +1,101 @@
+"""The memory that plain PyTorch needs for a call, found by running it on fake tensors."""
+
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from gigatrain.engine import devices, internals, rehearsal, trees
+from gigatrain.engine.inputs import Arguments
+from gigatrain.engine.tracker import Tracker
+
+_aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class Untiled:
+    weights: int  # with the gradients of earlier calls
+    peak: int  # on top of the weights
+    held: int  # between forward and backward
+    complete: bool  # else the module needs real pixels to go on, and needs at least this
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.peak
+
+
+class _StandInMode(TorchFunctionMode):
+    def __init__(self, stand_ins: rehearsal.StandIns) -> None:
+        super().__init__()
+        self.stand_ins = stand_ins
+
+    def __torch_function__(
+        self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        return self.call(func, args, kwargs or {})
+
+    def call(self, func: Callable, args: tuple, kwargs: dict) -> Any:
+        with internals.without_function_modes():
+            args, kwargs = trees.replace((args, kwargs), Tensor, self.stand_ins.of)
+        return func(*args, **kwargs)
+
+
+class _Gauge(Tracker):
+    """Adds the workspace of convolutions, and makes up any value that the module asks for."""
+
+    def __init__(self, kind: str) -> None:
+        super().__init__()
+        self._kind = kind
+
+    def run(self, func: Any, args: tuple, kwargs: dict) -> Any:
+        if func is _aten._local_scalar_dense.default:
+            return True if args[0].dtype == torch.bool else 1
+        result = func(*args, **kwargs)
+        if func is _aten.convolution.default:
+            self._convolve(args[0], args[1], result, args[6], result)
+        elif func is _aten.convolution_backward.default:
+            self._convolve(args[1], args[2], args[0], args[7], result)
+        return result
+
+    def _convolve(self, x: Tensor, weight: Tensor, y: Tensor, transposed: bool, made: Any) -> None:
+        extra = x.nbytes + y.nbytes + sum(tensor.nbytes for tensor in trees.tensors(made))
+        if x.numel() / x.shape[-1] <= devices.unfolded_limit(self._kind, x.dtype, x.ndim - 2):
+            narrow = x if transposed else y
+            extra += narrow.nbytes // narrow.shape[1] * math.prod(weight.shape[1:])
+        self.peak = max(self.peak, self.live + extra)
+
+
+def measure(module: nn.Module, arguments: Arguments, device: torch.device, kind: str) -> Untiled:
+    """Forward, and backward if there is one. Leaves `module` as it was."""
+    stand_ins, gauge = rehearsal.StandIns(), _Gauge(kind)
+    mode = _StandInMode(stand_ins)
+    state = list(itertools.chain(module.parameters(), module.buffers()))
+    weights = sum(t.nbytes * (1 + (t.requires_grad and torch.is_grad_enabled())) for t in state)
+    # The caller's tensors are free, unless they must be copied to the device.
+    inputs = sum(
+        math.prod(given.layout.shape) * given.dtype.itemsize
+        for given in arguments.inputs
+        if not isinstance(given.value, Tensor) or given.value.device != device
+    )
+    held, complete = 0, True
+    with rehearsal.rehearsal(module), rehearsal.buffers_restored(module, always=True):
+        args, kwargs = arguments.map(lambda given: stand_ins.for_input(given, device))
+        try:
+            with stand_ins.mode, gauge:
+                with mode, internals.custom_functions_through(mode.call):
+                    result = module(*args, **kwargs)
+                held = gauge.live
+                outputs = [t for t in trees.tensors(result) if t.requires_grad]
+                fakes = [stand_ins.of(real) for real in list(stand_ins.reals.values())]
+                leaves = [t for t in fakes + trees.tensors((args, kwargs)) if t.requires_grad]
+                if outputs and leaves:
+                    seeds = [torch.ones_like(output) for output in outputs]
+                    torch.autograd.grad(outputs, leaves, seeds, allow_unused=True)
+        except Exception:  # anything at all: an error of the module's own will come again
+            complete = False
+    return Untiled(weights, inputs + gauge.peak, inputs + held, complete)

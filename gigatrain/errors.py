@@ -1,0 +1,9 @@
+"""Errors that a user can mend. Each message names the cause and the fix."""
+
+
+class Error(Exception):
+    """Base of every error that gigatrain raises for its users."""
+
+
+class UnsupportedModel(Error):
+    """The model cannot be run tile by tile with the result it has on the whole image."""

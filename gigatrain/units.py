@@ -1,0 +1,29 @@
+"""Byte counts as people write and read them."""
+
+import re
+
+from gigatrain.errors import Error
+
+_SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+
+
+def parse_bytes(size: int | float | str) -> int:
+    """Read a number of bytes, or text such as "512MiB" (binary) or "24GB" (decimal)."""
+    match = _SIZE.fullmatch(f"{size:f}" if isinstance(size, float) else str(size))
+    if match is None:
+        raise Error(f"{size!r} is not a memory size. Write it like '512MiB' or '24GB'.")
+    number, prefix, binary = match.groups()
+    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+    return int(float(number) * (1024 if binary else 1000) ** power)
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
+        if count < 1024 or unit == "TiB":
+            break
+        count /= 1024
+    return f"{count:.0f} {unit}" if count >= 100 or unit == "B" else f"{count:.3g} {unit}"
+
+
+def format_shape(shape: tuple[int, ...]) -> str:
+    return "×".join(map(str, shape))
