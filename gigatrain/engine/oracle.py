@@ -1,0 +1,108 @@
+"""The one comparison: a streamed step against the same step in plain PyTorch."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gigatrain.engine import trees
+from gigatrain.engine.plan import Plan
+from gigatrain.engine.stream import Streamed
+
+TOLERANCE = 1e-9
+_FLOOR = 1e-3  # times the tolerance and the largest norm of a kind: 1e-12 G
+
+Step = dict[str, dict[str, Tensor | None]]  # outputs, gradients and buffers, by name
+
+
+@dataclass(frozen=True)
+class Difference:
+    kind: str
+    name: str
+    error: float  # ‖a − b‖ / (‖b‖ + G / 1000), with G the largest norm of the kind
+    negligible: bool  # so small that any value near zero would pass
+
+
+@dataclass(frozen=True)
+class Comparison:
+    differences: list[Difference]
+    plan: Plan | None
+
+    def worst(self, kind: str | None = None) -> Difference | None:
+        found = [d for d in self.differences if kind in (None, d.kind)]
+        return max(found, key=lambda difference: difference.error, default=None)
+
+    @property
+    def error(self) -> float:
+        return max(difference.error for difference in self.differences)
+
+
+def step(net: nn.Module, module: nn.Module, args: tuple, seed: int = 0) -> Step:
+    """Forward through `net`, and backward from a loss that weights every output differently."""
+    args = trees.replace(args, Tensor, lambda t: t.detach().clone().requires_grad_(t.requires_grad))
+    with torch.random.fork_rng([p.device for p in module.parameters() if p.is_cuda][:1]):
+        torch.manual_seed(seed)
+        outputs = trees.tensors(net(*args))
+    leaves: dict[str, Tensor] = dict(module.named_parameters())
+    leaves |= {f"input {i}": tensor for i, tensor in enumerate(trees.tensors(args))}
+    leaves = {name: leaf for name, leaf in leaves.items() if leaf.requires_grad}
+    generator = torch.Generator().manual_seed(seed)
+    ends = [output for output in outputs if output.requires_grad]
+    weights = [(torch.rand(end.shape, generator=generator) + 0.2).to(end) for end in ends]
+    found: Any = [None] * len(leaves)
+    if ends:
+        found = torch.autograd.grad(ends, list(leaves.values()), weights, allow_unused=True)
+    return {
+        "outputs": {f"output {i}": output.detach() for i, output in enumerate(outputs)},
+        "gradients": dict(zip(leaves, found, strict=True)),
+        "buffers": {name: buffer.clone() for name, buffer in module.named_buffers()},
+    }
+
+
+def differences(actual: Step, expected: Step) -> list[Difference]:
+    found = []
+    for kind, tensors in expected.items():
+        norms = {
+            name: 0.0 if t is None else float(t.double().norm()) for name, t in tensors.items()
+        }
+        floor = _FLOOR * max(norms.values(), default=0)
+        for name, b in tensors.items():
+            a = actual[kind].get(name)
+            if a is None or b is None:
+                error = 0.0 if a is b else float("inf")
+            elif a.shape != b.shape:
+                error = float("inf")
+            else:
+                gap = (a.double() - b.double().to(a.device)).norm()
+                error = (
+                    float((gap / (norms[name] + floor)).nan_to_num(torch.inf)) if gap != 0 else 0.0
+                )
+            found.append(Difference(kind, name, error, norms[name] <= TOLERANCE * floor))
+    return found
+
+
+def compare(module: nn.Module, args: tuple, **options: Any) -> Comparison:
+    """Compare `stream(module, **options)` with the module itself, on copies of it.
+
+    Where the engine has a rule of its own, as for dropout on a feature map, the reference is a
+    streamed run in one tile.
+    """
+    plain, tiled = clone(module), clone(module)
+    net = Streamed(tiled, **options)
+    actual = step(net, tiled, args)
+    plan = net._last_plan
+    reference = Streamed(plain, tile=2**62) if plan and plan.own_rules else plain
+    return Comparison(differences(actual, step(reference, plain, args)), plan)
+
+
+def clone(module: nn.Module) -> nn.Module:
+    """A deep copy, also of a module whose hooks have left a computed weight in it."""
+    computed = {
+        id(value): value.detach().clone()
+        for part in module.modules()
+        for value in vars(part).values()
+        if isinstance(value, Tensor) and not value.is_leaf
+    }
+    return copy.deepcopy(module, computed)

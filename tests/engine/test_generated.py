@@ -1,0 +1,162 @@
+"""Networks, sizes and tiles drawn by Hypothesis, and proof that the oracle sees a wrong overlap."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import assume, given
+from hypothesis import strategies as st
+from torch import nn
+
+from gigatrain.engine import geometry, oracle
+from gigatrain.engine.ops.resample import Taps
+from tests.engine.exact import Fn, assert_exact, liven, picture
+
+C = 2
+
+
+@st.composite
+def layer(draw, rank, depth=0):
+    def each(low, high):
+        return tuple(draw(st.integers(low, high)) for _ in range(rank))
+
+    def pick(*options):
+        return draw(st.sampled_from(options))
+
+    def part(name):
+        return getattr(nn, f"{name}{rank}d")
+
+    kinds = "conv conv transposed pool resample pad crop norm pointwise".split()
+    kind = pick(*kinds, *["branch", "branch"] * (depth < 2))
+    if kind == "conv":
+        mode = pick("zeros", "zeros", "reflect", "replicate", "circular")
+        return part("Conv")(
+            C, C, each(1, 4), each(1, 3), each(0, 3), each(1, 2), pick(1, C), True, mode
+        )
+    if kind == "transposed":
+        stride, dilation = each(1, 3), each(1, 2)
+        extra = tuple(
+            draw(st.integers(0, max(s, d) - 1)) for s, d in zip(stride, dilation, strict=True)
+        )
+        return part("ConvTranspose")(C, C, each(1, 4), stride, each(0, 2), extra, dilation=dilation)
+    if kind == "pool":
+        kernel = each(1, 4)
+        window = kernel, each(1, 3), tuple(draw(st.integers(0, k // 2)) for k in kernel)
+        if draw(st.booleans()):
+            return part("MaxPool")(*window, ceil_mode=draw(st.booleans()))
+        return part("AvgPool")(*window, draw(st.booleans()), draw(st.booleans()))
+    if kind == "resample":
+        mode = pick(
+            "nearest", "nearest-exact", *{2: ("bilinear", "bicubic"), 3: ("trilinear",)}[rank]
+        )
+        corners = None if mode.startswith("nearest") else draw(st.booleans())
+        if draw(st.booleans()):
+            return nn.Upsample(each(3, 30), mode=mode, align_corners=corners)
+        factors = tuple(pick(0.5, 0.7, 1.0, 1.5, 2.0) for _ in range(rank))
+        return nn.Upsample(None, factors, mode, corners)
+    if kind == "pad":
+        amounts = each(-2, 6) + each(-2, 6)
+        return Fn(lambda m, x: F.pad(x, amounts, value=0.3))
+    if kind == "crop":
+        index = (..., *map(slice, each(0, 3), [-i or None for i in each(0, 3)], each(1, 2)))
+        return Fn(lambda m, x: x[index])
+    if kind == "norm":
+        return pick(part("BatchNorm"), part("InstanceNorm"), lambda c: nn.GroupNorm(1, c))(C)
+    if kind == "pointwise":
+        return pick(nn.Tanh, nn.SiLU, nn.PReLU, nn.Dropout)()
+
+    def branch(m, x):
+        mode = "bilinear" if rank == 2 else "trilinear"
+        return x.tanh() + F.interpolate(m.side(x), x.shape[2:], mode=mode)
+
+    side = draw(st.lists(layer(rank, depth + 1), min_size=1, max_size=2))
+    return Fn(branch, side=nn.Sequential(*side))
+
+
+@st.composite
+def problem(draw):
+    rank = draw(st.sampled_from([2, 2, 3]))
+    layers = draw(st.lists(layer(rank), min_size=1, max_size=5))
+    end = draw(
+        st.sampled_from(
+            [lambda m, x: x, lambda m, x: x.sin().mean(), lambda m, x: x.flatten(2).logsumexp(2)]
+        )
+    )
+    first = getattr(nn, f"Conv{rank}d")(1, C, 3, padding=1)
+    model = nn.Sequential(first, nn.Tanh(), *layers, Fn(end))
+    sides = [draw(st.integers(9, 45 if rank == 2 else 17)) for _ in range(rank)]
+    tile = draw(st.integers(4 if rank == 2 else 6, min(sides) - 1))
+    return model, picture(draw(st.integers(1, 2)), 1, *sides), tile, draw(st.booleans())
+
+
+@given(problem())
+def test_any_network(problem):
+    model, x, tile, training = problem
+    sizes = []
+    hooks = [
+        m.register_forward_hook(lambda m, i, out: sizes.append(out.shape[2:]))
+        for m in model.modules()
+    ]
+    try:
+        liven(model, x.detach()).train(training)(x.detach())
+    except (RuntimeError, ValueError):
+        assume(False)  # the image is too small for this network
+    for hook in hooks:
+        hook.remove()
+    assume(all(0 < size.numel() < 1e5 for size in sizes))
+    comparison = oracle.compare(model, (x,), tile=tile)
+    # A normalisation of a constant map divides rounding errors by the root of its epsilon.
+    nudged = oracle.step(model, model, (x * (1 + 1e-15),))
+    assume(
+        max(
+            d.error
+            for d in oracle.differences(nudged, oracle.step(model, model, (x,)))
+            if d.kind != "buffers"
+        )
+        < 1e-11
+    )
+    assert comparison.error <= oracle.TOLERANCE, comparison.worst()
+
+
+REACHES = {
+    geometry.Window: lambda: nn.Conv2d(C, C, 3, 2, 1),
+    geometry.AlignedWindow: lambda: nn.AvgPool2d(3, 2, 1),
+    geometry.Enlarge: lambda: nn.Upsample(scale_factor=2, mode="bicubic"),
+    geometry.Spread: lambda: nn.ConvTranspose2d(C, C, 4, 2, 1),
+    geometry.Border: lambda: nn.ReflectionPad2d(2),
+    Taps: lambda: nn.Upsample(scale_factor=1.5, mode="bilinear"),
+}
+
+
+def test_every_kind_of_overlap_is_listed():
+    def family(kind):
+        return {kind}.union(*map(family, kind.__subclasses__()))
+
+    assert family(geometry.Reach) - {geometry.Reach} == set(REACHES)
+
+
+@pytest.mark.parametrize("side", [0, 1])
+@pytest.mark.parametrize("kind", REACHES, ids=lambda kind: kind.__name__)
+def test_an_overlap_one_pixel_short_is_caught(kind, side, monkeypatch):
+    model, x = nn.Sequential(nn.PReLU(), REACHES[kind]()).double(), picture(1, C, 31, 37)
+    assert_exact(model, x, tile=12)
+    need = kind.need
+
+    def short(self, lo, hi):
+        start, stop = need(self, lo, hi)
+        if side == 0:
+            return np.where(start > 0, start + 1, start), stop
+        return start, np.where(stop < self.size, stop - 1, stop)
+
+    monkeypatch.setattr(kind, "need", short)
+    with pytest.raises((AssertionError, RuntimeError, IndexError)):
+        assert_exact(model, x, tile=12)
+
+
+def test_the_oracle_sees_one_wrong_pixel():
+    model, x = nn.Conv2d(C, C, 3).double(), picture(1, C, 31, 37)
+    wrong = x.detach().clone()
+    wrong[0, 0, 15, 15] += 1e-5
+    steps = [oracle.step(model, model, (image,)) for image in (wrong.requires_grad_(), x)]
+    assert max(d.error for d in oracle.differences(*steps)) > oracle.TOLERANCE
+    assert torch.equal(steps[0]["gradients"]["bias"], steps[1]["gradients"]["bias"])

@@ -1,0 +1,27 @@
+"""Whole networks against plain PyTorch. scripts/exactness.py runs the zoo at full width."""
+
+import pytest
+import torchvision
+
+from tests.engine.exact import assert_exact, liven, picture
+from tests.engine.zoo import ZOO
+
+# No narrow version exists, and the full one takes minutes.
+SCRIPT_ONLY = {"torchvision Inception v3"}
+
+
+@pytest.mark.parametrize("tile", [128, 192, 256])
+@pytest.mark.parametrize("name", ["resnet18", "resnet50", "densenet121"])
+def test_frozen_classifier(name, tile):
+    x = picture(1, 3, 301, 437)
+    model = liven(getattr(torchvision.models, name)().eval(), x.detach()[..., :96, :96])
+    assert_exact(model, x, tile=tile)
+
+
+@pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
+@pytest.mark.parametrize("name", [name for name in ZOO if name not in SCRIPT_ONLY])
+def test_zoo(name, training):
+    model, inputs = ZOO[name].make(narrow=True, training=training)
+    # A bias before a normalisation has no gradient, and a dropped block has none.
+    options = {"gathers": ZOO[name].gathers, "own_rules": None if training else False}
+    assert_exact(model, *inputs, tile=ZOO[name].tile, idle=0.5, **options)
