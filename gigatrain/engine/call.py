@@ -45,7 +45,8 @@ class Call:
             return self.forward({}, torch.zeros((), device="cpu"))[0]
 
     def forward(self, leaves: dict[int, Tensor], token: Tensor) -> tuple[list[Tensor], Tensor]:
-        graph, values = self.graph, {}
+        graph = self.graph
+        values: dict[int, Any] = {}
         for step in self.plan.steps:
             if isinstance(step, Sweep):
                 run = SweepRun(self.shared, step)

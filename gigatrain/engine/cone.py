@@ -37,7 +37,7 @@ def find_cone(
         elif index not in computed:
             computed.add(index)
             pending += nodes[index].fields
-    ordered: tuple[Any, ...] = tuple(sorted(targets))  # type: ignore[type-var]
+    ordered: tuple[Any, ...] = tuple(sorted(targets))
     extent = tuple(map(min, zip(*(nodes[t].field.extent for t in ordered), strict=True)))
     return Cone(store, reductions, ordered, tuple(sorted(sources)), tuple(sorted(computed)), extent)
 

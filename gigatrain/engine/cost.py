@@ -198,7 +198,7 @@ class SweepModel:
         backward = (saver <= time) * self.sizes + made * extra + passing
         backward += (made & (time <= used) & wanted) * self.sizes
         backward[:, targets] += (self.sizes * wanted)[targets]  # the gradients that start it
-        for row in np.flatnonzero(wanted[first:]) + first:
+        for row in (np.flatnonzero(wanted[first:]) + first).tolist():
             node = rows[row]
             weights = [self.graph.nodes[index] for index in node.smalls]
             weights = [small for small in weights if small.requires_grad]

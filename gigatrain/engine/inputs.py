@@ -58,7 +58,7 @@ class Input:
     def read(self, region: Region) -> Tensor:
         """An image's region as it is stored."""
         array = self.stored[(slice(None), *(slice(*span) for span in region))]
-        return torch.from_numpy(np.require(array, requirements="CW"))[None]
+        return torch.from_numpy(np.require(array, requirements=["C", "W"]))[None]
 
     def prepare(self, tile: Tensor, device: torch.device) -> Tensor:
         tile = tile.to(device)

@@ -76,11 +76,11 @@ def custom_functions_through(handler: Callable[[Callable, tuple, dict], Any]) ->
                 return func(*args, **kwargs)
             return handler(func, args, kwargs)
 
-        torch.autograd.Function.apply = classmethod(apply)  # type: ignore[method-assign,assignment]
+        torch.autograd.Function.apply = classmethod(apply)
         try:
             yield
         finally:
-            torch.autograd.Function.apply = original  # type: ignore[method-assign]
+            torch.autograd.Function.apply = original
 
 
 @contextmanager

@@ -50,7 +50,7 @@ class Spy(internals.DispatchMode):
     def watching(self) -> Iterator[Observed]:
         self._seen = seen = Observed()
         try:
-            with torch.autograd.graph.saved_tensors_hooks(seen.saved.append, lambda _: None):
+            with torch.autograd.graph.saved_tensors_hooks(seen.saved.append, torch.as_tensor):
                 yield seen
         finally:
             self._seen = None

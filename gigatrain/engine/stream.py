@@ -22,6 +22,7 @@ from gigatrain.engine.plan import Plan, make_plan
 from gigatrain.engine.stores import Space
 from gigatrain.engine.sweep import Shared
 from gigatrain.engine.tracker import Tracker
+from gigatrain.engine.untiled import Untiled
 from gigatrain.errors import Error, UnsupportedModel
 from gigatrain.units import format_shape, parse_bytes
 
@@ -69,11 +70,20 @@ class _Lease:
 class Whole:
     """The verdict that plain PyTorch can run a call."""
 
-    need: untiled.Untiled
+    need: Untiled
     refusal: str | None = None  # why it could not be tiled
 
 
+@dataclass
+class Forecast:
+    untiled: Untiled
+    graph: Graph | None = None
+    plan: Plan | None = None  # None if the call fits whole
+
+
 class Streamed(nn.Module):
+    """What `stream` returns. Its underscored members are for the rest of gigatrain."""
+
     def __init__(
         self,
         module: nn.Module,
@@ -101,7 +111,7 @@ class Streamed(nn.Module):
         self._last_plan: Plan | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        fresh = {"_budgets": {}, "_plans": {}, "_fitting": {}, "_last_plan": None}
+        fresh: dict[str, Any] = {"_budgets": {}, "_plans": {}, "_fitting": {}, "_last_plan": None}
         return vars(self) | fresh | {"_leases": None, "_on_tile": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -126,6 +136,16 @@ class Streamed(nn.Module):
         weakref.finalize(call, self._leases.discard, lease)
         with rehearsal.buffers_restored(self.module):
             return captured.deliver(call.run())
+
+    def _foresee(self, *args: Any) -> Forecast:
+        """What a call would take. Computes nothing, and raises what the call would."""
+        arguments, device = self._arguments(args, {})
+        budget = self._free_budget(device)
+        choice = self._decide(arguments, device, budget)
+        if isinstance(choice, Whole):
+            return Forecast(choice.need)
+        need = untiled.measure(self.module, arguments, device, budget.kind)
+        return Forecast(need, choice[0].graph, choice[1])
 
     def _arguments(self, args: tuple, kwargs: dict) -> tuple[Arguments, torch.device]:
         state = list(itertools.chain(self.module.parameters(), self.module.buffers()))

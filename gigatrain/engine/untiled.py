@@ -23,6 +23,7 @@ class Untiled:
     peak: int  # on top of the weights
     held: int  # between forward and backward
     complete: bool  # else the module needs real pixels to go on, and needs at least this
+    output_shapes: tuple[tuple[int, ...], ...]
 
     @property
     def total(self) -> int:
@@ -82,14 +83,14 @@ def measure(module: nn.Module, arguments: Arguments, device: torch.device, kind:
         for given in arguments.inputs
         if not isinstance(given.value, Tensor) or given.value.device != device
     )
-    held, complete = 0, True
+    held, complete, shapes = 0, True, []
     with rehearsal.rehearsal(module), rehearsal.buffers_restored(module, always=True):
         args, kwargs = arguments.map(lambda given: stand_ins.for_input(given, device))
         try:
             with stand_ins.mode, gauge:
                 with mode, internals.custom_functions_through(mode.call):
                     result = module(*args, **kwargs)
-                held = gauge.live
+                held, shapes = gauge.live, [tuple(t.shape) for t in trees.tensors(result)]
                 outputs = [t for t in trees.tensors(result) if t.requires_grad]
                 fakes = [stand_ins.of(real) for real in list(stand_ins.reals.values())]
                 leaves = [t for t in fakes + trees.tensors((args, kwargs)) if t.requires_grad]
@@ -98,4 +99,4 @@ def measure(module: nn.Module, arguments: Arguments, device: torch.device, kind:
                     torch.autograd.grad(outputs, leaves, seeds, allow_unused=True)
         except Exception:  # anything at all: an error of the module's own will come again
             complete = False
-    return Untiled(weights, inputs + gauge.peak, inputs + held, complete)
+    return Untiled(weights, inputs + gauge.peak, inputs + held, complete, tuple(shapes))

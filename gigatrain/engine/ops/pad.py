@@ -43,7 +43,7 @@ class Pad(FieldOp):
         if mode == "circular":
             return tiles[0]  # the read went round the edge
         amounts: list[int] = []
-        index = []
+        index: list[Any] = [...]
         for axis, border in zip(self.axes, self.borders, strict=True):
             left, right, part = border.before, border.after, slice(None)
             if axis is not None:
@@ -54,7 +54,7 @@ class Pad(FieldOp):
             amounts[:0] = left, right
             index.append(part)
         padded = F.pad(tiles[0], amounts, mode, self.value) if any(amounts) else tiles[0]
-        return padded[(..., *index)]
+        return padded[tuple(index)]
 
 
 @rule(F.pad)

@@ -69,7 +69,7 @@ class Taps(Reach):
         if not self.mode.startswith("nearest"):
             return False
         exact = (np.arange(self.length) + 0.5 * (self.mode != "nearest")) * self.scale
-        others = np.floor([exact + 1e-9, exact.astype(np.float32)]).clip(0, self.size - 1)
+        others = np.floor(np.stack([exact + 1e-9, exact.astype(np.float32)])).clip(0, self.size - 1)
         return bool((others != self.table[0][:, 0]).any())
 
     def need(self, lo: Any, hi: Any) -> Span:

@@ -1,0 +1,1 @@
+"""Lazy images and their files. Knows no network."""

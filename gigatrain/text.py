@@ -1,0 +1,86 @@
+"""Text files as people save them, and files that we write for people."""
+
+import codecs
+import csv
+import io
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from gigatrain.errors import Error
+
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+
+
+def read_text(path: Path) -> str:
+    """In UTF-8, in UTF-16, or else in the code page of Western Windows."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise Error(f"{path} cannot be read: {error.strerror}. Check the path.") from None
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", errors="replace")
+    if b"\0" in data:
+        raise Error(
+            f"{path} is not a text file. Save it as UTF-8 text: CSV for a table, YAML for a config."
+        )
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return data.decode("cp1252", errors="replace")
+
+
+def as_path(text: str) -> Path:
+    """A path, also one written on Windows."""
+    return Path(os.path.expanduser(text.replace("\\", "/")))  # noqa: PTH111  (which never raises)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A path to write to, which becomes `path` only once it is complete."""
+    partial = path.with_name(f".{path.stem}.partial{path.suffix}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield partial
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise Error(
+            f"{path} cannot be written: {error.strerror}. Free some space, or choose another folder."
+        ) from None
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8", newline="")
+
+
+def _cell(value: Any) -> Any:
+    """Text that a spreadsheet would run as a formula gets an apostrophe, which marks it as text."""
+    if (
+        isinstance(value, str)
+        and value.startswith(tuple("=+-@\t\r"))
+        and not _NUMBER.fullmatch(value)
+    ):
+        return f"'{value}"
+    return value
+
+
+def as_text(cell: str) -> str:
+    """What a cell was before `write_csv` marked it."""
+    return cell[1:] if cell == _cell(cell[1:]) != cell[1:] else cell
+
+
+def write_csv(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    rows = list(rows)
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(map(_cell, columns))
+    writer.writerows([_cell(row.get(column, "")) for column in columns] for row in rows)
+    write_text(path, text.getvalue())
