@@ -7,11 +7,19 @@ from gigatrain.errors import Error, UnsupportedModel
 
 if TYPE_CHECKING:
     from gigatrain.engine.stream import stream
+    from gigatrain.images.image import Image
+    from gigatrain.images.opening import open
+    from gigatrain.runs.trained import load
 
-__all__ = ["Error", "UnsupportedModel", "stream"]
+__all__ = ["Error", "Image", "UnsupportedModel", "load", "open", "stream"]
 
 # Imported on first use, so that the command line answers without loading torch.
-_HOMES = {"stream": "gigatrain.engine.stream"}
+_HOMES = {
+    "Image": "gigatrain.images.image",
+    "load": "gigatrain.runs.trained",
+    "open": "gigatrain.images.opening",
+    "stream": "gigatrain.engine.stream",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,0 +1,29 @@
+"""The command line. Commands import what they need when run, so that --help is quick."""
+
+import logging
+import os
+import sys
+
+from gigatrain.cli.commands import app
+from gigatrain.errors import Error
+
+
+class _Stderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        prefix = f"{record.levelname.title()}: " if record.levelno > logging.INFO else ""
+        tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+
+
+def main() -> None:
+    log = logging.getLogger("gigatrain")
+    log.handlers, log.propagate = [_Stderr()], False
+    log.setLevel(logging.INFO)
+    try:
+        app()
+    except Error as error:
+        if os.environ.get("GIGATRAIN_TRACEBACK"):
+            raise
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(1)

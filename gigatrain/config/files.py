@@ -1,0 +1,161 @@
+"""Settings as YAML files and `key=value` overrides, with errors in the user's terms."""
+
+import difflib
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import pydantic
+import yaml
+
+from gigatrain.config.schema import Config, Model, Section
+from gigatrain.errors import Error
+from gigatrain.text import as_path, read_text
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads scalars as people mean them: `1e-4` is a number, `no` and `0012` are text."""
+
+    yaml_implicit_resolvers: Any = {}  # noqa: RUF012
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and (key.value in seen or seen.add(key.value)):  # type: ignore[func-returns-value]
+                problem = f"the key '{key.value}' is there twice"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+for _tag, _pattern in {
+    "null": r"~|null|Null|NULL|None|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?(0|[1-9][0-9_]*)",
+    "float": r"[-+]?(\d+\.\d*|\.\d+|\d+(?=[eE]))([eE][-+]?\d+)?",
+    "merge": r"<<",
+}.items():
+    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"({_pattern})$"), None)
+
+
+def _parse(text: str, where: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.YAMLError as error:
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
+        line = f", line {mark.line + 1}" if mark else ""
+        raise Error(
+            f"{where}{line}: {problem}. Indent with spaces, give each key once, and put text "
+            "with special characters in 'single quotes'."
+        ) from None
+
+
+def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
+    """Paths in the file are relative to it, and paths in `overrides` to the current folder."""
+    given = _parse(read_text(path), str(path))
+    if not isinstance(given, dict):
+        raise Error(
+            f"{path} holds no settings. Start with 'task: classification' and 'data: slides.csv'."
+        )
+    for section, key in (("data", "table"), ("model", "name")):
+        if isinstance(given.get(section), str):
+            given[section] = {key: given[section]}
+    for override in overrides:
+        _apply(given, override)
+    given["output"] = given.get("output") or Path.cwd() / "runs" / path.stem
+    return validate(Config, given, str(path), path.absolute().parent)
+
+
+def _apply(given: dict, override: str) -> None:
+    key, equals, text = override.partition("=")
+    if not equals:
+        raise Error(f"'{override}' is not an override. Write key=value, as in train.epochs=5.")
+    key = {"data": "data.table", "model": "model.name"}.get(key, key)
+    value = text if key in ("output", "data.table", "data.image") else _parse(text, override)
+    is_path = key in ("output", "data.table", "memory.scratch", "model.pretrained")
+    if is_path and isinstance(value, str) and value.lower() not in ("yes", "no", "on", "off"):
+        value = str(as_path(value).absolute())
+    elif key == "model.name" and ".py:" in text:
+        value = str(as_path(text).absolute())
+    *sections, last = key.split(".")
+    for section in sections:
+        given[section] = given.get(section) or {}
+        if not isinstance(given := given[section], dict):
+            raise Error(f"'{override}': {section} has no keys under it.")
+    given[last] = value
+
+
+def validate(schema: Any, given: Any, where: str, folder: Path) -> Any:
+    """An instance of `schema`, with paths taken from `folder`, or an error for the user."""
+    try:
+        return schema.model_validate(given, context=folder)
+    except pydantic.ValidationError as error:
+        problems = error.errors()
+        unknown = [problem for problem in problems if problem["type"] == "extra_forbidden"]
+        found = {}  # a union reports each of its choices
+        for problem in unknown or problems:
+            key, text = _describe(problem)
+            found.setdefault(key, text)
+        raise Error(f"{where}: " + "\n  ".join(found.values())) from None
+
+
+def keys(section: type[Section] = Config, prefix: str = "") -> dict[str, Any]:
+    """Every dotted key, with its field."""
+    found = {}
+    for name, field in section.model_fields.items():
+        found[prefix + name] = field
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
+            found |= keys(field.annotation, f"{prefix}{name}.")
+    return found
+
+
+def _describe(problem: Any) -> tuple[str, str]:
+    known, key = keys(), ".".join(map(str, problem["loc"]))
+    if problem["type"] == "extra_forbidden":
+        name = str(problem["loc"][-1]).lower()
+
+        def likeness(other: str) -> float:
+            pairs = (name, other.rpartition(".")[2]), (key, other)
+            first, second = (difflib.SequenceMatcher(None, a, b).ratio() for a, b in pairs)
+            return 2 * first + second
+
+        return key, f"unknown key '{key}'. Did you mean '{max(known, key=likeness)}'?"
+    key = max((other for other in known if f"{key}.".startswith(f"{other}.")), key=len, default=key)
+    if problem["type"] == "missing":
+        return key, f"'{key}' is missing. Add it."
+    reason = (
+        problem["msg"]
+        .removeprefix("Value error, ")
+        .replace("Input should", "It should")
+        .rstrip(".")
+    )
+    value = "" if isinstance(problem["input"], dict) else f" cannot be {problem['input']!r}"
+    return key, f"'{key}'{value}: {reason}."
+
+
+def dump_config(config: Config, folder: Path) -> str:
+    """YAML for a file in `folder`, with all defaults filled in and paths relative to it."""
+
+    def portable(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: portable(item) for key, item in value.items()}
+        if isinstance(value, Path):
+            return relative(value, folder)
+        return list(value) if isinstance(value, tuple) else value
+
+    settings = portable(config.model_dump())
+    settings["model"]["name"] = portable_name(config.model, folder)
+    return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+
+
+def relative(path: Path, folder: Path) -> str:
+    try:
+        return Path(os.path.relpath(path, folder)).as_posix()
+    except ValueError:  # on another Windows drive
+        return str(path)
+
+
+def portable_name(model: Model, folder: Path) -> str:
+    source, _, function = model.name.rpartition(":")
+    return f"{relative(Path(source), folder)}:{function}" if source.endswith(".py") else model.name

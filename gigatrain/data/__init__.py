@@ -1,0 +1,1 @@
+"""Tables of cases, their splits and their augmentation."""

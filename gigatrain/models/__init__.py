@@ -1,0 +1,1 @@
+"""Ordinary `nn.Module`s that know nothing of tiles."""

@@ -1,0 +1,1 @@
+"""Training, run folders, estimates and prediction over files."""

@@ -1,0 +1,54 @@
+"""Progress over tiles and images, with the time left: a bar in a terminal, lines in a log."""
+
+import logging
+import sys
+import time
+from typing import Any, Self
+
+from tqdm import tqdm
+
+log = logging.getLogger("gigatrain")
+
+_LOG_EVERY = 30  # seconds
+
+
+class Progress:
+    """Work is counted in any unit that grows in step with time, such as pixels."""
+
+    def __init__(self, total: float) -> None:
+        self._total, self._done, self._work, self._label = total, 0.0, 0.0, ""
+        self._start = self._logged = time.monotonic()
+        style = "{percentage:3.0f}% |{bar:16}| {desc}"
+        self._bar = tqdm(
+            total=total, bar_format=style, leave=False, dynamic_ncols=True, disable=None, miniters=0
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self._bar.close()
+
+    def start(self, label: str, work: float) -> None:
+        """The image before is done, and the next begins."""
+        self._done, self._work, self._label = self._done + self._work, work, label
+        self._show(0, "")
+
+    def on_tile(self, done: int, tiles: int, share: float) -> None:
+        self._show(share, f", tile {done}/{tiles}")
+
+    def write(self, line: str) -> None:
+        """A result, on standard output."""
+        self._bar.write(line, file=sys.stdout)
+        sys.stdout.flush()
+
+    def _show(self, share: float, tiles: str) -> None:
+        done, now = min(self._done + share * self._work, self._total), time.monotonic()
+        left = tqdm.format_interval((now - self._start) * (self._total / done - 1)) if done else "?"
+        text = f"{left} left, {self._label}{tiles}"
+        if not self._bar.disable:
+            self._bar.set_description_str(text, refresh=False)
+            self._bar.update(done - self._bar.n)
+        elif now - self._logged > _LOG_EVERY:
+            self._logged = now
+            log.info("%3.0f%%, %s", 100 * done / self._total, text)

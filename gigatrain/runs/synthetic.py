@@ -1,0 +1,87 @@
+"""Synthetic slides whose label shows only at full resolution.
+
+Every slide has the same kind of tissue and nuclei. In a 'textured' slide, the nuclei of one patch
+have a fine pattern of two-pixel checks, which leaves their mean colour as it was.
+"""
+
+from pathlib import Path
+
+import numpy as np
+import PIL.Image
+import tifffile
+
+from gigatrain.text import replacing, write_csv
+
+MPP = 0.5
+_GLASS, _TISSUE, _NUCLEUS = np.array([(243, 243, 243), (228, 168, 200), (112, 76, 156)], np.float32)
+_CONTRAST = 45  # of the checks, in grey levels
+_NUCLEI = 1 / 900  # per pixel of tissue
+
+
+def _smooth(generator: np.random.Generator, shape: tuple[int, int], cells: int) -> np.ndarray:
+    coarse = PIL.Image.fromarray(generator.standard_normal((cells, cells), np.float32))
+    return np.asarray(coarse.resize(shape[::-1], PIL.Image.Resampling.BICUBIC))
+
+
+def draw_slide(generator: np.random.Generator, textured: bool) -> np.ndarray:
+    height, width = map(int, generator.integers(640, 900, 2))
+    y, x = np.mgrid[:height, :width]
+    radius = np.hypot(y / height - 0.5, x / width - 0.5)
+    tissue = radius + 0.04 * _smooth(generator, (height, width), 6) < 0.42
+    stain = (
+        _TISSUE + generator.normal(0, 4, 3) + 7 * _smooth(generator, (height, width), 40)[..., None]
+    )
+    picture = np.where(tissue[..., None], stain, _GLASS)
+
+    centres = np.argwhere(tissue)[
+        generator.integers(tissue.sum(), size=int(tissue.sum() * _NUCLEI))
+    ]
+    nuclei, patch = np.zeros((2, height, width), bool)
+    focus = centres[np.argmin(radius[tuple(centres[:5].T)])]
+    for centre in centres:
+        box = tuple(slice(max(at - 12, 0), at + 13) for at in centre)
+        a, b = generator.uniform(6, 11, 2)
+        inside = ((y[box] - centre[0]) / a) ** 2 + ((x[box] - centre[1]) / b) ** 2 < 1
+        nuclei[box] |= inside
+        patch[box] |= inside & (np.hypot(*(centre - focus)) < 150)
+    picture[nuclei] = _NUCLEUS
+    if textured:
+        # Only whole 4×4 periods, so that every coarser level is as it would be without them.
+        h, w = height // 4, width // 4
+        whole = patch[: 4 * h, : 4 * w].reshape(h, 4, w, 4).all((1, 3)).repeat(4, 0).repeat(4, 1)
+        checks = _CONTRAST * ((y // 2 + x // 2) % 2 * 2 - 1)[: 4 * h, : 4 * w]
+        picture[: 4 * h, : 4 * w] += (whole * checks)[..., None]
+    return (
+        (picture + generator.normal(0, 2, (height, width, 1))).round().clip(0, 255).astype(np.uint8)
+    )
+
+
+def write_pyramid(path: Path, picture: np.ndarray) -> None:
+    with replacing(path) as partial, tifffile.TiffWriter(partial) as writer:
+        for factor in (1, 2, 4, 8):
+            h, w = picture.shape[0] // factor, picture.shape[1] // factor
+            level = PIL.Image.fromarray(picture[: h * factor, : w * factor]).reduce(factor)
+            writer.write(
+                np.asarray(level),
+                tile=(256, 256),
+                compression="jpeg",
+                compressionargs={"level": 90},
+                resolution=(1e4 / MPP / factor,) * 2,
+                resolutionunit="CENTIMETER",
+                subfiletype=int(factor > 1),
+                metadata=None,
+            )
+
+
+def write_slides(folder: Path, count: int) -> None:
+    """slides.csv, with two slides for each patient. The last two slides are for testing."""
+    rows = []
+    for number in range(count + 2):
+        label = ("plain", "textured")[number // 2 % 2 if number < count else number % 2]
+        name = f"slides/synthetic_{number:03}.tiff"
+        write_pyramid(folder / name, draw_slide(np.random.default_rng(number), label == "textured"))
+        split = "train" if number < count else "test"
+        rows.append(
+            {"image": name, "label": label, "patient": f"P{number // 2:03}", "split": split}
+        )
+    write_csv(folder / "slides.csv", rows)

@@ -1,0 +1,69 @@
+"""Compare streamed networks with plain PyTorch in float64, and print a Markdown table.
+
+python scripts/exactness.py          the networks of tests/engine/zoo.py, at full width
+python scripts/exactness.py --timm   one small member of each of many timm families
+"""
+
+import argparse
+import sys
+import warnings
+from collections import Counter
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from gigatrain import UnsupportedModel
+from gigatrain.engine import oracle
+from tests.engine.zoo import ZOO, Entry, timm_model
+
+TIMM = """
+resnet10t seresnet18 ecaresnet26t resnetblur18 resnest14d res2net50_48w_2s skresnet18 resnetv2_18
+nf_resnet26 gcresnext26ts tresnet_m legacy_seresnet18 regnetx_002 regnetz_005 cs3darknet_focus_s
+cspresnet50 dla34 dpn48b ese_vovnet19b_dw selecsls42 repvgg_a0 gernet_s hgnetv2_b0 legacy_xception
+mobilenetv1_100 mobilenetv2_035 mobilenetv3_small_050 mobilenetv4_conv_small_035 mnasnet_small
+lcnet_035 tinynet_e mixnet_s ghostnet_050 repghostnet_050 rexnet_100 hardcorenas_a mobileone_s0
+test_efficientnet_gn test_efficientnet_evos convnext_zepto_rms inception_next_atto starnet_s050
+fasternet_t0 focalnet_tiny_srf mambaout_femto poolformerv2_s12 repvit_m0_9 hrnet_w18_small
+edgenext_xx_small mobilevit_xxs
+""".split()
+
+
+def judge(entry: Entry, training: bool) -> tuple[str, str]:
+    """The verdict, and the table's cell."""
+    model, inputs = entry.make(narrow=False, training=training)
+    try:
+        comparison = oracle.compare(model, inputs, tile=entry.tile)
+    except UnsupportedModel as refusal:
+        return "refused", str(refusal)
+    plan = comparison.plan
+    assert plan and any(min(sweep.grid) > 1 for sweep in plan.sweeps), "too few tiles"
+    gradients = [d for d in comparison.differences if d.kind == "gradients"]
+    assert sum(d.negligible for d in gradients) < 0.6 * len(gradients), "too few live gradients"
+    cell = f"{comparison.error:.0e}" + " (own rule)" * plan.own_rules
+    if comparison.error > oracle.TOLERANCE:
+        return "wrong", f"**{cell}** in {comparison.worst().name}"
+    if plan.gathered:
+        return "exact, with a gather", f"{cell}; gathers for {plan.gathered[0].split('`')[1]}"
+    return "exact", cell
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--timm", action="store_true")
+    parser.add_argument("names", nargs="*", help="only those that contain one of these")
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    entries = {n: Entry(timm_model(n), (2, 3, 96, 128), 64) for n in TIMM} if options.timm else ZOO
+    verdicts: Counter[str] = Counter()
+    print("| network | train | eval |\n|---|---|---|")
+    for name, entry in entries.items():
+        if not options.names or any(part in name for part in options.names):
+            found, cells = zip(*(judge(entry, training) for training in (True, False)), strict=True)
+            verdicts[max(found)] += 1  # the alphabet happens to rank them
+            print(f"| {name} | {' | '.join(cells)} |", flush=True)
+    print("\n" + ", ".join(f"{count} {verdict}" for verdict, count in sorted(verdicts.items())))
+    return verdicts["wrong"]
+
+
+if __name__ == "__main__":
+    sys.exit(main())
