@@ -17,6 +17,8 @@ class _Stderr(logging.Handler):
 
 
 def main() -> None:
+    # Huge pages make large tensors on a CPU cheap to allocate. Read when torch loads.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     log = logging.getLogger("gigatrain")
     log.handlers, log.propagate = [_Stderr()], False
     log.setLevel(logging.INFO)

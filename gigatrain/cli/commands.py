@@ -49,6 +49,9 @@ def predict(
     output: Annotated[Path, Option(help="The folder for the results.")] = Path("predictions"),
     memory: Budget = None,
     source_mpp: Annotated[float | None, Option(help="The files' true µm per pixel.")] = None,
+    foreground: Annotated[
+        str | None, Option(help="The masks, if the model was trained with some: masks/{stem}.png.")
+    ] = None,
     trust_code: TrustCode = False,
 ) -> None:
     """Write probabilities and a heatmap for each image."""
@@ -58,7 +61,7 @@ def predict(
     from gigatrain.runs.trained import load
 
     trained = load(model or only_run(), memory=memory, trust_code=trust_code)
-    if failures := predict_files(trained, images, output, source_mpp):
+    if failures := predict_files(trained, images, output, source_mpp, foreground):
         if len(images) == 1:
             raise typer.Exit(1)  # it has been named already
         raise Error(f"{failures} of {len(images)} images failed. See {output / 'predictions.csv'}.")

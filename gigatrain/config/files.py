@@ -62,17 +62,21 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
         if isinstance(given.get(section), str):
             given[section] = {key: given[section]}
     for override in overrides:
-        _apply(given, override)
+        apply_override(given, override)
     given["output"] = given.get("output") or Path.cwd() / "runs" / path.stem
     return validate(Config, given, str(path), path.absolute().parent)
 
 
-def _apply(given: dict, override: str) -> None:
+def apply_override(given: dict, override: str) -> None:
     key, equals, text = override.partition("=")
     if not equals:
         raise Error(f"'{override}' is not an override. Write key=value, as in train.epochs=5.")
     key = {"data": "data.table", "model": "model.name"}.get(key, key)
-    value = text if key in ("output", "data.table", "data.image") else _parse(text, override)
+    value = (
+        text
+        if key in ("output", "data.table", "data.image", "data.foreground")
+        else _parse(text, override)
+    )
     is_path = key in ("output", "data.table", "memory.scratch", "model.pretrained")
     if is_path and isinstance(value, str) and value.lower() not in ("yes", "no", "on", "off"):
         value = str(as_path(value).absolute())

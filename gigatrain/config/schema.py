@@ -1,18 +1,15 @@
 """The one schema of a run's settings."""
 
-import difflib
 import os
 import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
-import yaml
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 
 from gigatrain.errors import Error
-from gigatrain.text import as_path, read_text
+from gigatrain.text import as_path
 from gigatrain.units import parse_bytes
 
 
@@ -79,13 +76,19 @@ class Data(Section):
     """The same in mm: one number, or one per axis."""
     source_mpp: Positive | None = None
     """The true resolution of level 0 of every image, whatever the files claim."""
+    background: Literal["auto", "skip", "keep"] = "auto"
+    """`skip` sets glass, or air, to a constant and never reads it. `auto` does so on brightfield slides."""
+    foreground: str | None = None
+    """A column or template of your own masks, at any resolution. Where one is zero is background."""
     augment: bool = True
     """Flip and turn each training image at random, anew each epoch."""
 
     @pydantic.model_validator(mode="after")
-    def _one_resolution(self) -> Self:
+    def _consistent(self) -> Self:
         if self.mpp and self.spacing:
             raise ValueError("Give either mpp or spacing, not both.")
+        if self.foreground and self.background == "keep":
+            raise ValueError("With background: keep, the foreground masks would do nothing.")
         return self
 
 
@@ -98,6 +101,8 @@ class Model(Section):
     """`true`, `false` or a weights file. By default, true for a timm or torchvision backbone."""
     pooling: Literal["attention", "mean", "max"] = "attention"
     """How a backbone's feature map becomes one vector."""
+    pool_background: bool = False
+    """Whether skipped background takes part in the pooling."""
     batchnorm: Literal["frozen", "train"] | None = None
     """`frozen` keeps the stored statistics, the default with pretrained weights. `train` uses the whole image's."""
 

@@ -26,6 +26,7 @@ class Case:
     label: str
     patient: str
     split: str  # train, val or test
+    foreground: Path | None = None
 
 
 def report(table: Path, problems: Sequence[tuple[int, str]]) -> None:
@@ -38,9 +39,10 @@ def report(table: Path, problems: Sequence[tuple[int, str]]) -> None:
 
 
 def read_cases(data: Data, seed: int) -> list[Case]:
-    template = data.image if _FIELD.search(data.image) else f"{{{data.image}}}"
+    given = filter(None, (data.image, data.foreground))
+    templates = [text if _FIELD.search(text) else f"{{{text}}}" for text in given]
     patient, split = data.patient or "patient", data.split or "split"
-    needed = [*_FIELD.findall(template), data.label]
+    needed = [*_FIELD.findall("".join(templates)), data.label]
     table = read_table(
         data.table, [*needed, *filter(None, (data.patient, data.split))], (patient, split)
     )
@@ -59,13 +61,12 @@ def read_cases(data: Data, seed: int) -> list[Case]:
     report(data.table, sorted(problems))
 
     def case(row: Row) -> Case:
-        path = data.table.parent / as_path(_FIELD.sub(lambda match: row[match[1]], template))
-        image = Path(os.path.normpath(path))
+        texts = (_FIELD.sub(lambda match: row[match[1]], template) for template in templates)
+        image, *mask = (Path(os.path.normpath(data.table.parent / as_path(text))) for text in texts)
         whole = _WHOLE.fullmatch(row[data.label])
         label = whole[1] if whole else row[data.label]
-        return Case(
-            row.line, image, label, row[patient], _SPLITS.get(row[split].casefold(), "train")
-        )
+        side = _SPLITS.get(row[split].casefold(), "train")
+        return Case(row.line, image, label, row[patient], side, *mask)
 
     cases = list(map(case, table.rows))
     report(data.table, _near_twins(cases))

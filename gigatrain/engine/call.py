@@ -5,12 +5,13 @@ from sweep to sweep makes backward run them in reverse order, so stores need not
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gigatrain.engine import internals
+from gigatrain.engine import devices, internals
 from gigatrain.engine.cost import Sweep
 from gigatrain.engine.graph import Constant, SmallOp
 from gigatrain.engine.plan import Plan
@@ -59,7 +60,10 @@ class Call:
                 values[step] = leaves.get(step, node.op.tensor)
             elif isinstance(node.op, SmallOp):
                 with node.mode.applied(graph.device, graph.training):
-                    values[step] = node.op.run([values[index] for index in node.smalls])
+                    inputs = [values[index] for index in node.smalls]
+                    run_once = partial(node.op.run, inputs)
+                    # One that writes or draws may be half done, and cannot be tried again.
+                    values[step] = run_once() if node.op.ordered else devices.persist(run_once)
         return [values[index] for index in graph.outputs], token
 
     def free_after(self, sweep: Sweep, backward: bool) -> None:

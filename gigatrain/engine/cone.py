@@ -42,9 +42,9 @@ def find_cone(
     return Cone(store, reductions, ordered, tuple(sorted(sources)), tuple(sorted(computed)), extent)
 
 
-def cuts(length: int, count: int) -> np.ndarray:
-    """The boundaries of `count` nearly equal tiles."""
-    return np.arange(count + 1) * length // count
+def cuts(extent: int, length: int) -> np.ndarray:
+    """The boundaries of tiles of one `length`, but for the last."""
+    return np.append(np.arange(0, extent, length), extent)
 
 
 @dataclass

@@ -1,9 +1,15 @@
 """What differs between devices: their memory, their speed and how they run out."""
 
+import ctypes
 import shutil
+import sys
 import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import psutil
 import torch
@@ -13,6 +19,21 @@ from gigatrain.units import parse_bytes
 
 # Shares of what is free that a budget takes by default. On a CPU, the two come from the same RAM.
 _GPU_SHARE, _CPU_SHARE, _HOST_SHARE, _DISK_SHARE = 0.8, 0.25, 0.4, 0.9
+
+# By controller, for versions 2 and 1: the limit, the usage, and the prefix of the statistics.
+_CGROUP_FILES = {
+    "": ("memory.max", "memory.current", ""),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
+_OUT_OF_MEMORY = (
+    "out of memory",
+    "ALLOC_FAILED",
+    "can't allocate memory",
+    "unable to find an engine",
+)
+_PAUSES = 0.01, 0.1, 1, 3  # seconds
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -49,7 +70,28 @@ def default_device() -> torch.device:
 
 
 def free_host_bytes() -> int:
-    return psutil.virtual_memory().available
+    return min([psutil.virtual_memory().available, *cgroup_rooms()])
+
+
+def cgroup_rooms(root: Path = Path("/")) -> Iterator[int]:
+    """What is left under each memory limit on this process, as containers and SLURM set them."""
+    try:
+        lines = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for _, controllers, group in (line.split(":", 2) for line in lines):
+        if controllers in _CGROUP_FILES:
+            limit, usage, cache = _CGROUP_FILES[controllers]
+            path = Path(group.lstrip("/"))
+            for folder in (root / "sys/fs/cgroup" / controllers / p for p in (path, *path.parents)):
+                with suppress(OSError, ValueError):  # no such level here, or no limit on it
+                    stats = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                    # The kernel gives up cached files before it kills anything.
+                    cached = sum(
+                        int(stats.get(f"{cache}{age}_file", 0)) for age in ("active", "inactive")
+                    )
+                    used = int((folder / usage).read_text()) - cached
+                    yield max(int((folder / limit).read_text()) - used, 0)
 
 
 def free_device_bytes(device: torch.device) -> int:
@@ -100,6 +142,33 @@ def resolve_budget(
         kind=kind,
         tile=tile,
     )
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, (torch.OutOfMemoryError, MemoryError)):
+        return True
+    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in _OUT_OF_MEMORY)
+
+
+def persist(attempt: Callable[[], T]) -> T:
+    """For a small step that cannot be split: wait for another process to let go of the memory."""
+    for pause in _PAUSES:
+        try:
+            return attempt()
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+        time.sleep(pause)
+    return attempt()
+
+
+_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+
+
+def release_heap(device: torch.device) -> None:
+    """Hand freed memory back to the system. glibc keeps it, in pieces that later tiles misfit."""
+    if _trim and device.type == "cpu":
+        _trim(0)
 
 
 def unfolded_limit(kind: str, dtype: torch.dtype, rank: int) -> float:

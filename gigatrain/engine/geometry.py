@@ -17,6 +17,10 @@ class Reach:
     def need(self, lo: Any, hi: Any) -> Span:
         raise NotImplementedError
 
+    def phase(self, lo: Any, hi: Any) -> tuple[Any, ...]:
+        """Intervals of one length with equal phases are the same function of what they need."""
+        return (lo,)
+
     @property
     def excess(self) -> int:
         """At most this many output pixels beyond the wanted ones are computed and cropped off."""
@@ -49,6 +53,9 @@ class Window(Reach):
 
     def need(self, lo: Any, hi: Any) -> Span:
         return clip(*self.covered(lo, hi), self.size)
+
+    def phase(self, lo: Any, hi: Any) -> tuple[Any, ...]:
+        return (self.need(lo, hi)[0] - lo * self.stride,)
 
     @property
     def excess(self) -> int:
@@ -90,6 +97,9 @@ class Enlarge(Reach):
     def first_output(self, start: int) -> int:
         return start * self.factor
 
+    def phase(self, lo: Any, hi: Any) -> tuple[Any, ...]:
+        return (lo - self.need(lo, hi)[0] * self.factor,)
+
     @property
     def excess(self) -> int:
         return (2 * self.halo + 2) * self.factor
@@ -108,6 +118,9 @@ class Spread(Reach):
         lo, hi = lo + self.before, hi + self.before
         first = np.minimum(-((self.span - 1 - lo) // self.stride), lo // self.stride)
         return clip(first, (hi - 1) // self.stride + 1, self.size)
+
+    def phase(self, lo: Any, hi: Any) -> tuple[Any, ...]:
+        return (lo - self.need(lo, hi)[0] * self.stride,)
 
     @property
     def excess(self) -> int:
@@ -135,6 +148,9 @@ class Border(Reach):
             return start, stop
         left, right = self.overhang(lo, hi)
         return np.minimum(start, self.size - 1 - right), np.maximum(stop, left + 1)
+
+    def phase(self, lo: Any, hi: Any) -> tuple[Any, ...]:
+        return self.overhang(lo, hi)
 
     @property
     def excess(self) -> int:

@@ -51,15 +51,17 @@ class Cost(NamedTuple):
     flops: float = 0
     saves_inputs: tuple[int, ...] = ()  # which of the input fields autograd keeps
     saves_output: bool = False
-    saved_bytes: float = 0  # what else it keeps
+    saved_bytes: float = 0  # what else it keeps; for a reduction, its seed
     temporary_bytes: float = 0
     column_bytes: float = 0  # the unfolded input of a convolution that has no better kernel
-    is_view: bool = False
+    is_view: bool = False  # its output keeps its input's memory alive, and has none of its own,
+    may_copy: bool = False  # or has its own for some tiles
 
 
 class Op:
     cost = Cost()
     reach: tuple[Reach | None, ...] = ()  # per axis; None or absent: pixel for pixel
+    positional = False  # whether equal tiles give different results in different places
 
 
 class FieldOp(Op):
@@ -73,12 +75,14 @@ class FieldOp(Op):
 class Reduction(Op):
     """Folds the disjoint tiles of some fields into one small value."""
 
+    positional = True
+
     def partial(self, tiles: Sequence[Tensor], region: Region) -> Any:
         """One tile's share. Changes nothing, so that it can be tried again."""
         raise NotImplementedError
 
     def merge(self, total: Any, partial: Any, region: Region) -> Any:
-        """The total, None at first, with one more share in it."""
+        """The total, None at first, with one more share. Allocates before it changes anything."""
         raise NotImplementedError
 
     def finish(self, total: Any) -> Tensor:

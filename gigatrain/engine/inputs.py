@@ -1,6 +1,6 @@
 """Which arguments of a call are fields, and how the engine reads an image."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gigatrain.engine import trees
+from gigatrain.engine.geometry import Span
 from gigatrain.engine.layout import Layout, Region
 from gigatrain.errors import Error
 
@@ -19,6 +20,10 @@ class Readable(Protocol):
 
     It may also have `stored`, another `Readable`, and `prepare(tile, dtype)`. Tiles are then read
     from `stored`, travel to the device as they are, and get their values there, pixel by pixel.
+
+    And it may have `blank(spans)`. Given the starts and stops of some intervals along each axis, it
+    tells for every combination of them whether that region is all one constant, the same for all.
+    It gives None if the image has no such regions.
     """
 
     shape: tuple[int, ...]
@@ -54,6 +59,9 @@ class Input:
     @property
     def stored(self) -> Readable:
         return self.value.stored if hasattr(self.value, "prepare") else self.value
+
+    def blank(self, spans: Sequence[Span]) -> np.ndarray | None:
+        return self.value.blank(spans) if hasattr(self.value, "blank") else None
 
     def read(self, region: Region) -> Tensor:
         """An image's region as it is stored."""

@@ -4,17 +4,19 @@ import math
 from dataclasses import dataclass
 from typing import NoReturn
 
+import numpy as np
+
 from gigatrain.engine import devices
-from gigatrain.engine.cone import Cone
-from gigatrain.engine.cost import Sweep, SweepModel, backward_passes
+from gigatrain.engine.cost import Estimate, Sweep, backward_passes
 from gigatrain.engine.devices import Budget
 from gigatrain.engine.graph import Constant, Graph, Source
 from gigatrain.engine.schedule import Schedule
-from gigatrain.engine.search import Search, lifetimes, stored_bytes
+from gigatrain.engine.search import Models, Search, lifetimes, stored_bytes
 from gigatrain.errors import Error, UnsupportedModel
 from gigatrain.units import format_bytes, format_shape
 
 _TILE_SHARES = (1, 0.5, 0.25)  # of the device's free memory; the rest can hold stores
+_CAUTIONS = (1.15, 2, 1e9)  # see Search
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,9 @@ class Plan:
     device_store_bytes: int
     host_bytes: int
     scratch_bytes: int
+    tensor_bytes: int  # the most at any moment, on the device and the host together
+    peak_bytes: int  # the same with the workspace of convolutions
+    seconds: float  # by `devices.SPEEDS`
     plain_flops: float
     own_rules: bool  # see Graph
     gathered: tuple[str, ...]  # each layer that needs a feature map whole, and why
@@ -65,39 +70,54 @@ def make_plan(graph: Graph, budget: Budget) -> Plan:
     schedule = Schedule(graph)
     resident = _resident(schedule)
     free = budget.device - resident.total
-    models: dict[Cone, SweepModel] = {}
-    best: tuple[float, Plan] | None = None
-    for share in _TILE_SHARES:
-        search = Search(schedule, budget, free * share, free + budget.host, models)
-        chosen = search.run()
-        plan = None if chosen is None else _settle(search, chosen, resident)
-        if plan:
-            seconds = sum(sweep.seconds for sweep in plan.sweeps)
-            seconds += 3 * plan.scratch_bytes / devices.SPEEDS[budget.kind].disk_bytes
-            if best is None or seconds < best[0]:
-                best = seconds, plan
-            # Smaller tiles only help if the memory that they give up matters to the stores.
-            if not search.squeezed or free < 0.05 * (plan.host_bytes + plan.scratch_bytes):
-                break
-    if best is None:
-        _explain(schedule, budget, resident, models)
-    return best[1]
+    models = Models(graph, budget)
+    best: Plan | None = None
+    for caution in _CAUTIONS if models.blanks.exist else (1,):
+        for share in _TILE_SHARES:
+            search = Search(schedule, models, free * share, free + budget.host, caution)
+            chosen = search.run()
+            if chosen is not None and (plan := _settle(search, chosen, resident)):
+                best = plan if best is None or plan.seconds < best.seconds else best
+                # Smaller tiles only help if the memory that they give up matters to the stores.
+                if not search.squeezed or free < 0.05 * (plan.host_bytes + plan.scratch_bytes):
+                    break
+        if best:
+            return best
+    _explain(schedule, models, resident)
 
 
-def _settle(search: Search, models: list[SweepModel], resident: Resident) -> Plan | None:
+def _settle(search: Search, chosen: list[Estimate], resident: Resident) -> Plan | None:
+    """Fix each sweep's tiles, and find where the stores go. None if they do not quite fit."""
     graph, budget, schedule = search.graph, search.budget, search.schedule
-    spans = lifetimes(graph, [(model.cone, model.backward) for model in models])
-    stores = int(stored_bytes(spans, 2 * len(models)).max())
-    limit = min(search.tile_budget, search.ram + budget.scratch - stores)
-    sweeps = [sweep for model in models if (sweep := model.choose(limit))]
-    if len(sweeps) < len(models):
-        return None
-    room = budget.device - resident.total - max((s.tile_bytes for s in sweeps), default=0)
-    if budget.kind == "cpu":  # leave the device's budget to other calls
-        on_device = min(room, max(stores - budget.host, 0))
+    limit = search.tile_budget
+    for _ in range(2):  # the search had only sampled the tiles
+        sweeps = [sweep for job in chosen if (sweep := job.model.choose(limit))]
+        if len(sweeps) < len(chosen):
+            return None
+        spans = lifetimes(graph, [(s.cone, s.backward, s.share) for s in sweeps])
+        stored = stored_bytes(spans, 2 * len(sweeps))
+        stores, tile = int(stored.max()), max((s.tile_bytes for s in sweeps), default=0)
+        room = budget.device - resident.total - tile
+        if budget.kind == "cpu":  # leave the device's budget to other calls
+            on_device = min(room, max(stores - budget.host, 0))
+            spilled = stores - on_device
+        else:
+            on_device = min(room, stores)
+            spilled = 0 if stores <= room else stores - max(room - tile // 2, 0)
+        if spilled <= budget.host + budget.scratch:
+            break
+        limit = tile - (spilled - budget.host - budget.scratch)
     else:
-        on_device = min(room, stores)
-    on_host = min(stores - on_device, budget.host)
+        return None
+    on_host = min(spilled, budget.host)
+    moments = sweeps + sweeps[::-1]
+    for _, size, first, _ in spans:  # a gradient's store is made only after the first tile
+        stored[first] -= size * (first >= len(sweeps) and moments[first].tiles == 1)
+    in_memory = np.minimum(stored[:-1], on_device + on_host)
+    tensors = (
+        s.tile_bytes - s.workspace_bytes + n for s, n in zip(moments, in_memory, strict=True)
+    )
+    peaks = (s.tile_bytes + n for s, n in zip(moments, in_memory, strict=True))
 
     def level(step: int | Sweep) -> tuple[int, bool]:
         if isinstance(step, int):
@@ -111,7 +131,8 @@ def _settle(search: Search, models: list[SweepModel], resident: Resident) -> Pla
         * (1 + graph.training * backward_passes(graph, node))
         for node in schedule.fields + schedule.reductions
     )
-    on_disk = stores - on_device - on_host
+    on_disk = spilled - on_host
+    disk_seconds = 3 * on_disk / devices.SPEEDS[budget.kind].disk_bytes
     gathered = (f"{graph.nodes[i].layer}: {why}" for i, why in graph.gathers.items() if why)
     return Plan(
         steps=tuple(sorted(steps, key=level)),
@@ -119,6 +140,9 @@ def _settle(search: Search, models: list[SweepModel], resident: Resident) -> Pla
         device_store_bytes=on_device,
         host_bytes=on_host,
         scratch_bytes=on_disk,
+        tensor_bytes=resident.total + int(max(tensors, default=0)),
+        peak_bytes=resident.total + int(max(peaks, default=0)),
+        seconds=sum(sweep.seconds for sweep in sweeps) + disk_seconds,
         plain_flops=plain_flops,
         own_rules=graph.own_rules,
         gathered=tuple(gathered),
@@ -145,12 +169,10 @@ def _lifts(op: object) -> bool:
     return isinstance(op, Source) and op.image is None
 
 
-def _explain(
-    schedule: Schedule, budget: Budget, resident: Resident, models: dict[Cone, SweepModel]
-) -> NoReturn:
-    graph = schedule.graph
-    finest = Search(schedule, budget, math.inf, math.inf, models).ordered()
-    tile = max((model.peaks.min() for model in finest), default=0)
+def _explain(schedule: Schedule, models: Models, resident: Resident) -> NoReturn:
+    graph, budget = schedule.graph, models.budget
+    finest = Search(schedule, models, math.inf, math.inf).ordered()
+    tile = max((job.model.peaks.min() for job in finest), default=0)
     have = f"the memory budget is {format_bytes(max(budget.device, 0))}"
     if resident.total + tile <= budget.device:
         raise Error(

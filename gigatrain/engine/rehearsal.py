@@ -77,8 +77,8 @@ class Traces:
 
 
 @contextmanager
-def rehearsal(module: nn.Module) -> Iterator[Traces]:
-    """Undo on exit what running `module` did to its attributes and to Python's generators."""
+def _noting_traces(module: nn.Module) -> Iterator[Traces]:
+    """On exit, undo what was done to `module`'s attributes and to Python's generators."""
     containers: list[Any] = [
         container
         for part in module.modules()
@@ -88,21 +88,44 @@ def rehearsal(module: nn.Module) -> Iterator[Traces]:
     copies = [container.copy() for container in containers]
     states = random.getstate(), np.random.get_state()
     traces = Traces([])
-    grad = torch.is_grad_enabled()
     try:
-        with (
-            internals.without_observers(),
-            torch.inference_mode(False),
-            torch.set_grad_enabled(grad),
-        ):
-            yield traces
+        yield traces
     finally:
         for container, before in zip(containers, copies, strict=True):
-            if _identities(container) != _identities(before):
+            if (container or before) and _identities(container) != _identities(before):
                 traces.changes.append((container, before, container.copy()))
                 _refill(container, before)
         traces.random_states = random.getstate(), np.random.get_state()
         _set_random_states(states)
+
+
+@contextmanager
+def rehearsal(module: nn.Module) -> Iterator[Traces]:
+    """For a run of `module` on fake tensors, which no one is to see."""
+    grad = torch.is_grad_enabled()
+    with (
+        _noting_traces(module) as traces,
+        internals.without_observers(),
+        torch.inference_mode(False),
+        torch.set_grad_enabled(grad),
+    ):
+        yield traces
+
+
+@contextmanager
+def undone_on_failure(module: nn.Module, device: torch.device) -> Iterator[None]:
+    """For a real run of `module` that can be tried again as if it had never been."""
+    owners: list[Any] = [torch, *[torch.cuda] * (device.type == "cuda")]
+    places = [(), (device,)]
+    states = [owner.get_rng_state(*place) for owner, place in zip(owners, places, strict=False)]
+    try:
+        with _noting_traces(module) as traces, buffers_restored(module):
+            yield
+    except BaseException:
+        for owner, state, place in zip(owners, states, places, strict=False):
+            owner.set_rng_state(state, *place)
+        raise
+    traces.apply(traces.contents())
 
 
 def _identities(container: Any) -> list[Any]:

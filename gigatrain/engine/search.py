@@ -7,34 +7,41 @@ from collections.abc import Sequence
 import numpy as np
 
 from gigatrain.engine import devices
+from gigatrain.engine.blanks import Blanks
 from gigatrain.engine.cone import Cone, find_cone
-from gigatrain.engine.cost import SweepModel
+from gigatrain.engine.cost import Estimate, SweepModel
 from gigatrain.engine.graph import Graph, Source
 from gigatrain.engine.schedule import Schedule
 
 Job = tuple[int | None, tuple[int, ...]]  # a field to store, and reductions
 
 
-def lifetimes(graph: Graph, sweeps: Sequence[tuple[Cone, bool]]) -> list[tuple[int, int, int, int]]:
+def lifetimes(
+    graph: Graph, sweeps: Sequence[tuple[Cone, bool, float]]
+) -> list[tuple[int, int, int, int]]:
     """The field, bytes, first and last moment of each store and of each store's gradient.
 
-    The moments are the sweeps in order, then their backward passes, where they have one.
+    The moments are the sweeps in order, then their backward passes, where they have one. Each
+    sweep comes with whether it has one, and with the share of its field that it stores.
     """
     end = 2 * len(sweeps) - 1
     last: dict[int, int] = defaultdict(int)
     first_gradient: dict[int, int] = {}
-    for time, (cone, backward) in enumerate(sweeps):
+    for time, (cone, backward, _) in enumerate(sweeps):
         for index in cone.sources:
             last[index] = max(last[index], end - time if backward else time)
             if backward:
                 first_gradient[index] = end - time
     found = []
-    for time, (cone, _) in enumerate(sweeps):
+    for time, (cone, _, share) in enumerate(sweeps):
         if cone.store is not None:
             node = graph.nodes[cone.store]
-            found.append((node.index, node.nbytes, time, max(last[node.index], time)))
+            count = math.ceil(share * math.prod(node.shape))
+            found.append(
+                (node.index, count * node.dtype.itemsize, time, max(last[node.index], time))
+            )
             if node.requires_grad and node.index in first_gradient:
-                size = math.prod(node.shape) * node.gradient_dtype.itemsize
+                size = count * node.gradient_dtype.itemsize
                 found.append((node.index, size, first_gradient[node.index], end - time))
     return found
 
@@ -48,19 +55,28 @@ def stored_bytes(spans: list[tuple[int, int, int, int]], moments: int) -> np.nda
     return change.cumsum()
 
 
+class Models(dict[Cone, SweepModel]):
+    """The cost models of one graph, made when first asked for."""
+
+    def __init__(self, graph: Graph, budget: devices.Budget) -> None:
+        self.budget, self.blanks = budget, Blanks(graph)
+
+    def __missing__(self, cone: Cone) -> SweepModel:
+        self[cone] = SweepModel(self.blanks, cone, self.budget.kind, self.budget.tile)
+        return self[cone]
+
+
 class Search:
-    """One search, with `tile_budget` for a tile, and `ram` for a tile and the stores together."""
+    """One search, with `tile_budget` for a tile, and `ram` for a tile and the stores together.
+
+    The share of a store that is not blank is only estimated here, so it counts `caution` times.
+    """
 
     def __init__(
-        self,
-        schedule: Schedule,
-        budget: devices.Budget,
-        tile_budget: float,
-        ram: float,
-        models: dict[Cone, SweepModel],
+        self, schedule: Schedule, models: Models, tile_budget: float, ram: float, caution: float = 1
     ) -> None:
-        self.schedule, self.graph, self.budget = schedule, schedule.graph, budget
-        self.tile_budget, self.ram, self._models = tile_budget, ram, models
+        self.schedule, self.graph, self.budget = schedule, schedule.graph, models.budget
+        self.tile_budget, self.ram, self._models, self._caution = tile_budget, ram, models, caution
         self.stored = schedule.possible_stores()
         self.squeezed = False  # whether the budget cost time
         self._optional = sorted(
@@ -69,7 +85,7 @@ class Search:
         )
         # Reductions of a stored field ride along in the sweep that writes it.
         self._riders: dict[int, tuple[int, ...]] = {}
-        self._jobs: dict[Job, tuple[SweepModel, float, float]] = {}
+        self._jobs: dict[Job, Estimate] = {}
         self._readers: dict[int, set[Job]] = defaultdict(set)
         self._trials: dict[int, tuple[float, dict]] = {}
         for group in schedule.groups:
@@ -81,9 +97,9 @@ class Search:
         for index in self.stored:
             self._enter({self._job(index): self._price(self._job(index))})
 
-    def run(self) -> list[SweepModel] | None:
+    def run(self) -> list[Estimate] | None:
         """The sweeps, in order; None if nothing fits."""
-        if any(seconds == math.inf for _, seconds, _ in self._jobs.values()):
+        if any(job.seconds == math.inf for job in self._jobs.values()):
             return None
         self._drop(0)
         # Seconds per byte. Once a store costs more to drop than to put on disk, it goes there.
@@ -99,18 +115,23 @@ class Search:
         self._drop(0)
         return self.ordered()
 
-    def ordered(self) -> list[SweepModel]:
+    def ordered(self) -> list[Estimate]:
         def place(job: Job) -> tuple[int, bool, int]:
             index = job[1][0] if job[0] is None else job[0]
             return self.schedule.levels[index], job[0] is None, index
 
-        return [self._jobs[job][0] for job in sorted(self._jobs, key=place)]
+        return [self._jobs[job] for job in sorted(self._jobs, key=place)]
 
     def _crowded(self, disk: float) -> set[int]:
         """The stores that are alive when more is stored than fits."""
-        sweeps = [(model.cone, model.backward) for model in self.ordered()]
+        sweeps = [
+            (model.cone, model.backward, min(share * self._caution, 1))
+            for model, _, _, share in self.ordered()
+        ]
         spans = lifetimes(self.graph, sweeps)
-        tiles = max((peak for _, _, peak in self._jobs.values()), default=0)
+        tiles = max((job.peak for job in self._jobs.values()), default=0)
+        # A GPU's room is used in whole blocks, and a block is smaller than the tile that made it.
+        tiles = min(tiles * (1.5 if self.budget.kind == "cuda" else 1), self.ram - self.budget.host)
         over = stored_bytes(spans, 2 * len(sweeps)) > self.ram - tiles + disk
         before = np.concatenate([[0], over.cumsum()])
         return {index for index, _, first, last in spans if before[last + 1] > before[first]}
@@ -132,19 +153,19 @@ class Search:
         if index not in self._trials:
             # Each further reader would repeat the field's arithmetic, whatever its tiles.
             repeats = len(readers) + bool(own[1]) - 1
-            if repeats * self._jobs[own][0].least_seconds > worth + self._saving(index):
+            if repeats * self._jobs[own].model.least_seconds > worth + self._saving(index):
                 return False
             self.stored.remove(index)
             jobs = [*readers, (None, own[1])] if own[1] else readers
             new = {job: self._price(job) for job in jobs}
             self.stored.add(index)
-            old = sum(self._jobs[job][1] for job in (own, *readers))
-            self._trials[index] = sum(seconds for _, seconds, _ in new.values()) - old, new
+            old = sum(self._jobs[job].seconds for job in (own, *readers))
+            self._trials[index] = sum(job.seconds for job in new.values()) - old, new
         delay, new = self._trials[index]
         if delay > worth:
             return False
         self.stored.remove(index)
-        for source in self._jobs.pop(own)[0].cone.sources:
+        for source in self._jobs.pop(own).model.cone.sources:
             self._readers[source].discard(own)
         self._enter(new)
         return True
@@ -152,20 +173,17 @@ class Search:
     def _saving(self, index: int) -> float:
         """At most what dropping a store can save: the traffic of its sweep and of its readers."""
         jobs = self._job(index), *self._readers[index]
-        return sum(self._jobs[job][1] - self._jobs[job][0].least_seconds for job in jobs)
+        return sum(self._jobs[job].seconds - self._jobs[job].model.least_seconds for job in jobs)
 
     def _job(self, index: int) -> Job:
         return index, self._riders.get(index, ())
 
-    def _price(self, job: Job) -> tuple[SweepModel, float, float]:
-        cone = find_cone(self.graph, *job, self.stored)
-        if cone not in self._models:
-            self._models[cone] = SweepModel(self.graph, cone, self.budget.kind, self.budget.tile)
-        return self._models[cone], *self._models[cone].estimate(self.tile_budget)
+    def _price(self, job: Job) -> Estimate:
+        return self._models[find_cone(self.graph, *job, self.stored)].estimate(self.tile_budget)
 
-    def _enter(self, jobs: dict[Job, tuple[SweepModel, float, float]]) -> None:
+    def _enter(self, jobs: dict[Job, Estimate]) -> None:
         self._jobs.update(jobs)
-        for job, (model, _, _) in jobs.items():
+        for job, (model, *_) in jobs.items():
             self._trials.pop(job[0], None)  # type: ignore[arg-type]
             for source in model.cone.sources:
                 self._trials.pop(source, None)

@@ -4,18 +4,30 @@ import bisect
 import itertools
 import math
 import os
+import shutil
 import tempfile
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from gigatrain.engine import devices
+from gigatrain.engine.cost import Sweep
 from gigatrain.engine.layout import Layout, Region
 from gigatrain.errors import Error
 from gigatrain.units import format_bytes
+
+
+def check_scratch(folder: Path | None, needed: int) -> None:
+    if folder and needed and (free := shutil.disk_usage(folder).free) < needed:
+        raise Error(
+            f"This step needs {format_bytes(needed)} of scratch space, and {folder} has "
+            f"{format_bytes(free)} free. Free some space, or name another scratch folder."
+        )
 
 
 class Space:
@@ -29,7 +41,26 @@ class Space:
         host = torch.device("cpu") if device.type == "cuda" else device
         self.free[host] = self.free.get(host, 0) + on_host
 
-    def give_back(self, device: torch.device, size: int) -> None:
+    def take(
+        self, count: int, dtype: torch.dtype, device: torch.device | None, zero: bool
+    ) -> "_Slab | _File | None":
+        """Memory on `device`, or on disk for None. None if the device has less than it should."""
+        if device is None:
+            return _File(count, dtype, self.scratch)
+        try:
+            memory = _Slab(count, dtype, device, zero)
+        except Exception as error:
+            if not devices.is_out_of_memory(error):
+                raise
+            if device == list(self.free)[-1] and self.scratch is None:
+                memory = devices.persist(lambda: _Slab(count, dtype, device, zero))
+            else:
+                return None
+        self.free[device] -= count * dtype.itemsize
+        weakref.finalize(memory, self._give_back, device, count * dtype.itemsize)
+        return memory
+
+    def _give_back(self, device: torch.device, size: int) -> None:
         self.free[device] += size
 
 
@@ -74,36 +105,29 @@ class _File:
 
 
 class Store:
-    """A field in split form, cut into a block for each tile of the sweep that makes it."""
+    """A field in split form, cut into a block for each tile of the sweep that makes it.
+
+    Tiles that are twins share a block. In a gradient, that block so gets the sum of theirs.
+    """
 
     def __init__(
-        self,
-        layout: Layout,
-        dtype: torch.dtype,
-        cuts: Sequence[Sequence[int]],
-        space: Space,
-        zero: bool = False,
+        self, layout: Layout, dtype: torch.dtype, sweep: Sweep, space: Space, zero: bool = False
     ) -> None:
-        self.layout, self.dtype, self.cuts, self.device = layout, dtype, cuts, space.device
-        pending = list(itertools.product(*(list(itertools.pairwise(axis)) for axis in cuts)))
-        self._blocks: dict[Region, tuple[_Slab | _File, int]] = {}
+        self.layout, self.dtype, self.sweep, self.device = layout, dtype, sweep, space.device
+        self.cuts, blocks = sweep.cuts, sweep.boxes
+        firsts = blocks if sweep.twins is None else [blocks[twin] for twin in sweep.twins]
+        pending = list(dict.fromkeys(firsts))
+        places: dict[Region, tuple[_Slab | _File, int]] = {}
         for device in (*space.free, None):
             counts = (math.prod(layout.split_shape(region)) for region in pending)
             starts = [0, *itertools.accumulate(counts)]
             fit = len(pending)
             if device is not None:
                 fit = bisect.bisect_right(starts, space.free[device] // dtype.itemsize) - 1
-            if fit <= 0:
-                continue
-            memory: _Slab | _File
-            if device is None:
-                memory = _File(starts[fit], dtype, space.scratch)
-            else:
-                memory = _Slab(starts[fit], dtype, device, zero)
-                space.free[device] -= starts[fit] * dtype.itemsize
-                weakref.finalize(memory, space.give_back, device, starts[fit] * dtype.itemsize)
-            self._blocks |= {r: (memory, at) for r, at in zip(pending[:fit], starts, strict=False)}
-            pending = pending[fit:]
+            if fit > 0 and (memory := space.take(starts[fit], dtype, device, zero)):
+                places |= {r: (memory, at) for r, at in zip(pending[:fit], starts, strict=False)}
+                pending = pending[fit:]
+        self._blocks = {block: places[first] for block, first in zip(blocks, firsts, strict=True)}
 
     def _parts(self, region: Region) -> Iterator[tuple[Tensor, tuple[slice, ...]]]:
         """The stored values in `region`, block by block, each with its place in the region."""
@@ -132,7 +156,7 @@ class Store:
 
     def add(self, region: Region, tile: Tensor) -> None:
         for values, place in self._parts(region):
-            values.add_(tile[place].to(values.device))
+            values.add_(devices.persist(partial(tile[place].to, values.device)))
 
 
 class Broadcast:
@@ -160,7 +184,9 @@ class Broadcast:
 
     def add(self, region: Region, tile: Tensor) -> None:
         part = self._part(region)
-        part.add_(tile.to(part.dtype).sum_to_size(part.shape).to(part.device))
+        part.add_(
+            devices.persist(lambda: tile.to(part.dtype).sum_to_size(part.shape).to(part.device))
+        )
 
 
 def unwrap(layout: Layout, region: Region) -> Iterator[tuple[Region, tuple[slice, ...]]]:

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from gigatrain.engine import devices, internals, rehearsal, trees, untiled
+from gigatrain.engine.blanks import Blanks
 from gigatrain.engine.call import Call
 from gigatrain.engine.capture import Captured, capture
 from gigatrain.engine.cost import Sweep
@@ -19,7 +20,8 @@ from gigatrain.engine.devices import Budget
 from gigatrain.engine.graph import Graph, Mode
 from gigatrain.engine.inputs import Arguments, find_fields
 from gigatrain.engine.plan import Plan, make_plan
-from gigatrain.engine.stores import Space
+from gigatrain.engine.recovery import Ceiling
+from gigatrain.engine.stores import Space, check_scratch
 from gigatrain.engine.sweep import Shared
 from gigatrain.engine.tracker import Tracker
 from gigatrain.engine.untiled import Untiled
@@ -109,6 +111,8 @@ class Streamed(nn.Module):
         self._reserved = 0  # device bytes that the caller needs, such as an optimizer's state
         self._on_tile: Callable[[int, int, float], None] | None = None  # done, all, share of time
         self._last_plan: Plan | None = None
+        self._last_whole: Whole | None = None
+        self._ceiling, self._warned = Ceiling(), False
 
     def __getstate__(self) -> dict[str, Any]:
         fresh: dict[str, Any] = {"_budgets": {}, "_plans": {}, "_fitting": {}, "_last_plan": None}
@@ -124,28 +128,48 @@ class Streamed(nn.Module):
         budget = self._free_budget(device)
         choice = self._decide(arguments, device, budget)
         if isinstance(choice, Whole):
-            self._last_plan = None
-            return self._run_whole(choice, arguments, device, budget)
+            self._last_plan, self._last_whole = None, choice
+            try:
+                with rehearsal.undone_on_failure(self.module, device):
+                    return self._run_whole(choice, arguments, device, budget)
+            except Exception as error:
+                if not self._learn_from(error):
+                    raise
+            return self.forward(*args, **kwargs)
         captured, plan = choice
-        self._last_plan = plan
-        # A store is placed by the block, so a little may spill over from one memory to the next.
+        self._last_plan, self._last_whole = plan, None
+        check_scratch(self._scratch, plan.scratch_bytes)
         space = Space(device, plan.device_store_bytes, budget.host, self._scratch)
-        call = Call(plan, Shared(captured.graph, space, _Progress(plan, self._on_tile)))
+        shared = Shared(captured.graph, space, self._ceiling, _Progress(plan, self._on_tile))
+        call = Call(plan, shared)
         lease = _Lease(plan.resident.smalls + plan.device_store_bytes, plan.host_bytes)
         self._leases.add(lease)
         weakref.finalize(call, self._leases.discard, lease)
         with rehearsal.buffers_restored(self.module):
             return captured.deliver(call.run())
 
+    def _learn_from(self, error: Exception) -> bool:
+        """If the last call ran whole and out of memory, tile its like from now on."""
+        if self._last_whole is None or not devices.is_out_of_memory(error):
+            return False
+        self._ceiling.lower(self._last_whole.need.peak, "An image that should have fitted whole")
+        self._last_whole = None
+        return True
+
+    def _choose(self, *args: Any) -> Whole | tuple[Captured, Plan]:
+        arguments, device = self._arguments(args, {})
+        return self._decide(arguments, device, self._free_budget(device))
+
+    def _untiled(self, *args: Any) -> Untiled:
+        arguments, device = self._arguments(args, {})
+        return untiled.measure(self.module, arguments, device, self._budget(device).kind)
+
     def _foresee(self, *args: Any) -> Forecast:
         """What a call would take. Computes nothing, and raises what the call would."""
-        arguments, device = self._arguments(args, {})
-        budget = self._free_budget(device)
-        choice = self._decide(arguments, device, budget)
+        choice = self._choose(*args)
         if isinstance(choice, Whole):
             return Forecast(choice.need)
-        need = untiled.measure(self.module, arguments, device, budget.kind)
-        return Forecast(need, choice[0].graph, choice[1])
+        return Forecast(self._untiled(*args), choice[0].graph, choice[1])
 
     def _arguments(self, args: tuple, kwargs: dict) -> tuple[Arguments, torch.device]:
         state = list(itertools.chain(self.module.parameters(), self.module.buffers()))
@@ -178,7 +202,11 @@ class Streamed(nn.Module):
     ) -> Whole | tuple[Captured, Plan]:
         """How to run a call. Computes nothing, and raises if it cannot be run."""
         key = self._signature(arguments, device)
-        if (known := self._fitting.get(key)) and known.need.total <= budget.device:
+
+        def fits(need: Untiled) -> bool:
+            return need.total <= budget.device and need.peak <= self._ceiling.bytes
+
+        if (known := self._fitting.get(key)) and fits(known.need):
             return known
         may_fit = budget.tile is None or budget.tile >= max(arguments.inputs[0].layout.extent)
 
@@ -186,7 +214,7 @@ class Streamed(nn.Module):
             if may_fit and known is None:
                 need = untiled.measure(self.module, arguments, device, budget.kind)
                 _remember(self._fitting, key, Whole(need, refusal))
-                if need.total <= budget.device:
+                if fits(need):
                     return self._fitting[key]
             return None
 
@@ -204,16 +232,21 @@ class Streamed(nn.Module):
 
     def _plan(self, graph: Graph, budget: Budget) -> Plan:
         key = budget, graph.signature()
-        if key not in self._plans:
-            plan = _remember(self._plans, key, make_plan(graph, budget))
-            if plan.work_ratio > _WASTEFUL and budget.tile is None:
+        # A plan that leaves out blank tiles is for one image only.
+        plan = None if Blanks(graph).exist else self._plans.get(key)
+        if plan is None:
+            plan = make_plan(graph, budget)
+            if all(sweep.twins is None for sweep in plan.sweeps):
+                _remember(self._plans, key, plan)
+            if plan.work_ratio > _WASTEFUL and budget.tile is None and not self._warned:
+                self._warned = True
                 log.warning(
                     "A %s image takes %.1f times the work of plain PyTorch in this little memory. "
                     "Raise the budgets to speed it up.",
                     format_shape(graph.extent),
                     plan.work_ratio,
                 )
-        return self._plans[key]
+        return plan
 
     def _signature(self, arguments: Arguments, device: torch.device) -> tuple:
         """What the memory of a plain call depends on, as far as can be told without running it."""
@@ -241,7 +274,7 @@ class Streamed(nn.Module):
                 if verdict.need.weights + live * (1 + torch.is_grad_enabled()) > budget.device:
                     raise UnsupportedModel(verdict.refusal)
 
-            with rehearsal.buffers_restored(self.module), Tracker(check):
+            with Tracker(check):
                 result = self.module(*args, **kwargs)
         lease, leases = _Lease(verdict.need.held), self._leases
 

@@ -1,18 +1,22 @@
-"""Runs one sweep over all its tiles, forward or backward."""
+"""One sweep, forward and backward: what is done with each of its tiles."""
 
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gigatrain.engine.cone import cuts
 from gigatrain.engine.cost import Sweep
+from gigatrain.engine.devices import persist
 from gigatrain.engine.graph import Graph, Mode, Reduction, Source, wide
+from gigatrain.engine.layout import Region
+from gigatrain.engine.recovery import Boxes, Ceiling, TileLoop
 from gigatrain.engine.stores import Broadcast, Space, Store, unwrap
 from gigatrain.engine.tiles import Tile, TileProgram, read_around
+
+Values = dict[int, Tensor]  # by node
 
 
 @dataclass
@@ -21,21 +25,17 @@ class Shared:
 
     graph: Graph
     space: Space
+    ceiling: Ceiling
     on_tile: Callable[[Sweep, bool], None]
     stores: dict[int, Store] = field(default_factory=dict)
     gradients: dict[int, Store] = field(default_factory=dict)
 
 
 class SweepRun:
-    """Each tile is first worked out, which changes nothing, and then committed."""
-
     def __init__(self, shared: Shared, sweep: Sweep) -> None:
         self.shared, self.sweep, self.cone = shared, sweep, sweep.cone
         self.nodes, self.device = shared.graph.nodes, shared.graph.device
         self.program = TileProgram(shared.graph, self.cone)
-        self.cuts = [
-            cuts(*axis).tolist() for axis in zip(self.cone.extent, sweep.grid, strict=True)
-        ]
         sources = [self.nodes[index] for index in self.cone.sources]
         self.lifted = {
             n.index: n.smalls[0] for n in sources if isinstance(n.op, Source) and n.smalls
@@ -49,33 +49,38 @@ class SweepRun:
         }
         self.totals: dict[int, Any] = {}
 
-    def forward(self, smalls: dict[int, Tensor]) -> list[Tensor]:
+    def forward(self, smalls: Values) -> list[Tensor]:
         """Write the store, and return the values of the reductions."""
-        store = self.cone.store
-        if store is not None:
-            node = self.nodes[store]
-            self.shared.stores[store] = Store(node.field, node.dtype, self.cuts, self.shared.space)
+        stored, stores = self.cone.store, self.shared.stores
+        if stored is not None:
+            node = self.nodes[stored]
+            stores[stored] = Store(node.field, node.dtype, self.sweep, self.shared.space)
 
-        def work(tile: Tile) -> Any:
-            targets = self.program.compute(tile, self._read(tile, smalls), smalls, training=False)
-            partials = {
-                i: op.partial(*self._taken(i, tile, targets)) for i, op in self.reductions.items()
-            }
-            return targets.get(store), partials  # type: ignore[arg-type]
+        def work(tile: Tile, boxes: Boxes) -> tuple[Values, dict[int, Any]]:
+            targets = self.program.compute(tile, self.read(tile, smalls), smalls, training=False)
+            ops = self.reductions.items()
+            return targets, {i: op.partial(*self.taken(i, tile.box, targets)) for i, op in ops}
 
-        def commit(tile: Tile, result: Any) -> None:
-            values, partials = result
-            if store is not None:
-                region = tile.owned[store]
-                self.shared.stores[store].write(region, node.field.split(values, region))
+        def commit(tile: Tile, boxes: Boxes, result: tuple[Values, dict[int, Any]]) -> None:
+            targets, shares = result
+            if stored is not None:
+                region = tile.owned[stored]
+                persist(
+                    lambda: stores[stored].write(region, node.field.split(targets[stored], region))
+                )
             for index, op in self.reductions.items():
-                region = tile.owned[self.nodes[index].fields[0]]
-                self.totals[index] = op.merge(self.totals.get(index), partials[index], region)
+                for box in boxes:
+                    tiles, region = self.taken(index, box, targets)
+                    share = shares[index]
+                    if op.positional and box is not boxes[0]:
+                        share = persist(partial(op.partial, tiles, region))
+                    total = self.totals.get(index)
+                    self.totals[index] = persist(partial(op.merge, total, share, region))
 
-        self._each_tile(work, commit, backward=False)
-        return [op.finish(self.totals[index]) for index, op in self.reductions.items()]
+        self.each_tile(work, commit, backward=False)
+        return [persist(partial(op.finish, self.totals[i])) for i, op in self.reductions.items()]
 
-    def backward(self, smalls: dict[int, Tensor], given: dict[int, Tensor]) -> dict[int, Tensor]:
+    def backward(self, smalls: Values, given: Values) -> Values:
         """Add to the gradients of stored sources, and return those of the small inputs.
 
         `given` has the gradients of the reductions; that of the store is in `shared`.
@@ -83,77 +88,16 @@ class SweepRun:
         incoming = self.shared.gradients.pop(self.cone.store, None)  # type: ignore[arg-type]
         if incoming is None and not given:
             return {}
-        # In float16, a pixel's share of a large image's gradient would round to zero.
-        halves = any(self.nodes[index].dtype == torch.float16 for index in self.cone.nodes)
-        boost = 2 ** (self.sweep.tiles.bit_length() - 1) if halves else 1
-        given = {index: gradient.to(wide(gradient.dtype)) for index, gradient in given.items()}
-        if boost > 1:
-            given = {index: gradient * boost for index, gradient in given.items()}
-        smalls = {
-            i: t.detach().requires_grad_(self.nodes[i].requires_grad) for i, t in smalls.items()
-        }
-        weights = {index: smalls[index] for index in self.weights if smalls[index].requires_grad}
-        sums: dict[int, Tensor] = {}
+        run = _Backward(self, smalls, given, incoming)
+        self.each_tile(run.work, run.commit, backward=True)
+        return {i: persist(partial(total.to, smalls[i].dtype)) for i, total in run.sums.items()}
 
-        def work(tile: Tile) -> dict[int, Tensor | None]:
-            sources = self._read(tile, smalls)
-            leaves = {
-                i: t.requires_grad_() for i, t in sources.items() if self.nodes[i].requires_grad
-            }
-            with torch.enable_grad():
-                targets = self.program.compute(tile, sources, smalls, training=True)
-                seeds = [
-                    self.reductions[i].seed(
-                        *self._taken(i, tile, targets), self.totals[i], gradient
-                    )
-                    for i, gradient in given.items()
-                ]
-            if incoming is not None and self.cone.store is not None:
-                gradient = incoming.read(tile.owned[self.cone.store])
-                target = targets[self.cone.store]
-                seeds.append(
-                    (target, (gradient.mul_(boost) if boost > 1 else gradient).view(target.shape))
-                )
-            leaves |= weights
-            outputs = [
-                (value, seed.to(value.dtype)) for value, seed in seeds if value.requires_grad
-            ]
-            if not outputs or not leaves:
-                return {}
-            values, starts = zip(*outputs, strict=True)
-            found = torch.autograd.grad(values, list(leaves.values()), starts, allow_unused=True)
-            return dict(zip(leaves, found, strict=True))
-
-        def commit(tile: Tile, found: dict[int, Tensor | None]) -> None:
-            for index, gradient in found.items():
-                if gradient is None:
-                    continue
-                if boost > 1:
-                    gradient = gradient.to(wide(gradient.dtype)) / boost
-                if index in weights:
-                    self._sum_for(index, smalls, sums).add_(gradient)
-                    continue
-                layout, region = self.nodes[index].field, tile.held[index]
-                into: Store | Broadcast
-                if index in self.lifted:
-                    total = self._sum_for(self.lifted[index], smalls, sums)
-                    into = Broadcast(total, layout, self.device)
-                else:
-                    into = self._gradient_store(index)
-                for piece, place in unwrap(layout, region):
-                    into.add(piece, layout.split(gradient, region)[place])
-
-        self._each_tile(work, commit, backward=True)
-        return {index: total.to(smalls[index].dtype) for index, total in sums.items()}
-
-    def _each_tile(self, work: Callable, commit: Callable, backward: bool) -> None:
-        boxes = itertools.product(*(list(itertools.pairwise(axis)) for axis in self.cuts))
+    def each_tile(self, work: Callable, commit: Callable, backward: bool) -> None:
+        loop = TileLoop(self.program, self.sweep, self.shared.ceiling, work, commit)
         with Mode(grad=False, autocast=None).applied(self.device, training=False):
-            for tile in self.program.tiles(boxes):
-                commit(tile, work(tile))
-                self.shared.on_tile(self.sweep, backward)
+            loop.run(partial(self.shared.on_tile, self.sweep, backward))
 
-    def _read(self, tile: Tile, smalls: dict[int, Tensor]) -> dict[int, Tensor]:
+    def read(self, tile: Tile, smalls: Values) -> Values:
         values = {}
         for index in self.cone.sources:
             layout, region = self.nodes[index].field, tile.held[index]
@@ -168,23 +112,104 @@ class SweepRun:
             values[index] = layout.join(read_around(layout, region, source.read), region).detach()
         return values
 
-    def _taken(self, index: int, tile: Tile, targets: dict[int, Tensor]) -> tuple[list, Any]:
+    def taken(self, index: int, box: Region, targets: Values) -> tuple[list[Tensor], Region]:
         """A reduction's tiles, and their region."""
         fields = self.nodes[index].fields
-        return [targets[field] for field in fields], tile.owned[fields[0]]
+        return [targets[field] for field in fields], self.program.owned(box, fields[0])
+
+
+class _Backward:
+    """Recomputes each tile under autograd, and adds up the gradients that come out."""
+
+    def __init__(
+        self, run: SweepRun, smalls: Values, given: Values, incoming: Store | None
+    ) -> None:
+        self.run, self.nodes, self.incoming = run, run.nodes, incoming
+        # In float16, a pixel's share of a large image's gradient would round to zero.
+        halves = any(self.nodes[index].dtype == torch.float16 for index in run.cone.nodes)
+        self.boost = 2 ** (run.sweep.tiles.bit_length() - 1) if halves else 1
+        self.given = {i: persist(partial(self._scaled, g, self.boost)) for i, g in given.items()}
+        self.smalls = {
+            i: t.detach().requires_grad_(self.nodes[i].requires_grad) for i, t in smalls.items()
+        }
+        self.weights = {i: self.smalls[i] for i in run.weights if self.smalls[i].requires_grad}
+        self.sums: Values = {}
 
     @staticmethod
-    def _sum_for(index: int, smalls: dict[int, Tensor], sums: dict[int, Tensor]) -> Tensor:
-        if index not in sums:
-            small = smalls[index]
-            sums[index] = small.new_zeros(small.shape, dtype=wide(small.dtype))
-        return sums[index]
+    def _scaled(gradient: Tensor, factor: float) -> Tensor:
+        gradient = gradient.to(wide(gradient.dtype))
+        return gradient if factor == 1 else gradient * factor
+
+    def work(self, tile: Tile, boxes: Boxes) -> Values:
+        run, stored = self.run, self.run.cone.store
+        sources = run.read(tile, self.smalls)
+        leaves = {i: t.requires_grad_() for i, t in sources.items() if self.nodes[i].requires_grad}
+        with torch.enable_grad():
+            targets = run.program.compute(tile, sources, self.smalls, training=True)
+            seeds = [seed for index in self.given for seed in self._seeds(index, boxes, targets)]
+        if self.incoming is not None and stored is not None:
+            gradient = self._scaled(self.incoming.read(tile.owned[stored]), self.boost)
+            seeds.append((targets[stored], gradient.view(targets[stored].shape)))
+        found = _gradients(seeds, leaves | self.weights)
+        return (
+            found
+            if self.boost == 1
+            else {i: self._scaled(g, 1 / self.boost) for i, g in found.items()}
+        )
+
+    def _seeds(self, index: int, boxes: Boxes, targets: Values) -> list[tuple[Tensor, Tensor]]:
+        """Where backward starts for one reduction. Twins add their gradients to the first's."""
+        op, total, gradient = self.run.reductions[index], self.run.totals[index], self.given[index]
+        if len(boxes) == 1 or not op.positional:
+            gradient = self._scaled(gradient, len(boxes))
+            return [op.seed(*self.run.taken(index, boxes[0], targets), total, gradient)]
+        fields = self.nodes[index].fields
+        leaves = {f: targets[f].detach().requires_grad_(targets[f].requires_grad) for f in fields}
+        sums: Values = {}
+        for box in boxes:
+            seed = op.seed(*self.run.taken(index, box, leaves), total, gradient)
+            for f, part in _gradients([seed], leaves).items():
+                sums[f] = self._scaled(part, 1) + sums.get(f, 0)
+        return [(targets[f], part) for f, part in sums.items()]
+
+    def commit(self, tile: Tile, boxes: Boxes, found: Values) -> None:
+        for index, gradient in found.items():
+            if index in self.weights:
+                self._sum_for(index).add_(gradient)
+                continue
+            layout, region = self.nodes[index].field, tile.held[index]
+            into: Store | Broadcast
+            if index in self.run.lifted:
+                into = Broadcast(self._sum_for(self.run.lifted[index]), layout, self.run.device)
+            else:
+                into = self._gradient_store(index)
+            gradient = persist(partial(layout.split, gradient, region))
+            for piece, place in unwrap(layout, region):
+                into.add(piece, gradient[place])
+
+    def _sum_for(self, index: int) -> Tensor:
+        if index not in self.sums:
+            small = self.smalls[index]
+            self.sums[index] = persist(
+                lambda: small.new_zeros(small.shape, dtype=wide(small.dtype))
+            )
+        return self.sums[index]
 
     def _gradient_store(self, index: int) -> Store:
-        shared, node = self.shared, self.nodes[index]
+        shared, node = self.run.shared, self.nodes[index]
         if index not in shared.gradients:
-            blocks = shared.stores[index].cuts
+            maker = shared.stores[index].sweep
             shared.gradients[index] = Store(
-                node.field, node.gradient_dtype, blocks, shared.space, zero=True
+                node.field, node.gradient_dtype, maker, shared.space, zero=True
             )
         return shared.gradients[index]
+
+
+def _gradients(seeds: list[tuple[Tensor, Tensor]], leaves: Values) -> Values:
+    starts = [(value, seed.to(value.dtype)) for value, seed in seeds if value.requires_grad]
+    leaves = {index: leaf for index, leaf in leaves.items() if leaf.requires_grad}
+    if not starts or not leaves:
+        return {}
+    values, gradients = zip(*starts, strict=True)
+    found = torch.autograd.grad(values, list(leaves.values()), gradients, allow_unused=True)
+    return {index: g for index, g in zip(leaves, found, strict=True) if g is not None}

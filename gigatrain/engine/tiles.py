@@ -1,7 +1,7 @@
 """Computes one tile of a sweep, and reads the tiles of images ahead of it."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
@@ -57,6 +57,12 @@ class TileProgram:
 
         self._spans = spans
 
+    def owned(self, box: Region, target: int) -> Region:
+        """A target's share of `box`."""
+        sizes = self.graph.nodes[target].field.extent
+        axes = zip(box, sizes, self.cone.extent, strict=True)
+        return tuple((lo * size // whole, hi * size // whole) for (lo, hi), size, whole in axes)
+
     def tile(self, box: Region) -> Tile:
         axes = [self._spans(axis, *span) for axis, span in enumerate(box)]
         owned, held, needed = (
@@ -69,7 +75,7 @@ class TileProgram:
         }
         return Tile(box, owned, held, needed, pixels)
 
-    def tiles(self, boxes: Iterable[Region]) -> Iterator[Tile]:
+    def tiles(self, boxes: Iterable[Region]) -> Generator[Tile]:
         """While the caller computes one tile, a thread reads the next."""
         if not self.images:
             yield from map(self.tile, boxes)

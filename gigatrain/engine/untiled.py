@@ -21,6 +21,7 @@ _aten = torch.ops.aten
 class Untiled:
     weights: int  # with the gradients of earlier calls
     peak: int  # on top of the weights
+    tensors: int  # the same without the workspace of convolutions
     held: int  # between forward and backward
     complete: bool  # else the module needs real pixels to go on, and needs at least this
     output_shapes: tuple[tuple[int, ...], ...]
@@ -51,7 +52,7 @@ class _Gauge(Tracker):
 
     def __init__(self, kind: str) -> None:
         super().__init__()
-        self._kind = kind
+        self._kind, self.busiest = kind, 0
 
     def run(self, func: Any, args: tuple, kwargs: dict) -> Any:
         if func is _aten._local_scalar_dense.default:
@@ -68,7 +69,7 @@ class _Gauge(Tracker):
         if x.numel() / x.shape[-1] <= devices.unfolded_limit(self._kind, x.dtype, x.ndim - 2):
             narrow = x if transposed else y
             extra += narrow.nbytes // narrow.shape[1] * math.prod(weight.shape[1:])
-        self.peak = max(self.peak, self.live + extra)
+        self.busiest = max(self.busiest, self.live + extra)
 
 
 def measure(module: nn.Module, arguments: Arguments, device: torch.device, kind: str) -> Untiled:
@@ -99,4 +100,7 @@ def measure(module: nn.Module, arguments: Arguments, device: torch.device, kind:
                     torch.autograd.grad(outputs, leaves, seeds, allow_unused=True)
         except Exception:  # anything at all: an error of the module's own will come again
             complete = False
-    return Untiled(weights, inputs + gauge.peak, inputs + held, complete, tuple(shapes))
+    peak = max(gauge.peak, gauge.busiest)
+    return Untiled(
+        weights, inputs + peak, inputs + gauge.peak, inputs + held, complete, tuple(shapes)
+    )

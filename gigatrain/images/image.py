@@ -28,6 +28,8 @@ class Image:
     `image[:, y0:y1, x0:x1]` is a NumPy array. Any thread or process may read.
     """
 
+    _foreground_share = 1.0
+
     def __init__(
         self, name: str, shape: Sequence[int], dtype: Any, spacing: tuple[float, ...] | None
     ) -> None:
@@ -63,6 +65,13 @@ class Image:
         """A new array with all channels of `region`."""
         raise NotImplementedError
 
+    def _blank(self, spans: Sequence[tuple[Any, Any]]) -> np.ndarray | None:
+        """Which regions are all background; None if it has none.
+
+        `spans` has arrays of starts and stops for each axis, and a region is any combination.
+        """
+        return None
+
     def normalized(self, mean: float | Sequence[float], std: float | Sequence[float]) -> "Image":
         """A view for a network: values mapped to [0, 1], less `mean`, over `std`.
 
@@ -86,13 +95,18 @@ class Normalized(Image):
             )
         super().__init__(stored._name, (channels, *stored.shape[1:]), np.float32, stored.spacing)
         low, high = value_range(stored.dtype)
-        self.stored = stored
+        self.stored, self._foreground_share = stored, stored._foreground_share
         self._zero = np.zeros((channels, *mean.shape[1:])) + low + mean * (high - low)
         self._unit = std * (high - low)
 
     def _read(self, region: Region) -> np.ndarray:
         values = self.stored._read(region) - self._zero.astype(np.float32)
         return (values / self._unit.astype(np.float32)).astype(np.float32, copy=False)
+
+    def _blank(self, spans: Sequence[tuple[Any, Any]]) -> np.ndarray | None:
+        return self.stored._blank(spans)
+
+    blank = _blank
 
     def prepare(self, tile: "torch.Tensor", dtype: "torch.dtype") -> "torch.Tensor":
         tile = tile.double() if dtype.itemsize > 4 else tile.float()

@@ -3,12 +3,16 @@
 import math
 import os
 from collections.abc import Sequence
-from importlib import import_module
 from pathlib import Path
+from typing import Literal
+
+import numpy as np
 
 from gigatrain.errors import Error
-from gigatrain.images.formats import FORMATS
+from gigatrain.images.background import Detector, choose_detector, given_mask
+from gigatrain.images.formats import read_pyramid
 from gigatrain.images.image import Image
+from gigatrain.images.masked import Masked
 from gigatrain.images.pyramid import Pyramid
 
 Spacing = float | Sequence[float]
@@ -22,6 +26,8 @@ def open(
     spacing: Spacing | None = None,
     source_mpp: float | None = None,
     source_spacing: Spacing | None = None,
+    background: Literal["keep", "skip", "auto"] = "keep",
+    foreground: str | os.PathLike | np.ndarray | None = None,
 ) -> Image:
     """Open a slide without reading its pixels.
 
@@ -34,31 +40,37 @@ def open(
         mpp: resample to this many µm per pixel.
         spacing: the same in mm, as one number or one per spatial axis.
         source_mpp, source_spacing: the true resolution of level 0, whatever the file claims.
+        background: "skip" sets glass to white, or the air round a body to black. A streamed
+            module then spends next to nothing on it. "auto" does so on brightfield slides only.
+        foreground: your own mask instead, as a file or an array of any resolution. Where it is
+            zero is background.
     """
     pyramid = open_pyramid(Path(path), source_mpp, source_spacing)
     wanted = _millimetres(pyramid, "", mpp, spacing)
     if wanted and level:
         raise Error(f"{path}: give either a level or a resolution, not both.")
-    return pyramid.at_spacing(wanted) if wanted else pyramid.level(level)
+    if background not in ("keep", "skip", "auto"):
+        raise Error(f"background={background!r} is unknown. Give 'keep', 'skip' or 'auto'.")
+    image = pyramid.at_spacing(wanted) if wanted else pyramid.level(level)
+    detector = choose_detector(background if foreground is None else "skip", [pyramid])
+    mask = Path(foreground) if isinstance(foreground, (str, os.PathLike)) else foreground
+    return without_background(image, pyramid, detector, mask)
+
+
+def without_background(
+    image: Image, pyramid: Pyramid, detector: Detector | None, given: Path | np.ndarray | None
+) -> Image:
+    """`image`, a view of `pyramid`, with a constant outside the mask that is given or found."""
+    if detector is None:
+        return image
+    mask = detector.find(pyramid) if given is None else given_mask(given, image)
+    return image if mask is None or mask.all() else Masked(image, mask, detector.constant)
 
 
 def open_pyramid(
     path: Path, source_mpp: float | None = None, source_spacing: Spacing | None = None
 ) -> Pyramid:
-    try:
-        if not path.exists():
-            raise Error(f"{path} does not exist. Check the path.")
-        found = (import_module(f"gigatrain.images.formats.{name}").read(path) for name in FORMATS)
-        pyramid = next(filter(None, found), None)
-    except OSError as error:
-        raise Error(
-            f"{path} cannot be read: {error.strerror}. Check the path and its permissions."
-        ) from None
-    if pyramid is None:
-        what = (
-            "empty" if path.is_file() and not path.stat().st_size else "not a slide, or is damaged"
-        )
-        raise Error(f"{path} is {what}. Give a TIFF, SVS, NDPI or other file that OpenSlide reads.")
+    pyramid = read_pyramid(path)
     pyramid.override = _millimetres(pyramid, "source_", source_mpp, source_spacing)
     return pyramid
 

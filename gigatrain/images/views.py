@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -67,6 +68,10 @@ class Turned(Image):
             for (lo, hi), size, flip in zip(region, self.shape[1:], self._flips, strict=True)
         ]
         return tuple(spans[self._order.index(axis)] for axis in range(len(spans)))
+
+    def _blank(self, spans: Sequence[tuple[Any, Any]]) -> np.ndarray | None:
+        blank = self._source._blank(self._in_source(tuple(spans)))
+        return None if blank is None else blank.transpose(self._order)
 
     def _read(self, region: Region) -> np.ndarray:
         values = self._source._read(self._in_source(region))

@@ -77,7 +77,8 @@ def make_backbone(
     return Backbone(nn.Sequential(OrderedDict(parts)), library)
 
 
-def feature_channels(backbone: nn.Module, name: str, channels: int) -> int:
+def probe(backbone: nn.Module, name: str, channels: int) -> tuple[int, int]:
+    """The channels and the stride of its feature map."""
     try:
         with torch.no_grad():
             shapes = [
@@ -88,6 +89,6 @@ def feature_channels(backbone: nn.Module, name: str, channels: int) -> int:
             f"The model {name} cannot take {channels}-channel images of any size ({error}). "
             "Choose a convolutional network from timm."
         ) from None
-    if len(shapes[0]) != 4 or shapes[0][:3] != shapes[1][:3]:
+    if len(shapes[0]) != 4 or shapes[0][:3] != shapes[1][:3] or shapes[0] == shapes[1]:
         raise Error(f"The model {name} gives no feature map. Choose a convolutional network.")
-    return shapes[0][1]
+    return shapes[0][1], max(round(128 / (shapes[1][3] - shapes[0][3])), 1)

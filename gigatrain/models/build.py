@@ -9,8 +9,8 @@ from torch import nn
 
 from gigatrain.config.schema import Model
 from gigatrain.errors import Error
-from gigatrain.models.backbones import IMAGENET, feature_channels, make_backbone
-from gigatrain.models.classifier import Classifier
+from gigatrain.models.backbones import IMAGENET, make_backbone, probe
+from gigatrain.models.classifier import Classifier, Foreground
 from gigatrain.models.factories import call_factory
 
 
@@ -23,26 +23,38 @@ class Built:
 
 
 def build(
-    model: Model, channels: int, classes: int, weights: bool = True, library: str | None = None
+    model: Model,
+    channels: int,
+    classes: int,
+    background: float | None = None,
+    weights: bool = True,
+    library: str | None = None,
 ) -> Built:
-    """Without `weights`, nothing is downloaded or read: the caller needs only the shapes."""
-    statistics: tuple = IMAGENET
+    """`background` is the constant of skipped background, from 0 for black to 1 for white.
+
+    Without `weights`, nothing is downloaded or read.
+    """
     if model.is_factory:
         module = call_factory(model.name, model.args, in_channels=channels, num_classes=classes)
-        loaded = module
+        loaded, (mean, std) = module, _per_channel(IMAGENET, channels)
     else:
-        backbone = make_backbone(
-            model.name, model.args, channels, weights and model.pretrained is True, library
-        )
-        features = feature_channels(backbone.module, model.name, channels)
-        module = Classifier(backbone.module, features, classes, model.pooling)
-        library, statistics = backbone.library, backbone.statistics
+        download = weights and model.pretrained is True
+        backbone = make_backbone(model.name, model.args, channels, download, library)
+        library, (mean, std) = backbone.library, _per_channel(backbone.statistics, channels)
+        features, stride = probe(backbone.module, model.name, channels)
+        foreground = None
+        if background is not None and not model.pool_background:
+            constant = [(background - m) / s for m, s in zip(mean, std, strict=True)]
+            foreground = Foreground(constant, stride)
+        module = Classifier(backbone.module, features, classes, model.pooling, foreground)
         loaded = getattr(backbone.module, "net", backbone.module)
     if weights and isinstance(model.pretrained, Path):
         load_weights(loaded, model.pretrained)
-    if len(statistics[0]) != channels:
-        statistics = tuple((sum(values) / len(values),) * channels for values in statistics)
-    return Built(module, library, *statistics)
+    return Built(module, library, mean, std)
+
+
+def _per_channel(statistics: tuple[tuple[float, ...], ...], count: int) -> list[tuple[float, ...]]:
+    return [s if len(s) == count else (sum(s) / len(s),) * count for s in statistics]
 
 
 def set_training(module: nn.Module, model: Model) -> None:

@@ -1,5 +1,7 @@
 """A backbone, pooling over its whole feature map, and a linear layer."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -7,6 +9,7 @@ from torch import Tensor, nn
 # Attention scores level off at ± this. Their exponentials then need no maximum taken off first,
 # so pooling takes one pass over the image, and the feature map is never kept.
 _SCORE_LIMIT = 30
+_NEVER_LARGEST = -1e4
 
 
 class GatedAttention(nn.Module):
@@ -24,38 +27,70 @@ class GatedAttention(nn.Module):
         return torch.exp(_SCORE_LIMIT * torch.tanh(score / _SCORE_LIMIT))
 
 
-class Classifier(nn.Module):
-    def __init__(self, backbone: nn.Module, channels: int, classes: int, pooling: str) -> None:
+class Foreground(nn.Module):
+    """Which places of a feature map have a pixel under them that is not the background constant."""
+
+    def __init__(self, constant: Sequence[float], stride: int) -> None:
         super().__init__()
-        self.backbone, self.pooling = backbone, pooling
+        self.level, self.stride = sum(constant), stride
+
+    def forward(self, x: Tensor, features: Tensor) -> Tensor:
+        # The constant is black or white, so no other colour has its sum.
+        distance = (x.detach().sum(1, keepdim=True) - self.level).abs()
+        cells = F.max_pool2d(distance, [min(self.stride, n) for n in x.shape[2:]], ceil_mode=True)
+        rows, columns = (a - b for a, b in zip(features.shape[2:], cells.shape[2:], strict=True))
+        return (
+            F.pad(cells, (columns // 2, columns - columns // 2, rows // 2, rows - rows // 2)) > 1e-5
+        )
+
+
+class Classifier(nn.Module):
+    def __init__(
+        self,
+        backbone: nn.Module,
+        channels: int,
+        classes: int,
+        pooling: str,
+        foreground: Foreground | None = None,
+    ) -> None:
+        super().__init__()
+        self.backbone, self.pooling, self.foreground = backbone, pooling, foreground
         self.attention = GatedAttention(channels) if pooling == "attention" else None
         self.head = nn.Linear(channels, classes)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.head(self._pool(self.backbone(x))[0])
+        return self.head(self._pool(x, self.backbone(x))[0])
 
     def explain(self, x: Tensor, cells: int) -> tuple[Tensor, Tensor, tuple[float, float]]:
         """The logits, a map at most `cells` a side, and how many of its cells the image spans.
 
         With attention, the map has one channel: the weight of a place over the average weight.
         Otherwise it has one per class: the logits that a place would give alone.
+        It is NaN where the pooling leaves out background.
         """
         features = self.backbone(x)
-        pooled, weights = self._pool(features)
+        pooled, weights, counted = self._pool(x, features)
         height, width = features.shape[2:]
         step = -(-max(height, width) // cells)
         window = min(step, height), min(step, width)
-        if weights is None:
-            heat = F.conv2d(features, self.head.weight[:, :, None, None], self.head.bias)
-            heat = F.avg_pool2d(heat, window, ceil_mode=True)
+        if self.attention is None:
+            heat = F.conv2d(features, self.head.weight[:, :, None, None], self.head.bias) * counted
+            average: Tensor | float = 1.0
         else:
-            heat = F.avg_pool2d(weights, window, ceil_mode=True) / weights.mean()
-        return self.head(pooled), heat, (height / window[0], width / window[1])
+            heat, average = weights, weights.mean() / counted.mean()
+        heat, counted = (F.avg_pool2d(t, window, ceil_mode=True) for t in (heat, counted))
+        return self.head(pooled), heat / counted / average, (height / window[0], width / window[1])
 
-    def _pool(self, features: Tensor) -> tuple[Tensor, Tensor | None]:
-        if self.attention is not None:
-            weights = self.attention(features)
-            return (features * weights).mean((2, 3)) / weights.mean((2, 3)), weights
+    def _pool(self, x: Tensor, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The pooled vector, each place's weight, and whether each place counts, as 0 or 1."""
+        dtype = torch.promote_types(features.dtype, torch.float32)
+        if self.foreground is None:
+            counted = torch.ones_like(features[:, :1], dtype=dtype)
+        else:
+            counted = self.foreground(x, features).to(dtype)
         if self.pooling == "max":
-            return F.adaptive_max_pool2d(features, 1).flatten(1), None
-        return features.mean((2, 3)), None
+            kept = features.masked_fill(counted == 0, _NEVER_LARGEST)
+            return F.adaptive_max_pool2d(kept, 1).flatten(1), counted, counted
+        weights = counted if self.attention is None else counted * self.attention(features)
+        total = weights.mean((2, 3))
+        return (features * weights).mean((2, 3)) / (total + (total == 0)), weights, counted

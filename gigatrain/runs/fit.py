@@ -14,6 +14,7 @@ from gigatrain.config.schema import Config
 from gigatrain.data.augment import augmented
 from gigatrain.data.cases import Case
 from gigatrain.engine.devices import default_device
+from gigatrain.engine.rehearsal import buffers_restored
 from gigatrain.errors import Error
 from gigatrain.images.image import Image
 from gigatrain.models.build import set_training
@@ -52,11 +53,11 @@ class _Trainer:
         self.net = streamed(self.module, self.config.memory, training=True)
         self.dtype = autocast_dtype(self.config.train.precision, self.device.type)
         self.training, self.validation = setup.of_split("train"), setup.of_split("val")
-        parameters = [p for p in self.module.parameters() if p.requires_grad]
-        if not parameters:
+        self.parameters = [p for p in self.module.parameters() if p.requires_grad]
+        if not self.parameters:
             raise Error(f"{self.config.model.name} has no weights to train. Unfreeze some.")
         lr = self.config.train.lr or (1e-4 if self.config.model.pretrained else 1e-3)
-        self.optimizer = torch.optim.AdamW(parameters, lr, fused=True)
+        self.optimizer = torch.optim.AdamW(self.parameters, lr, fused=True)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)
 
     def rehearse(self) -> None:
@@ -77,10 +78,17 @@ class _Trainer:
             log.info("%s images: %s", split, classes)
         if not self.validation:
             log.warning("No patient can be spared for validation, so the last epoch is kept.")
-        for image in setup.images.values():
+        for image in map(setup.image, setup.pyramids):
             if setup.preprocessing.warn_of_scale(image):
                 break
-        size, how = format_shape(setup.images[largest.image].shape[1:]), "so it runs whole"
+        if detector := setup.preprocessing.background:
+            kept = sum(map(setup.work, setup.pyramids)) / sum(map(setup.pixels, setup.pyramids))
+            log.info(
+                "Background (%s) is skipped; %.0f%% of the pixels are kept",
+                detector.kind,
+                100 * kept,
+            )
+        size, how = format_shape(setup.image(largest).shape[1:]), "so it runs whole"
         if plan := forecast.plan:
             tiles = sum(sweep.tiles for sweep in plan.sweeps)
             how = (
@@ -91,8 +99,8 @@ class _Trainer:
 
     def run(self) -> list[dict[str, float]]:
         setup, epochs = self.setup, self.config.train.epochs
-        work = _TRAINING_WORK * sum(map(setup.pixels, self.training))
-        work += sum(map(setup.pixels, self.validation))
+        work = _TRAINING_WORK * sum(map(setup.work, self.training))
+        work += sum(map(setup.work, self.validation))
         history: list[dict[str, float]] = []
         with Progress(epochs * work) as progress:
             self.net._on_tile = progress.on_tile
@@ -128,18 +136,39 @@ class _Trainer:
             for number in group:
                 case = cases[number]
                 label = f"epoch {epoch}/{settings.epochs}, image {len(losses) + 1}/{len(cases)}"
-                progress.start(label, _TRAINING_WORK * self.setup.pixels(case))
-                _seed_all(settings.seed, epoch, number)
-                image = self.setup.images[case.image]
-                if self.config.data.augment:
-                    image = augmented(image, settings.seed, epoch, number)
-                loss = self._forward(case, image)[1]
-                self.scaler.scale(loss / len(group)).backward()
-                losses.append(loss.item())
+                progress.start(label, _TRAINING_WORK * self.setup.work(case))
+                losses.append(self._accumulate(epoch, number, 1 / len(group)))
             self.scaler.step(self.optimizer)
             self.scaler.update()
             self.optimizer.zero_grad()
         return float(np.mean(losses))
+
+    def _accumulate(self, epoch: int, number: int, weight: float) -> float:
+        """Add one image's gradients, all or none of them, and return its loss."""
+        case, seed = self.training[number], self.config.train.seed
+        image = self.setup.image(case)
+        if self.config.data.augment:
+            image = augmented(image, seed, epoch, number)
+        while True:
+            _seed_all(seed, epoch, number)
+            with blamed_on(case.image):
+                try:
+                    with buffers_restored(self.module):
+                        loss = self._forward(case, image)[1]
+                        scaled = self.scaler.scale(loss * weight)
+                        found = torch.autograd.grad(scaled, self.parameters, allow_unused=True)
+                    break
+                except RuntimeError as error:  # plain PyTorch's backward cannot be split
+                    if not self.net._learn_from(error):
+                        raise
+            loss = scaled = None  # type: ignore[assignment]  # they hold the failed graph
+        for parameter, gradient in zip(self.parameters, found, strict=True):
+            if gradient is not None:
+                before = parameter.grad
+                parameter.grad = (torch.zeros_like(parameter) if before is None else before).add_(
+                    gradient
+                )
+        return loss.item()
 
     @torch.no_grad()
     def _validate(self, epoch: int, progress: Progress) -> dict[str, float]:
@@ -149,8 +178,8 @@ class _Trainer:
         self.module.eval()
         for number, case in enumerate(cases, start=1):
             label = f"epoch {epoch}/{self.config.train.epochs}, validating {number}/{len(cases)}"
-            progress.start(label, self.setup.pixels(case))
-            results.append(self._forward(case, self.setup.images[case.image]))
+            progress.start(label, self.setup.work(case))
+            results.append(self._forward(case, self.setup.image(case)))
         logits, losses = zip(*results, strict=True)
         metrics = {"loss": torch.stack(losses).mean().item()} | self.setup.task.metrics(
             cases, logits

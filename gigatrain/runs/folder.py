@@ -9,12 +9,14 @@ from typing import Any, Literal
 
 import pydantic
 import safetensors.torch
+import torch
 from torch import nn
 
 from gigatrain.config.files import dump_config, portable_name, relative, validate
 from gigatrain.config.schema import Model
 from gigatrain.data.reading import Preprocessing
 from gigatrain.errors import Error
+from gigatrain.models.build import build
 from gigatrain.runs.setup import Setup
 from gigatrain.text import read_text, replacing, write_csv, write_text
 
@@ -92,6 +94,18 @@ def read_card(run: Path) -> Card:
             f"{path} was written by gigatrain {given.get('gigatrain')}. Upgrade to open it."
         )
     return validate(Card, given, str(path), run.absolute())
+
+
+def read_network(run: Path, trust_code: bool) -> tuple[Card, nn.Module]:
+    """The run's network, without its weights."""
+    card = read_card(run)
+    if not trust_code:
+        check_trusted(run, card.model)
+    channels, detector = card.preprocessing.channels, card.preprocessing.background
+    background = detector and detector.constant
+    with torch.random.fork_rng([]):  # the first weights are thrown away
+        built = build(card.model, channels, len(card.classes), background, False, card.library)
+    return card, built.module
 
 
 def load_state(run: Path, module: nn.Module) -> None:

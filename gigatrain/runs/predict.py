@@ -12,6 +12,7 @@ from gigatrain.config.files import relative
 from gigatrain.errors import Error
 from gigatrain.images import preview
 from gigatrain.images.opening import open_pyramid
+from gigatrain.images.pyramid import Pyramid
 from gigatrain.runs.progress import Progress
 from gigatrain.runs.trained import Trained
 from gigatrain.text import as_text, read_text, replacing, write_csv, write_text
@@ -22,7 +23,11 @@ _THUMBNAIL = 1024
 
 
 def predict_files(
-    model: Trained, paths: Sequence[Path], output: Path, source_mpp: float | None = None
+    model: Trained,
+    paths: Sequence[Path],
+    output: Path,
+    source_mpp: float | None = None,
+    foreground: str | None = None,
 ) -> int:
     """Add a row to predictions.csv and write a preview for each file. Returns how many failed."""
     table = output / "predictions.csv"
@@ -35,8 +40,10 @@ def predict_files(
             name = rows[image]["id"] if image in rows else _new_id(path, rows)
             row = {"id": name, "image": image, "status": "ok", "prediction": ""}
             row |= {f"prob_{label}": "" for label in model.classes}
+            mask = Path(foreground.replace("{stem}", path.stem)) if foreground else None
             try:
-                row |= _predict(model, path, source_mpp, output / name / "preview.png", progress)
+                pyramid, picture = open_pyramid(path, source_mpp), output / name / "preview.png"
+                row |= _predict(model, path, pyramid, mask, picture, progress)
             except Error as error:
                 log.error("%s", error)
                 failures, row["status"] = failures + 1, f"failed: {error}"
@@ -48,10 +55,14 @@ def predict_files(
 
 
 def _predict(
-    model: Trained, path: Path, source_mpp: float | None, picture: Path, progress: Progress
+    model: Trained,
+    path: Path,
+    pyramid: Pyramid,
+    mask: Path | None,
+    picture: Path,
+    progress: Progress,
 ) -> dict[str, str]:
-    pyramid = open_pyramid(path, source_mpp)
-    result, heat = model._explain(pyramid)
+    result, heat = model._explain(pyramid, mask)
     verdict = f"{result.prediction} ({result.probabilities[result.prediction]:.3f})"
     thumbnail, title = pyramid.thumbnail(_THUMBNAIL), f"{path.name}: {verdict}"
     with replacing(picture) as partial:

@@ -3,18 +3,20 @@
 import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 
 import torch
 from torch import nn
 
 from gigatrain.config.schema import Config, Memory
 from gigatrain.data import reading
-from gigatrain.data.cases import Case, read_cases, report
+from gigatrain.data.cases import Case, read_cases
+from gigatrain.engine.devices import is_out_of_memory
 from gigatrain.engine.stream import Forecast, Streamed
 from gigatrain.errors import Error
+from gigatrain.images.background import choose_detector
 from gigatrain.images.image import Image
+from gigatrain.images.pyramid import Pyramid
 from gigatrain.models.build import build
 from gigatrain.models.factories import describe_failure
 from gigatrain.tasks.classification import Classification
@@ -24,50 +26,62 @@ from gigatrain.tasks.classification import Classification
 class Setup:
     config: Config
     cases: list[Case]
-    images: dict[Path, Image]  # of the cases for training and validation, not yet normalised
+    pyramids: dict[Case, Pyramid]  # of the cases for training and validation
     task: Classification
     preprocessing: reading.Preprocessing
     module: nn.Module
     library: str | None
+    _images: dict[Case, Image] = field(default_factory=dict)
 
     def of_split(self, split: str) -> list[Case]:
         return [case for case in self.cases if case.split == split]
 
     def pixels(self, case: Case) -> int:
-        return math.prod(self.images[case.image].shape[1:])
+        return math.prod(self.preprocessing.view(self.pyramids[case]).shape[1:])
+
+    def work(self, case: Case) -> float:
+        """The pixels that are computed."""
+        return self.pixels(case) * self.image(case)._foreground_share
 
     def by_size(self, split: str) -> list[Case]:
         return sorted(self.of_split(split), key=self.pixels)
+
+    def image(self, case: Case) -> Image:
+        """As the model sees it, but not yet normalised. Its background is found only once."""
+        if case not in self._images:
+            self._images[case] = self.preprocessing.masked(self.pyramids[case], case.foreground)
+        return self._images[case]
 
     def normalized(self, image: Image) -> Image:
         return image.normalized(self.preprocessing.mean, self.preprocessing.std)
 
 
-def set_up(config: Config, shapes_only: bool = False) -> Setup:
-    """With `shapes_only`, no pixel is decoded and no weight fetched."""
-    cases = read_cases(config.data, config.train.seed)
-    task = Classification.of(cases, config.data.table)
+def set_up(config: Config, quick: bool = False) -> Setup:
+    """If `quick`, the images are not tested and no weights are fetched."""
+    data = config.data
+    cases = read_cases(data, config.train.seed)
+    task = Classification.of(cases, data.table)
     used = [case for case in cases if case.split != "test"]
-    pyramids = reading.open_cases(config.data, used, decode=not shapes_only)
-    channels = reading.channel_count(list(pyramids.values()))
+    opened = reading.open_cases(data, used, decode=not quick)
+    pyramids, spacing = list(opened.values()), reading.wanted_spacing(data)
+    channels = reading.channel_count(pyramids)
+    detector = choose_detector("skip" if data.foreground else data.background, pyramids)
     torch.manual_seed(config.train.seed)
-    built = build(config.model, channels, len(task.classes), weights=not shapes_only)
-    spacing = reading.wanted_spacing(config.data)
+    built = build(
+        config.model, channels, len(task.classes), detector and detector.constant, not quick
+    )
     preprocessing = reading.Preprocessing(
         channels=channels,
         spacing=spacing,
-        usual_spacing=None if spacing else reading.usual_spacing(list(pyramids.values())),
+        usual_spacing=None if spacing else reading.usual_spacing(pyramids),
         mean=built.mean,
         std=built.std,
+        background=detector,
+        own_masks=bool(data.foreground),
     )
-    images, problems = {}, []
-    for case in used:
-        try:
-            images[case.image] = preprocessing.view(pyramids[case.image])
-        except Error as error:
-            problems.append((case.line, str(error)))
-    report(config.data.table, problems)
-    return Setup(config, cases, images, task, preprocessing, built.module, built.library)
+    setup = Setup(config, cases, opened, task, preprocessing, built.module, built.library)
+    reading.for_each(data.table, used, "Finding tissue", setup.pixels if quick else setup.image)
+    return setup
 
 
 def optimizer_bytes(module: nn.Module) -> int:
@@ -102,6 +116,10 @@ def blamed_on(name: object) -> Iterator[None]:
             raise
         raise type(error)(f"{name}: {error}") from error
     except (RuntimeError, ValueError, TypeError, AttributeError, IndexError, NameError) as error:
+        if is_out_of_memory(error):
+            raise Error(
+                f"{name}: out of memory. Stop what else runs, or lower the budgets."
+            ) from error
         raise Error(
             f"{name}: the model failed with {describe_failure(error).rstrip('.')}. "
             "Check that it takes images of this size and with these channels."
@@ -110,7 +128,7 @@ def blamed_on(name: object) -> Iterator[None]:
 
 def foresee(setup: Setup, net: Streamed, case: Case) -> Forecast:
     with blamed_on(case.image):
-        forecast = net._foresee(setup.normalized(setup.images[case.image]))
+        forecast = net._foresee(setup.normalized(setup.image(case)))
     if forecast.untiled.complete:
         setup.task.check_output(forecast.untiled.output_shapes)
     return forecast

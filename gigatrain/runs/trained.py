@@ -15,7 +15,6 @@ from gigatrain.errors import Error
 from gigatrain.images.image import Image
 from gigatrain.images.opening import open_pyramid
 from gigatrain.images.pyramid import Pyramid
-from gigatrain.models.build import build
 from gigatrain.runs import folder
 from gigatrain.runs.setup import blamed_on, streamed
 from gigatrain.tasks.classification import Classification, Heatmap
@@ -43,19 +42,30 @@ class Trained:
         self._fingerprint = fingerprint
         self._on_tile: Callable[[int, int, float], None] | None = None
 
-    def predict(self, path: str | os.PathLike, *, source_mpp: float | None = None) -> Prediction:
-        """Classify an image, read as in training. `source_mpp` overrides the file's resolution."""
+    def predict(
+        self,
+        path: str | os.PathLike,
+        *,
+        source_mpp: float | None = None,
+        foreground: str | os.PathLike | None = None,
+    ) -> Prediction:
+        """Classify an image, read as in training.
+
+        `source_mpp` overrides the file's resolution. `foreground` is the image's mask, for a
+        model that was trained with masks.
+        """
         with torch.no_grad(), blamed_on(path):
-            image = self._view(open_pyramid(Path(path), source_mpp))
+            image = self._view(open_pyramid(Path(path), source_mpp), foreground)
             return self._prediction(self._task.logits(self._stream(self.module)(image)))
 
-    def _explain(self, pyramid: Pyramid) -> tuple[Prediction, Heatmap]:
+    def _explain(self, pyramid: Pyramid, foreground: Path | None) -> tuple[Prediction, Heatmap]:
         with torch.no_grad(), blamed_on(pyramid.levels[0]._name):
-            logits, heatmap = self._task.explain(self.module, self._stream, self._view(pyramid))
+            image = self._view(pyramid, foreground)
+            logits, heatmap = self._task.explain(self.module, self._stream, image)
             return self._prediction(logits), heatmap
 
-    def _view(self, pyramid: Pyramid) -> Image:
-        image = self._card.preprocessing.view(pyramid)
+    def _view(self, pyramid: Pyramid, foreground: str | os.PathLike | None) -> Image:
+        image = self._card.preprocessing.masked(pyramid, Path(foreground) if foreground else None)
         self._card.preprocessing.warn_of_scale(image)
         return image
 
@@ -86,12 +96,7 @@ def load(
         trust_code: allow a `file.py:factory` that you have not trained with on this machine.
     """
     run = Path(run_folder)
-    card = folder.read_card(run)
-    if not trust_code:
-        folder.check_trusted(run, card.model)
-    with torch.random.fork_rng([]):  # the first weights are thrown away
-        channels, classes = card.preprocessing.channels, len(card.classes)
-        module = build(card.model, channels, classes, weights=False, library=card.library).module
+    card, module = folder.read_network(run, trust_code)
     folder.load_state(run, module)
     budget = Memory.model_construct(device=memory)  # type: ignore[arg-type]
     return Trained(card, module.to(default_device()).eval(), budget, folder.fingerprint(run))

@@ -10,7 +10,6 @@ from gigatrain.engine import oracle
 from gigatrain.engine.devices import default_device
 from gigatrain.errors import Error
 from gigatrain.images.image import Image
-from gigatrain.images.opening import open_pyramid
 from gigatrain.models.build import set_training
 from gigatrain.runs.setup import blamed_on, set_up
 from gigatrain.units import format_shape
@@ -34,9 +33,9 @@ def _busiest_crop(image: Image, thumbnail: Image) -> tuple[slice, ...]:
 def verify(config: Config) -> None:
     """Print the errors in float64, as in training and as in prediction. Raise if any is too large."""
     setup, device = set_up(config), default_device()
-    path = setup.by_size("train")[-1].image
-    image = setup.normalized(setup.images[path])
-    crop = _busiest_crop(image, open_pyramid(path).thumbnail(32))
+    case = setup.by_size("train")[-1]
+    path, image = case.image, setup.normalized(setup.image(case))
+    crop = _busiest_crop(image, setup.pyramids[case].thumbnail(32))
     x = torch.from_numpy(image[crop])[None].to(device, torch.float64)
     module, tile = setup.module.to(device, torch.float64), math.ceil(min(x.shape[2:]) / _TILES)
     print(

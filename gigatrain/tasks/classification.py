@@ -98,7 +98,9 @@ class Classification:
         if module.pooling == "attention":
             values = heat[0, 0].float().cpu().numpy()
             meaning = "Attention, not probability; 1 is the average weight"
-            return logits.float(), Heatmap(values, covered, (0, max(values.max(), 2)), meaning)
+            return logits.float(), Heatmap(
+                values, covered, (0, np.fmax.reduce(values, None, initial=2)), meaning
+            )
         best = int(logits.argmax())
         values = heat[0].float().softmax(0)[best].cpu().numpy()
         meaning = f"Probability of '{self.classes[best]}' from each place alone"

@@ -47,7 +47,8 @@ def _with_own_statistics(
             running, (mean, variance), (1, count / max(count - 1, 1)), strict=True
         ):
             if buffer is not None:
-                buffer.mul_(1 - momentum).add_(now.mean(0).flatten(), alpha=momentum * factor)
+                # Like PyTorch's kernel, unseen by earlier calls that saved the buffer for backward.
+                buffer.data.mul_(1 - momentum).add_(now.mean(0).flatten(), alpha=momentum * factor)
     return _standardize(x, variance, mean, *affine, eps)
 
 

@@ -74,7 +74,7 @@ def pad(
         Border(input.shape[d], amounts[-2 * d - 2], amounts[-2 * d - 1], mode)
         for d in range(-count, 0)
     )
-    cost = Cost(saves_inputs=() if mode == "constant" else (0,), is_view=True)
+    cost = Cost(saves_inputs=() if mode == "constant" else (0,), is_view=True, may_copy=True)
     op = Pad(axes, borders, value, by_axis(site.rank, axes, borders), cost)
     return site.emit(op, site.out, [input], layout=layout.resized(tuple(site.out.shape)))
 

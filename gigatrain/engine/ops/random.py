@@ -29,6 +29,7 @@ class Uniform(FieldOp):
     layout: Layout
     device: torch.device
     cost: Cost
+    positional = True
 
     def run(
         self, tiles: Sequence[Tensor], smalls: Sequence[Tensor], need: Region, region: Region

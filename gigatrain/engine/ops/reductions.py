@@ -14,7 +14,7 @@ from gigatrain.engine.layout import Axis, Layout, Region
 class _Over(Reduction):
     """A reduction over some dimensions. Totals are in split form, with 1 for what is reduced."""
 
-    copies = 2.0  # of a tile, in wide floats, that it needs at once
+    copies: float = 2  # of a tile, in wide floats, that it needs at once
 
     def __init__(self, layout: Layout, dims: Sequence[int], like: Tensor) -> None:
         reduced = [d in dims for d, group in enumerate(layout.groups) for _ in group]
@@ -23,7 +23,12 @@ class _Over(Reduction):
         self.over = [d for d, gone in enumerate(reduced) if gone]
         self.total_shape = [1 if gone else n for n, gone in zip(whole, reduced, strict=True)]
         self.count = math.prod(whole[d] for d in self.over)
-        self.cost = Cost(temporary_bytes=self.copies * layout.depth * wide(like.dtype).itemsize)
+        self.positional = any(
+            isinstance(factor, Axis) and not gone
+            for factor, gone in zip(layout.factors, reduced, strict=True)
+        )
+        size = layout.depth * wide(like.dtype).itemsize
+        self.cost = Cost(saved_bytes=size, temporary_bytes=self.copies * size)
 
     def place(self, region: Region) -> tuple[slice, ...]:
         """The part of the total that a tile adds to."""
@@ -77,12 +82,12 @@ class Sum(_Over):
         mean: bool = False,
         flops: float = 0,
     ) -> None:
-        self.copies = 2 if share else 1
+        self.copies = 2 if share else int(like.dtype.itemsize < 4 or not like.is_floating_point())
         super().__init__(layout, dims or (), like)
         self.share, self.divisor = share, self.count if mean else 1
+        self.cost = self.cost._replace(flops=flops, saved_bytes=0)  # its seed is small
         if share:
             self.total_shape = list(like.shape)
-            self.cost = self.cost._replace(flops=flops)
 
     def place(self, region: Region) -> tuple[slice, ...]:
         return () if self.share else super().place(region)
@@ -122,8 +127,9 @@ class Moments(_Over):
         total = [self.start(mean) for _ in range(3)] if total is None else total
         counts, means, sums = (part[self.place(region)] for part in total)
         delta, weight = mean - means, count / (counts + count)
-        sums += squares + delta * delta * counts * weight
-        means += delta * weight
+        more_squares, shift = squares + delta * delta * counts * weight, delta * weight
+        sums += more_squares
+        means += shift
         counts += count
         return total
 
@@ -174,7 +180,7 @@ class Extreme(_Over):
     ) -> None:
         super().__init__(layout, dims, like)
         self.largest, self.ties_share = largest, ties_share
-        self.gives_position = False
+        self.gives_position, self.positional = False, True
 
     def positions(self, region: Region, device: torch.device) -> Tensor:
         """Each element's place in the row order of the reduced dimensions."""
@@ -201,9 +207,11 @@ class Extreme(_Over):
         better = (value > values) if self.largest else (value < values)
         better |= (counts == 0) | (value.isnan() & ~values.isnan())
         equal = ~better & (value == values)
-        firsts.copy_(torch.where(better | (equal & (first < firsts)), first, firsts))
-        counts.copy_(torch.where(better, count, counts + count * equal))
+        first = torch.where(better | (equal & (first < firsts)), first, firsts)
+        count = torch.where(better, count, counts + count * equal)
         values.copy_(torch.where(better, value, values))
+        firsts.copy_(first)
+        counts.copy_(count)
         return total
 
     def finish(self, total: Any) -> Tensor:

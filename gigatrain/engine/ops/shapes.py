@@ -19,7 +19,10 @@ class Reshape(FieldOp):
 
     layout: Layout
     method: Callable[[Tensor, tuple[int, ...]], Tensor] = Tensor.reshape
-    cost = Cost(is_view=True)
+
+    def __post_init__(self) -> None:
+        # A cropped tile's axes cannot be merged without a copy.
+        self.cost = Cost(is_view=True, may_copy=any(len(dim) > 1 for dim in self.layout.dims))
 
     def run(
         self, tiles: Sequence[Tensor], smalls: Sequence[Tensor], need: Region, region: Region

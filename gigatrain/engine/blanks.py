@@ -1,0 +1,125 @@
+"""Finds the tiles that are equal because all that they depend on is background.
+
+Two tiles are twins if every input is blank in both, and the same operations on the same shapes
+lead from the inputs to them. Twins have one value and one Jacobian. Blankness is always traced
+back to the inputs, through any stores; it is never judged from computed values.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from gigatrain.engine.cone import Cone, find_cone, walk
+from gigatrain.engine.graph import Graph, Node, Source
+from gigatrain.engine.inputs import Input
+
+_SAMPLES, _SIDES = 4096, 16  # windows, and sizes of them, to estimate how much is blank
+
+
+class Blanks:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self._curves: dict[Input, tuple[np.ndarray, np.ndarray]] = {}
+        first = [(np.zeros(1, int), np.ones(1, int))] * len(graph.extent)
+        self._images: dict[int, Input] = {
+            node.index: node.op.image
+            for node in graph.nodes
+            if isinstance(node.op, Source) and node.op.image
+            if node.op.image.blank(first) is not None
+        }
+        self.exist = bool(self._images)
+
+    @cached_property
+    def _fields(self) -> dict[int, tuple[Input | None, np.ndarray]]:
+        """For each field that can be blank: an image behind it, and its halo in image widths."""
+        found: dict[int, tuple[Input | None, np.ndarray]] = {}
+        for node in self.graph.nodes:
+            if node.layout and not self._varies(node) and all(i in found for i in node.fields):
+                halo = np.zeros(len(node.layout.extent))
+                image = self._images.get(node.index)
+                for before, behind in map(found.__getitem__, node.fields):
+                    image, halo = image or before, np.maximum(halo, behind)
+                for axis, reach in enumerate(node.op.reach):
+                    if reach:
+                        middle = node.layout.extent[axis] // 2
+                        lo, hi = reach.need(middle, middle + 1)
+                        size = self.graph.nodes[node.fields[0]].field.extent[axis]
+                        halo[axis] += max((hi - lo) / size - 1 / node.layout.extent[axis], 0)
+                found[node.index] = image, halo
+        return found
+
+    def _varies(self, node: Node) -> bool:
+        """Whether a field can differ from place to place where all images are blank."""
+        if not isinstance(node.op, Source):
+            return node.op.positional or any(reach and reach.wraps for reach in node.op.reach)
+        if node.op.image:
+            return node.index not in self._images
+        sizes = self.graph.nodes[node.smalls[0]].shape[::-1]
+        return any(
+            dim and size > 1 for dim, size in zip(node.field.dims[::-1], sizes, strict=False)
+        )
+
+    def _apply_to(self, cone: Cone) -> bool:
+        return self.exist and all(
+            target in self._fields
+            and not np.mod(self.graph.nodes[target].field.extent, cone.extent).any()
+            for target in cone.targets
+        )
+
+    def share(self, cone: Cone, lengths: np.ndarray) -> np.ndarray:
+        """Roughly what share of the tiles must be computed, for each column of tile `lengths`."""
+        if not self._apply_to(cone):
+            return np.ones(lengths.shape[1])
+        extent = np.array(cone.extent)[:, None]
+        busy = np.zeros(lengths.shape[1])
+        for image, halo in map(self._fields.__getitem__, cone.targets):
+            if image:
+                sides = (lengths / extent + halo[:, None]) * np.array(image.layout.extent)[:, None]
+                busy = np.maximum(busy, np.interp(sides.mean(0), *self._curve(image)))
+        kinds = 3 ** len(extent)  # first, inner and last along each axis
+        return np.minimum(busy + kinds / (extent / lengths).prod(0), 1)
+
+    def _curve(self, image: Input) -> tuple[np.ndarray, np.ndarray]:
+        """Sides of windows, and the share of such windows that are not blank."""
+        if image not in self._curves:
+            extent = image.layout.extent
+            sides, shares = np.geomspace(1, max(extent), _SIDES).astype(int), []
+            for side in sides:
+                count = round(_SAMPLES ** (1 / len(extent)))
+                centres = [np.linspace(0, size - 1, count).astype(int) for size in extent]
+                spans = [
+                    ((at - side // 2).clip(0), (at + side // 2 + 1).clip(max=size))
+                    for at, size in zip(centres, extent, strict=True)
+                ]
+                shares.append(1 - np.mean(image.blank(spans)))  # type: ignore[arg-type]
+            self._curves[image] = sides, np.array(shares)
+        return self._curves[image]
+
+    def twins(self, cone: Cone, bounds: Sequence[np.ndarray]) -> np.ndarray | None:
+        """For each tile in row order, the first tile that is its twin. None if no two are."""
+        if not self._apply_to(cone):
+            return None
+        nodes = self.graph.nodes
+        cone = find_cone(self.graph, cone.store, cone.reductions, stored=())
+        walks = [walk(self.graph, cone, axis, at[:-1], at[1:]) for axis, at in enumerate(bounds)]
+        kind = np.zeros((), int)
+        for axis, spans in enumerate(walks):
+            # All that a tile's computation is told, relative to where the tile lies.
+            traits = [hi - lo for lo, hi in spans.held.values()]
+            takers = [(span, (target,)) for target, span in spans.owned.items()]
+            takers += [(span, nodes[index].fields) for index, span in spans.needed.items()]
+            for (lo, hi), fields in takers:
+                traits += [hi - lo, *(lo - spans.held[field][0] for field in fields)]
+            for index in cone.nodes:
+                if (reach := nodes[index].op.reach) and (along := reach[axis]):
+                    traits += along.phase(*spans.held[index])
+            along_axis = np.unique(traits, axis=1, return_inverse=True)[1].ravel()
+            kind = kind[..., None] * len(along_axis) + along_axis
+        blank = np.ones(kind.shape, bool)
+        for index in set(cone.sources) & set(self._images):
+            blank &= self._images[index].blank([spans.held[index] for spans in walks])
+        twins, places = np.arange(kind.size), np.flatnonzero(blank)
+        _, firsts, groups = np.unique(kind.ravel()[places], return_index=True, return_inverse=True)
+        twins[places] = places[firsts][groups]
+        return twins if len(firsts) < len(places) else None

@@ -1,0 +1,64 @@
+"""An image whose background is a constant."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from gigatrain.images.image import Image, Region, corner, lengths, slices, value_range
+
+_READ_WHOLE = 1024  # a partly blank region up to this side is read in one go
+
+
+@lru_cache(maxsize=4)
+def _unpacked(bits: bytes, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """The mask, and the count of foreground cells before each corner."""
+    mask = np.unpackbits(np.frombuffer(bits, np.uint8), count=int(np.prod(shape))).reshape(shape)
+    counts = np.pad(mask, (1, 0)).astype(np.int32)
+    for axis in range(mask.ndim):
+        np.cumsum(counts, axis, out=counts)
+    return mask.view(bool), counts
+
+
+class Masked(Image):
+    """`source` where the coarse `mask` is set, and white or black elsewhere, which is not read."""
+
+    def __init__(self, source: Image, mask: np.ndarray, white: int) -> None:
+        super().__init__(source._name, source.shape, source.dtype, source.spacing)
+        self._source, self._constant = source, value_range(source.dtype)[white]
+        self._bits, self._cells = np.packbits(mask).tobytes(), mask.shape  # a run holds thousands
+        self._foreground_share = float(mask.mean())
+
+    def _cell(self, axis: int, position: Any) -> Any:
+        return position * self._cells[axis] // self.shape[axis + 1]
+
+    def _blank(self, spans: Sequence[tuple[Any, Any]]) -> np.ndarray:
+        counts = _unpacked(self._bits, self._cells)[1]
+        for axis, (lo, hi) in enumerate(spans):
+            first, last = self._cell(axis, lo), self._cell(axis, hi - 1)
+            counts = counts.take(last + 1, axis) - counts.take(first, axis)
+        return counts == 0
+
+    def _read(self, region: Region) -> np.ndarray:
+        out = np.full((self.shape[0], *lengths(region)), self._constant, self.dtype)
+        mask, pending = _unpacked(self._bits, self._cells)[0], [region]
+        while pending:
+            part = pending.pop()
+            cells = [self._cell(axis, np.arange(*span)) for axis, span in enumerate(part)]
+            coarse = mask[tuple(slice(at[0], at[-1] + 1) for at in cells)]
+            if not coarse.any():
+                continue
+            if coarse.all():
+                out[slices(part, corner(region))] = self._source._read(part)
+            elif max(lengths(part)) <= _READ_WHOLE:
+                keep = mask
+                for axis, at in enumerate(cells):
+                    keep = keep.take(at, axis)
+                np.copyto(out[slices(part, corner(region))], self._source._read(part), where=keep)
+            else:
+                axis = int(np.argmax(lengths(part)))
+                lo, hi = part[axis]
+                halves = (lo, (lo + hi) // 2), ((lo + hi) // 2, hi)
+                pending += [(*part[:axis], half, *part[axis + 1 :]) for half in halves]
+        return out

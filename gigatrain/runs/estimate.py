@@ -1,0 +1,281 @@
+"""`estimate-memory`: what a training step will take, from the plan that `fit` would follow."""
+
+import math
+import re
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from torch import nn
+
+from gigatrain.config.files import apply_override, load_config, validate
+from gigatrain.config.schema import Memory, Model, Section, Train
+from gigatrain.engine import devices, trees
+from gigatrain.engine.stream import Forecast, Streamed
+from gigatrain.errors import Error
+from gigatrain.images.image import Image, Region, lengths
+from gigatrain.models.build import build, set_training
+from gigatrain.runs import folder
+from gigatrain.runs.setup import autocast, autocast_dtype, blamed_on, set_up, streamed
+from gigatrain.units import format_shape
+
+Report = dict[str, Any]
+
+# What a process grows by once it computes, besides tensors: kernels, threads, decoders, the heap.
+_RUNNING_BYTES = 150 * 2**20
+_PROBE_PIXELS = {"cpu": 2**20, "cuda": 2**25}
+
+
+@dataclass
+class Request:
+    config: Path | None
+    overrides: list[str]
+    model: str | None
+    size: str | None
+    memory: str | None
+    device: str | None
+    probe: bool
+    trust_code: bool
+
+
+@dataclass
+class _Subject:
+    model: Model
+    module: nn.Module
+    memory: Memory
+    precision: str
+    images: dict[str, Image]  # the largest, and perhaps the median
+    epoch: list[float] | None = None  # each image's pixels; a validation image's count a quarter
+
+
+class _Settings(Section):
+    """The part of a config that makes sense without data."""
+
+    model: Model
+    train: Train = Train()
+    memory: Memory = Memory()
+
+
+class _Noise(Image):
+    def _read(self, region: Region) -> np.ndarray:
+        return np.random.default_rng(0).integers(
+            256, size=(self.shape[0], *lengths(region)), dtype=np.uint8
+        )
+
+
+def estimate(request: Request) -> Report:
+    report: Report = {"machine": _machine()}
+    if not (request.config or request.model or request.size):
+        return report | {"untiled_sides": _untiled_sides(request)}
+    subject = _subject(request)
+    net, device = _planner(subject.module, subject.memory, request)
+    budget = net._budget(device)
+    dtype = autocast_dtype(subject.precision, budget.kind)
+    set_training(subject.module, subject.model)
+    cases = {}
+    for name, image in subject.images.items():
+        with autocast(device, dtype), blamed_on(image._name):
+            cases[name] = _case(net, budget, image, net._foresee(image))
+    if request.probe:
+        _probe(subject, net, device, dtype, cases)
+    return (
+        report
+        | cases["largest"]
+        | {
+            "model": subject.model.name,
+            "planned_for": budget.kind,
+            "precision": str(dtype or torch.float32).removeprefix("torch."),
+            "budget": {"device": budget.device, "host": budget.host, "scratch": budget.scratch},
+            "median": cases.get("median"),
+        }
+    )
+
+
+def _machine() -> Report:
+    found = [
+        {"name": f"cuda:{i} ({torch.cuda.get_device_name(i)})"}
+        | dict(zip(("free_bytes", "total_bytes"), torch.cuda.mem_get_info(i), strict=True))
+        for i in range(torch.cuda.device_count())
+    ]
+    host = {"free_bytes": devices.free_host_bytes(), "total_bytes": psutil.virtual_memory().total}
+    return {
+        "devices": [*found, {"name": "cpu"} | host],
+        "scratch_folder": str(devices.scratch_folder(None)),
+    }
+
+
+def _planner(module: nn.Module, memory: Memory, request: Request) -> tuple[Streamed, torch.device]:
+    device = torch.device("cpu") if request.device == "cpu" else devices.default_device()
+    if request.memory:
+        memory = validate(
+            Memory, memory.model_dump() | {"device": request.memory}, "--memory", Path()
+        )
+    net = streamed(module.to(device), memory, training=True)
+    if request.device and request.device != device.type:
+        if memory.device is None:
+            raise Error("There is no GPU here to ask. Give the card's size, as in --memory 24GB.")
+        if request.probe:
+            raise Error(
+                "--probe measures this machine, which has no GPU. Leave out one of the two."
+            )
+        net._budgets[device] = replace(net._budget(device), kind=request.device)
+    return net, device
+
+
+def _untiled_sides(request: Request) -> Report:
+    """The largest square that plain PyTorch can train on within the budget."""
+    sides: Report = {}
+    for name in ("resnet18", "resnet50"):
+        model = Model(name=name)
+        module = build(model, 3, 2, weights=False).module
+        set_training(module, model)
+        net, device = _planner(module, Memory(), request)
+        budget = net._budget(device)
+        with autocast(device, autocast_dtype("auto", budget.kind)):
+            need = net._untiled(_Noise(name, (3, 4096, 4096), np.uint8, None).normalized(0, 1))
+        room = max(budget.device - net._reserved - need.weights, 0)
+        sides |= {"budget_bytes": budget.device, name: int(4096 * math.sqrt(room / need.peak))}
+    return sides
+
+
+def _parse_size(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"[1-9]\d{0,7}([xX×][1-9]\d{0,7}){1,2}", text.replace(" ", "")):
+        raise Error(f"--size {text} is not a size. Write HxW or DxHxW, as in 50000x70000.")
+    return tuple(map(int, re.findall(r"\d+", text)))
+
+
+def _subject(request: Request) -> _Subject:
+    extent = _parse_size(request.size) if request.size else None
+    run = Path(request.model) if request.model and Path(request.model).is_dir() else None
+    named = [f"model.name={request.model}"] if request.model and not run else []
+    overrides = [*request.overrides, *named]
+    if request.config:
+        if run:
+            raise Error(f"Give either a config or the run {run}, not both.")
+        config = load_config(request.config, overrides)
+        setup = set_up(config, quick=True)
+        cases, channels = setup.by_size("train"), setup.preprocessing.channels
+        picks = {} if extent else {"largest": cases[-1], "median": cases[(len(cases) - 1) // 2]}
+        images = {name: setup.normalized(setup.image(case)) for name, case in picks.items()}
+        subject = _Subject(
+            config.model, setup.module, config.memory, config.train.precision, images
+        )
+        if request.probe and not extent:
+            subject.epoch = [
+                setup.work(c) / (1 if c.split == "train" else 4) for c in setup.pyramids
+            ]
+    elif extent is None:
+        raise Error("Give the image's size as well, as in --size 50000x70000, or a config.")
+    else:
+        given: dict[str, Any] = {"model": {}}
+        for override in overrides:
+            apply_override(given, override)
+        settings = validate(_Settings, given, "estimate-memory", Path.cwd())
+        if run:
+            card, module = folder.read_network(run, request.trust_code)
+            settings.model, channels = card.model, card.preprocessing.channels
+        else:
+            channels = 3 if len(extent) == 2 else 1
+            module = build(settings.model, channels, 2, weights=False).module
+        subject = _Subject(settings.model, module, settings.memory, settings.train.precision, {})
+    if extent:
+        if len(extent) == 3 and not subject.model.is_factory:
+            raise Error(
+                f"{subject.model.name} takes 2D images. For a volume, give a 3D network as --model file.py:factory."
+            )
+        noise = _Noise(f"A {format_shape(extent)} image", (channels, *extent), np.uint8, None)
+        subject.images = {"largest": noise.normalized(0.5, 0.25)}
+    return subject
+
+
+def _case(net: Streamed, budget: devices.Budget, image: Image, forecast: Forecast) -> Report:
+    need, plan, optimizer = forecast.untiled, forecast.plan, net._reserved
+    weights = sum(t.nbytes for t in (*net.parameters(), *net.buffers()))
+    parts = {"weights": weights, "gradients": need.weights - weights, "optimizer": optimizer}
+    sweeps, host, scratch = [], 0, 0
+    if plan is None or forecast.graph is None:
+        parts |= {"activations": need.tensors, "workspace": need.peak - need.tensors, "stores": 0}
+        tensors, peak = need.weights + need.tensors, need.total
+    else:
+        largest = max(plan.sweeps, key=lambda sweep: sweep.tile_bytes)
+        parts |= {
+            "weights": plan.resident.weights,
+            "gradients": plan.resident.gradients,
+            "activations": plan.resident.smalls + largest.tile_bytes - largest.workspace_bytes,
+            "workspace": largest.workspace_bytes,
+            "stores": plan.device_store_bytes,
+        }
+        tensors, peak, host, scratch = (
+            plan.tensor_bytes,
+            plan.peak_bytes,
+            plan.host_bytes,
+            plan.scratch_bytes,
+        )
+        for sweep in plan.sweeps:
+            cone, nodes = sweep.cone, forecast.graph.nodes
+            axes = zip(sweep.lengths, image.shape[1:], cone.extent, strict=True)
+            kept = 0 if cone.store is None else round(nodes[cone.store].nbytes * sweep.share)
+            sweeps.append(
+                {
+                    "up_to": nodes[cone.targets[-1]].layer,
+                    "tile": [length * size // whole for length, size, whole in axes],
+                    "grid": sweep.grid,
+                    "tiles": sweep.tiles,
+                    "tile_bytes": sweep.tile_bytes,
+                    "stored_bytes": kept,
+                }
+            )
+    # The weights are in this process already, as they would be in `fit`.
+    growth = peak + optimizer - weights if budget.kind == "cpu" else host
+    return {
+        "image": image._name,
+        "size": image.shape[1:],
+        "foreground_share": image._foreground_share,
+        "untiled_bytes": need.total + optimizer,
+        "untiled_batch": max(budget.device - optimizer - need.weights, 0) // max(need.peak, 1),
+        "device_bytes": sum(parts.values()),
+        "host_bytes": host,
+        "scratch_bytes": scratch,
+        "tensor_bytes": tensors + optimizer,
+        "process_bytes": psutil.Process().memory_info().rss + growth + _RUNNING_BYTES,
+        "work_ratio": plan.work_ratio if plan else 1.0,
+        "breakdown": parts,
+        "sweeps": sweeps,
+        "gathered": plan.gathered if plan else (),
+    }
+
+
+def _probe(
+    subject: _Subject, net: Streamed, device: torch.device, dtype: Any, cases: dict[str, Report]
+) -> None:
+    """Time a real step on a crop of noise, and scale it by the pixels and the work of each case."""
+    image = subject.images["largest"]
+    side = round(_PROBE_PIXELS[device.type] ** (1 / (len(image.shape) - 1)))
+    shape = (image.shape[0], *(min(side, size) for size in image.shape[1:]))
+    sample = _Noise("The probe", shape, np.uint8, None).normalized(0.5, 0.25)
+    tiled = bool(cases["largest"]["sweeps"])
+    budget = replace(net._budget(device), tile=side // 2 if tiled and not net._tile else net._tile)
+    net._budgets[device] = budget
+    for _ in range(2):  # the first warms up
+        with autocast(device, dtype):
+            start = time.perf_counter()
+            net._choose(sample)
+            planning = time.perf_counter() - start
+            output = trees.tensors(net(sample))[0]
+        output.sum().backward()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        seconds = max(time.perf_counter() - start - 2 * planning, 0)
+    rate = seconds / math.prod(shape[1:]) / (net._last_plan.work_ratio if net._last_plan else 1)
+    for case in cases.values():
+        case["step_seconds"] = planning + rate * math.prod(case["size"]) * case["work_ratio"]
+    if subject.epoch:
+        typical = cases["median"]
+        per_pixel = rate * typical["work_ratio"] / typical["foreground_share"]
+        cases["largest"]["epoch_seconds"] = sum(
+            planning + per_pixel * pixels for pixels in subject.epoch
+        )

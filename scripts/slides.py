@@ -1,0 +1,83 @@
+"""Build a huge pyramidal JPEG slide from the tissue of a small real one.
+
+python scripts/slides.py SOURCE.svs OUT.tiff SIDE TISSUE_SHARE
+"""
+
+import sys
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path
+
+import imagecodecs
+import numpy as np
+import PIL.Image
+import tifffile
+
+import gigatrain
+
+_TILE, _PATCHES, _MPP = 256, 16, 0.5
+
+
+def islands(cells: int, share: float) -> np.ndarray:
+    """A square mask with four round pieces that together cover `share` of it."""
+    y, x = np.mgrid[:cells, :cells] / cells
+    pieces = (0.25, 0.3, 1.3), (0.7, 0.22, 1), (0.35, 0.75, 0.8), (0.77, 0.68, 1.1)
+    distance = np.min([np.hypot(y - a, x - b) / size for a, b, size in pieces], axis=0)
+    return distance <= np.quantile(distance, share)
+
+
+def _patches(source: Path) -> np.ndarray:
+    """The source's clearest square, then its most stained ones."""
+    pixels = gigatrain.open(source)[:].transpose(1, 2, 0)
+    squares = [
+        pixels[y : y + _TILE, x : x + _TILE]
+        for y in range(0, pixels.shape[0] - _TILE, _TILE // 2)
+        for x in range(0, pixels.shape[1] - _TILE, _TILE // 2)
+    ]
+    squares.sort(key=np.mean)
+    return np.stack([max(squares, key=np.min), *squares[:_PATCHES]])
+
+
+def build(source: Path, path: Path, side: int, share: float) -> None:
+    patches, cells = _patches(source), -(-side // _TILE)
+    picks = np.random.default_rng(0).integers(1, _PATCHES + 1, (cells, cells)) * islands(
+        cells, share
+    )
+
+    @lru_cache(maxsize=4096)
+    def encoded(factor: int, numbers: bytes) -> bytes:
+        small = shrunk(factor)[np.frombuffer(numbers, picks.dtype).reshape(factor, factor)]
+        return imagecodecs.jpeg_encode(small.swapaxes(1, 2).reshape(_TILE, _TILE, 3), level=80)
+
+    @lru_cache
+    def shrunk(factor: int) -> np.ndarray:
+        return np.stack([PIL.Image.fromarray(patch).reduce(factor) for patch in patches])
+
+    def tiles(factor: int) -> Iterator[bytes]:
+        padded = np.pad(picks, (0, factor))
+        for y in range(0, side // factor, _TILE):
+            for x in range(0, side // factor, _TILE):
+                row, column = y // _TILE * factor, x // _TILE * factor
+                yield encoded(
+                    factor, padded[row : row + factor, column : column + factor].tobytes()
+                )
+
+    with tifffile.TiffWriter(path, bigtiff=True) as writer:
+        for factor in (1, 4, 16, 32):
+            writer.write(
+                tiles(factor),
+                shape=(side // factor, side // factor, 3),
+                dtype=np.uint8,
+                tile=(_TILE, _TILE),
+                compression="jpeg",
+                resolution=(1e4 / _MPP / factor,) * 2,
+                resolutionunit="CENTIMETER",
+                subfiletype=int(factor > 1),
+                metadata=None,
+            )
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 5:
+        sys.exit(__doc__)
+    build(Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]), float(sys.argv[4]))
