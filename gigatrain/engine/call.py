@@ -77,7 +77,9 @@ class Call:
 class _SweepNode(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, run: SweepRun, token: Tensor, *smalls: Tensor) -> Any:
-        results = run.forward(dict(zip(run.small_inputs, smalls, strict=True)))
+        results = run.forward(
+            dict(zip(run.small_inputs, smalls, strict=True)), run.sweep is call.plan.sweeps[-1]
+        )
         call.free_after(run.sweep, backward=False)
         ctx.call, ctx.run = call, run
         ctx.set_materialize_grads(False)

@@ -27,6 +27,7 @@ class Sweep:
     backward: bool
     seconds: float
     flops: float
+    first_flops: float  # of the first tile's forward, which the last sweep need not repeat
     tile_bytes: int  # the peak of the largest tile
     workspace_bytes: int  # the part of that which is inside convolution kernels
 
@@ -80,7 +81,7 @@ class Estimate(NamedTuple):
 class SweepModel:
     """In its arrays, a row is a field of the cone and a column is a grid."""
 
-    def __init__(self, blanks: Blanks, cone: Cone, kind: str, tile: int | None) -> None:
+    def __init__(self, blanks: Blanks, cone: Cone, kind: str, tile: int | None, last: bool) -> None:
         self.graph = graph = blanks.graph
         self.blanks, self.cone, self.kind = blanks, cone, kind
         self.rows = [graph.nodes[index] for index in cone.sources + cone.nodes]
@@ -102,9 +103,11 @@ class SweepModel:
         tiles = self.grids.prod(0)
         self.seconds = self.shares * (self._per_pixel @ total + self._per_tile * tiles)
         self.seconds += tiles / devices.SPEEDS[kind].operators  # even a blank tile is merged
+        if last and self.backward:
+            self.seconds -= self._forward_flops @ total / tiles / devices.SPEEDS[kind].flops
         self.peaks = self._memory.peak(largest)[0]
         least_flops = (self.shares * (self._flops_per_pixel @ total)).min()
-        self.least_seconds = least_flops / devices.SPEEDS[kind].flops
+        self.least_seconds = least_flops / devices.SPEEDS[kind].flops * (0.5 if last else 1)
         self._exact: dict[int, Sweep] = {}
 
     def estimate(self, budget: float) -> Estimate:
@@ -176,6 +179,7 @@ class SweepModel:
             backward=self.backward,
             seconds=float(self.seconds[column]),
             flops=float(self._flops_per_pixel @ total[:-1]),
+            first_flops=float(self._forward_flops @ np.prod([s[:-1, 0] for s in sides], axis=0)),
             tile_bytes=peak,
             workspace_bytes=peak - tensors,
         )
@@ -183,10 +187,12 @@ class SweepModel:
     def _describe_time(self) -> None:
         speeds, graph = devices.SPEEDS[self.kind], self.graph
         flops, seconds = np.zeros(len(self.rows)), np.zeros(len(self.rows))
+        self._forward_flops = np.zeros(len(self.rows))
         runs, operators = 1 + self.backward, 0
         for node in self.rows[len(self.cone.sources) :] + self.reductions:
             row = self.row_of[node.index if node.layout else node.fields[0]]
             flops[row] += node.op.cost.flops * (runs + self.backward * backward_passes(graph, node))
+            self._forward_flops[row] += node.op.cost.flops * bool(node.layout)
             passes = runs + 2 * (self.backward and node.requires_grad)
             operators += passes
             if not node.op.cost.is_view:

@@ -59,10 +59,14 @@ class Plan:
         return self.resident.total + self.tile_bytes + self.device_store_bytes
 
     @property
+    def flops(self) -> float:
+        spared = sum(sweep.first_flops for sweep in self.sweeps[-1:] if sweep.backward)
+        return sum(sweep.flops for sweep in self.sweeps) - spared
+
+    @property
     def work_ratio(self) -> float:
         """FLOPs over those of plain PyTorch."""
-        flops = sum(sweep.flops for sweep in self.sweeps)
-        return flops / self.plain_flops if self.plain_flops else 1.0
+        return self.flops / self.plain_flops if self.plain_flops else 1.0
 
 
 def make_plan(graph: Graph, budget: Budget) -> Plan:
@@ -70,7 +74,7 @@ def make_plan(graph: Graph, budget: Budget) -> Plan:
     schedule = Schedule(graph)
     resident = _resident(schedule)
     free = budget.device - resident.total
-    models = Models(graph, budget)
+    models = Models(schedule, budget)
     best: Plan | None = None
     for caution in _CAUTIONS if models.blanks.exist else (1,):
         for share in _TILE_SHARES:

@@ -64,12 +64,13 @@ class TileLoop:
     work: Callable[[Tile, Boxes], Any]
     commit: Callable[[Tile, Boxes, Any], None]
 
-    def run(self, on_tile: Callable[[], None]) -> None:
+    def run(self, reverse: bool, on_tile: Callable[[], None]) -> None:
         groups: dict[int, Boxes] = defaultdict(list)
         for number, box in enumerate(self.sweep.boxes):
             groups[number if self.sweep.twins is None else self.sweep.twins[number]].append(box)
-        with closing(self.program.tiles(boxes[0] for boxes in groups.values())) as tiles:
-            for tile, boxes in zip(tiles, groups.values(), strict=True):
+        order = list(groups.values())[:: -1 if reverse else 1]
+        with closing(self.program.tiles(boxes[0] for boxes in order)) as tiles:
+            for tile, boxes in zip(tiles, order, strict=True):
                 self._attempt(boxes, tile)
                 if self.sweep.tile_bytes > _LARGE_TILE:
                     devices.release_heap(self.program.graph.device)

@@ -58,11 +58,13 @@ def stored_bytes(spans: list[tuple[int, int, int, int]], moments: int) -> np.nda
 class Models(dict[Cone, SweepModel]):
     """The cost models of one graph, made when first asked for."""
 
-    def __init__(self, graph: Graph, budget: devices.Budget) -> None:
-        self.budget, self.blanks = budget, Blanks(graph)
+    def __init__(self, schedule: Schedule, budget: devices.Budget) -> None:
+        self.budget, self.blanks = budget, Blanks(schedule.graph)
+        self._last = max(schedule.groups, key=lambda g: (schedule.levels[g[0]], g), default=None)
 
     def __missing__(self, cone: Cone) -> SweepModel:
-        self[cone] = SweepModel(self.blanks, cone, self.budget.kind, self.budget.tile)
+        last = cone.reductions == self._last
+        self[cone] = SweepModel(self.blanks, cone, self.budget.kind, self.budget.tile, last)
         return self[cone]
 
 

@@ -4,7 +4,7 @@ import itertools
 import logging
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +66,7 @@ class _Lease:
 
     device: int
     host: int = 0
+    droppable: dict = field(default_factory=dict)  # not counted: the next call clears it
 
 
 @dataclass
@@ -124,6 +125,8 @@ class Streamed(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if any(map(internals.is_fake, trees.tensors((args, kwargs)))):
             return self.module(*args, **kwargs)  # within another streamed module
+        for lease in self._leases:
+            lease.droppable.clear()
         arguments, device = self._arguments(args, kwargs)
         budget = self._free_budget(device)
         choice = self._decide(arguments, device, budget)
@@ -142,7 +145,7 @@ class Streamed(nn.Module):
         space = Space(device, plan.device_store_bytes, budget.host, self._scratch)
         shared = Shared(captured.graph, space, self._ceiling, _Progress(plan, self._on_tile))
         call = Call(plan, shared)
-        lease = _Lease(plan.resident.smalls + plan.device_store_bytes, plan.host_bytes)
+        lease = _Lease(plan.resident.smalls + plan.device_store_bytes, plan.host_bytes, shared.kept)
         self._leases.add(lease)
         weakref.finalize(call, self._leases.discard, lease)
         with rehearsal.buffers_restored(self.module):

@@ -29,6 +29,7 @@ class Shared:
     on_tile: Callable[[Sweep, bool], None]
     stores: dict[int, Store] = field(default_factory=dict)
     gradients: dict[int, Store] = field(default_factory=dict)
+    kept: dict[Region, tuple[Values, Values]] = field(default_factory=dict)  # may be dropped
 
 
 class SweepRun:
@@ -49,17 +50,28 @@ class SweepRun:
         }
         self.totals: dict[int, Any] = {}
 
-    def forward(self, smalls: Values) -> list[Tensor]:
-        """Write the store, and return the values of the reductions."""
+    def forward(self, smalls: Values, last: bool) -> list[Tensor]:
+        """Write the store, and return the values of the reductions.
+
+        The `last` sweep keeps the graph of its final tile, since backward comes next.
+        """
+        keep = tuple((0, n) for n in self.sweep.lengths) if last and self.sweep.backward else None
         stored, stores = self.cone.store, self.shared.stores
         if stored is not None:
             node = self.nodes[stored]
             stores[stored] = Store(node.field, node.dtype, self.sweep, self.shared.space)
 
         def work(tile: Tile, boxes: Boxes) -> tuple[Values, dict[int, Any]]:
-            targets = self.program.compute(tile, self.read(tile, smalls), smalls, training=False)
+            recorded = self.record(tile, smalls) if tile.box == keep else None
+            if recorded:
+                targets = {index: value.detach() for index, value in recorded[1].items()}
+            else:
+                targets = self.program.compute(tile, self.read(tile, smalls), smalls, False)
             ops = self.reductions.items()
-            return targets, {i: op.partial(*self.taken(i, tile.box, targets)) for i, op in ops}
+            shares = {i: op.partial(*self.taken(i, tile.box, targets)) for i, op in ops}
+            if recorded:
+                self.shared.kept[tile.box] = recorded
+            return targets, shares
 
         def commit(tile: Tile, boxes: Boxes, result: tuple[Values, dict[int, Any]]) -> None:
             targets, shares = result
@@ -87,15 +99,29 @@ class SweepRun:
         """
         incoming = self.shared.gradients.pop(self.cone.store, None)  # type: ignore[arg-type]
         if incoming is None and not given:
+            self.shared.kept.clear()
             return {}
         run = _Backward(self, smalls, given, incoming)
         self.each_tile(run.work, run.commit, backward=True)
         return {i: persist(partial(total.to, smalls[i].dtype)) for i, total in run.sums.items()}
 
+    def record(self, tile: Tile, smalls: Values) -> tuple[Values, Values]:
+        """Compute a tile under autograd: the leaves that want a gradient, and the targets."""
+        smalls = {
+            i: t.detach().requires_grad_(self.nodes[i].requires_grad) for i, t in smalls.items()
+        }
+        sources = self.read(tile, smalls)
+        given = sources | {index: smalls[index] for index in self.weights}
+        leaves = {i: t.requires_grad_() for i, t in given.items() if self.nodes[i].requires_grad}
+        del given
+        with torch.enable_grad():
+            return leaves, self.program.compute(tile, sources, smalls, training=True)
+
     def each_tile(self, work: Callable, commit: Callable, backward: bool) -> None:
+        """Forward ends on the tile that backward starts with."""
         loop = TileLoop(self.program, self.sweep, self.shared.ceiling, work, commit)
         with Mode(grad=False, autocast=None).applied(self.device, training=False):
-            loop.run(partial(self.shared.on_tile, self.sweep, backward))
+            loop.run(not backward, partial(self.shared.on_tile, self.sweep, backward))
 
     def read(self, tile: Tile, smalls: Values) -> Values:
         values = {}
@@ -129,10 +155,7 @@ class _Backward:
         halves = any(self.nodes[index].dtype == torch.float16 for index in run.cone.nodes)
         self.boost = 2 ** (run.sweep.tiles.bit_length() - 1) if halves else 1
         self.given = {i: persist(partial(self._scaled, g, self.boost)) for i, g in given.items()}
-        self.smalls = {
-            i: t.detach().requires_grad_(self.nodes[i].requires_grad) for i, t in smalls.items()
-        }
-        self.weights = {i: self.smalls[i] for i in run.weights if self.smalls[i].requires_grad}
+        self.smalls = smalls
         self.sums: Values = {}
 
     @staticmethod
@@ -142,15 +165,15 @@ class _Backward:
 
     def work(self, tile: Tile, boxes: Boxes) -> Values:
         run, stored = self.run, self.run.cone.store
-        sources = run.read(tile, self.smalls)
-        leaves = {i: t.requires_grad_() for i, t in sources.items() if self.nodes[i].requires_grad}
+        kept = run.shared.kept.pop(tile.box, None)
+        run.shared.kept.clear()
+        leaves, targets = kept or run.record(tile, self.smalls)
         with torch.enable_grad():
-            targets = run.program.compute(tile, sources, self.smalls, training=True)
             seeds = [seed for index in self.given for seed in self._seeds(index, boxes, targets)]
         if self.incoming is not None and stored is not None:
             gradient = self._scaled(self.incoming.read(tile.owned[stored]), self.boost)
             seeds.append((targets[stored], gradient.view(targets[stored].shape)))
-        found = _gradients(seeds, leaves | self.weights)
+        found = _gradients(seeds, leaves)
         return (
             found
             if self.boost == 1
@@ -174,7 +197,7 @@ class _Backward:
 
     def commit(self, tile: Tile, boxes: Boxes, found: Values) -> None:
         for index, gradient in found.items():
-            if index in self.weights:
+            if self.nodes[index].layout is None:
                 self._sum_for(index).add_(gradient)
                 continue
             layout, region = self.nodes[index].field, tile.held[index]

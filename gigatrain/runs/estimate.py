@@ -26,7 +26,7 @@ from gigatrain.units import format_shape
 Report = dict[str, Any]
 
 # What a process grows by once it computes, besides tensors: kernels, threads, decoders, the heap.
-_RUNNING_BYTES = 150 * 2**20
+_RUNNING_BYTES = 250 * 2**20
 _PROBE_PIXELS = {"cpu": 2**20, "cuda": 2**25}
 
 

@@ -239,7 +239,7 @@ def test_counters_see_the_planned_work_and_no_rehearsal():
     net = gigatrain.stream(small_net().float().eval(), tile=100)
     with FlopCounterMode(display=False) as counter:
         net(torch.randn(1, 3, 300, 300)).sum().backward()
-    planned = sum(sweep.flops for sweep in net._last_plan.sweeps)
+    planned = net._last_plan.flops
     assert counter.get_total_flops() == pytest.approx(planned, rel=0.03)
 
 
