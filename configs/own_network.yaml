@@ -1,0 +1,7 @@
+# Your own network, unmodified: a function that returns an nn.Module.
+task: classification
+data: slides.csv
+model:
+  name: own_network.py:make
+  args: {growth_rate: 16}
+  batchnorm: train      # statistics of the whole image; `frozen` if make() loads trained weights

@@ -1,0 +1,101 @@
+"""Background detection keeps all that may matter."""
+
+import numpy as np
+import PIL.Image
+import pytest
+from numpy.testing import assert_array_equal
+
+import gigatrain
+from tests.slides import noise, sample, write_slide
+
+
+def glass(level=242):
+    return (level - 2 + noise(800, 1000, 3) % 5).astype(np.uint8)
+
+
+def opened(tmp_path, picture, **options):
+    path = write_slide(tmp_path / "slide.tiff", picture, factors=(1, 4))
+    return np.moveaxis(gigatrain.open(path, **{"background": "auto"} | options)[:], 0, -1)
+
+
+@pytest.mark.parametrize(
+    ("where", "colour"),
+    [(np.s_[100:700, 501:504], (200, 140, 190)), (np.s_[20:780, 300:980], (234, 229, 238))],
+    ids=["thin biopsy", "pale tissue"],
+)
+def test_tissue_is_kept_and_glass_turns_white(where, colour, tmp_path):
+    picture = glass()
+    picture[where] = colour
+    found = opened(tmp_path, picture)
+    assert_array_equal(found[where], picture[where])
+    assert (found[:, :200] == 255).all()
+
+
+def test_white_padding_does_not_make_glass_look_stained(tmp_path):
+    picture = glass(235)
+    picture[:, 500:], picture[100:200, 300:400] = 255, (200, 140, 190)
+    assert (opened(tmp_path, picture)[400:] == 255).all()
+
+
+def test_holes_in_tissue_are_kept(tmp_path):
+    picture = glass()
+    picture[100:700, 100:700] = 200, 140, 190
+    picture[150:650, 150:650] = 242
+    assert (opened(tmp_path, picture)[150:650, 150:650] == 242).all()
+
+
+def test_an_all_tissue_crop_is_kept(tmp_path):
+    crop = gigatrain.open(sample("wsi/CMU-1-Small-Region.svs"))[:, 1900:2400, 1000:1400].transpose(
+        1, 2, 0
+    )
+    assert_array_equal(opened(tmp_path, crop), crop)
+
+
+def test_a_real_slide_keeps_every_stained_pixel():
+    path = sample("wsi/CMU-1-Small-Region.svs")
+    before, after = gigatrain.open(path)[:], gigatrain.open(path, background="auto")[:]
+    removed = (before != after).any(0)
+    assert 0.3 < removed.mean() < 0.7
+    assert (removed & (before.min(0) < 200)).sum() < 1e-3 * (before.min(0) < 200).sum()
+
+
+def test_fluorescence_is_left_alone():
+    path = sample("wsi/hamamatsu_dapi.ndpi")
+    assert_array_equal(
+        gigatrain.open(path, level=4, background="auto")[:], gigatrain.open(path, level=4)[:]
+    )
+
+
+def test_a_blank_slide_is_named_and_kept(tmp_path, caplog):
+    assert_array_equal(opened(tmp_path, glass()), glass())
+    assert "slide.tiff looks blank" in caplog.text
+
+
+def test_air_round_a_body_turns_black_on_request(tmp_path):
+    picture = 20 + noise(800, 1000, dtype=np.uint16) % 20
+    picture[100:700, :500], picture[300:500, 100:300] = 3000, 25
+    assert_array_equal(opened(tmp_path, picture)[..., 0], picture)
+    found = opened(tmp_path, picture, background="skip")[..., 0]
+    assert_array_equal(found[100:700, :500], picture[100:700, :500])
+    assert not found[:, 600:].any()
+
+
+@pytest.mark.parametrize("form", ["array", "png", "tiff"])
+def test_the_users_mask_at_any_resolution(form, tmp_path):
+    mask = np.zeros((80, 100), np.uint8)
+    mask[10:30, 50:] = 1
+    given = {"array": mask, "png": tmp_path / "mask.png", "tiff": tmp_path / "mask.tiff"}
+    PIL.Image.fromarray(mask).save(given["png"])
+    full = mask.repeat(10, 0).repeat(10, 1)
+    write_slide(given["tiff"], full)
+    expected = np.where(full[..., None], glass(), 255)
+    assert_array_equal(opened(tmp_path, glass(), foreground=given[form]), expected)
+
+
+@pytest.mark.parametrize(
+    ("mask", "cause"),
+    [(np.ones((100, 80)), "100×80.*800×1000"), (np.zeros((8, 10)), "zero everywhere")],
+)
+def test_a_mask_that_cannot_be_meant(mask, cause, tmp_path):
+    with pytest.raises(gigatrain.Error, match=cause):
+        opened(tmp_path, glass(), foreground=mask)

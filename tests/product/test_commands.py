@@ -1,0 +1,359 @@
+"""The commands, as a user types them."""
+
+import csv
+import json
+import logging
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import PIL.Image
+import pytest
+import safetensors.torch
+import torch
+import torchvision
+from torch.testing import assert_close
+
+import gigatrain
+from gigatrain import cli
+from gigatrain.engine import geometry
+from gigatrain.runs import demo, synthetic
+from tests.slides import noise, sample, write_slide
+
+NETS = """
+import torch
+from torch import nn
+
+class Net(nn.Module):
+    def __init__(self, in_channels, num_classes, trouble=None):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(in_channels, 4, 3, 2), nn.BatchNorm2d(4), nn.ReLU())
+        self.middle, self.head = Middle(trouble), nn.Linear(4, 5 if trouble == "shape" else num_classes)
+
+    def forward(self, x):
+        return self.head(self.middle(self.stem(x)).mean((2, 3)))
+
+class Middle(nn.Module):
+    def __init__(self, trouble):
+        super().__init__()
+        self.trouble = trouble
+
+    def forward(self, x):
+        if self.trouble == "branch" and x.max() > 0:
+            return -x
+        return x.missing if self.trouble == "bug" else x * float("nan") if self.trouble == "nan" else x
+
+def volumes(in_channels):
+    return nn.Sequential(nn.Conv3d(in_channels, 8, 3), nn.AdaptiveAvgPool3d(1), nn.Flatten())
+"""
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Runs a command in a folder with six slides and a config. Returns its stdout, or stderr."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    log = logging.getLogger("gigatrain")
+    for name in ("handlers", "propagate", "level"):
+        monkeypatch.setattr(log, name, getattr(log, name))
+    for i in range(6):
+        picture = np.full((150 + 31 * i, 260 - 17 * i, 3), 242, np.uint8)
+        picture[20:110, 30:130] = 80 + 60 * (i % 2) + noise(90, 100, 3, seed=i) // 8
+        write_slide(tmp_path / f"{i}.tiff", picture, factors=(1, 2))
+    Path("slides.csv").write_text(
+        "image,label\n" + "".join(f"{i}.tiff,{'ab'[i % 2]}\n" for i in range(6))
+    )
+    Path("run.yaml").write_text(
+        "task: classification\ndata: slides.csv\nmodel: tiny\ntrain: {epochs: 1}\n"
+    )
+    Path("nets.py").write_text(NETS)
+
+    def command(line, fails=False):
+        monkeypatch.setattr(sys, "argv", ["gigatrain", *line.split()])
+        with pytest.raises(SystemExit) as ending:
+            cli.main()
+        out, err = capsys.readouterr()
+        assert bool(ending.value.code) == fails, err
+        return err if fails else out
+
+    return command
+
+
+def rows(path):
+    return list(csv.DictReader(Path(path).read_text().splitlines()))
+
+
+def weights(folder):
+    return safetensors.torch.load_file(f"{folder}/model/model.safetensors")
+
+
+def test_help_does_not_import_torch():
+    code = (
+        "import sys, gigatrain.cli as c\ntry: c.main()\nfinally: assert 'torch' not in sys.modules"
+    )
+    done = subprocess.run([sys.executable, "-c", code, "--help"], capture_output=True, text=True)
+    assert done.returncode == 0 and "estimate-memory" in done.stdout, done.stderr
+
+
+@pytest.mark.parametrize("pooling", ["attention", "mean", "max"])
+def test_fit_then_predict(pooling, run):
+    run(f"fit run.yaml train.epochs=2 memory.tile=64 model.pooling={pooling}")
+    assert list(rows("runs/run/metrics.csv")[1])[:4] == [
+        "epoch",
+        "train_loss",
+        "val_loss",
+        "val_auc",
+    ]
+    assert [row["split"] for row in rows("runs/run/splits.csv")].count("val") == 2
+    assert "0.tiff" in run("predict 0.tiff --memory 1MiB")
+    (row,) = rows("predictions/predictions.csv")
+    assert list(row) == ["id", "image", "status", "prediction", "prob_a", "prob_b"]
+    assert PIL.Image.open("predictions/0/preview.png").width > 900
+
+    shutil.move("runs/run", "moved")
+    model = gigatrain.load("moved")
+    how = json.loads(Path("moved/model/model.json").read_text())["preprocessing"]
+    image = gigatrain.open("0.tiff", background="skip").normalized(how["mean"], how["std"])
+    plain = model.module(torch.from_numpy(image[:])[None]).softmax(1)[0, 1].item()
+    assert model.classes == ["a", "b"]
+    assert float(row["prob_b"]) == pytest.approx(plain, abs=1e-5)
+    assert model.predict("0.tiff").probabilities["b"] == pytest.approx(plain, abs=1e-5)
+
+
+def test_tiles_do_not_change_a_run(run):
+    for name, setting in (("whole", ""), ("tiled", "memory.tile=48")):
+        run(
+            f"fit run.yaml model.name=nets.py:Net train.epochs=3 train.images_per_step=3 output={name} {setting}"
+        )
+    # The stem's bias has no gradient but rounding, which AdamW magnifies; the running mean follows.
+    whole, tiled = (
+        {k: v for k, v in weights(name).items() if k not in ("stem.0.bias", "stem.1.running_mean")}
+        for name in ("whole", "tiled")
+    )
+    assert_close(whole, tiled, rtol=1e-4, atol=1e-5)
+    assert whole["stem.1.num_batches_tracked"] > 0
+
+
+def test_gradients_are_averaged_over_images_of_different_sizes(run, monkeypatch):
+    seen = []
+
+    def step(optimizer):
+        seen.append(
+            [(p.detach().clone(), p.grad.clone()) for p in optimizer.param_groups[0]["params"]]
+        )
+
+    monkeypatch.setattr(torch.optim.AdamW, "step", step)
+    run(
+        "fit run.yaml train.images_per_step=9 data.augment=false data.val_fraction=0 data.background=keep memory.tile=64"
+    )
+    module = gigatrain.load("runs/run").module
+    for i in range(6):
+        image = gigatrain.open(f"{i}.tiff").normalized((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+        loss = torch.nn.functional.cross_entropy(
+            module(torch.from_numpy(image[:])[None]), torch.tensor([i % 2])
+        )
+        (loss / 6).backward()
+    assert_close(seen, [[(p.detach(), p.grad) for p in module.parameters()]], rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_mixed_precision_follows_float32(precision, run):
+    for name in ("fp32", precision):
+        run(
+            f"fit run.yaml train.precision={name} train.images_per_step=4 memory.tile=128 output={name}"
+        )
+    full, mixed = (
+        float(rows(f"{name}/metrics.csv")[0]["train_loss"]) for name in ("fp32", precision)
+    )
+    assert mixed == pytest.approx(full, rel=0.03) and mixed != full
+
+
+def test_a_whole_image_that_runs_out_in_backward_is_tiled(run, monkeypatch):
+    run("fit run.yaml model.name=nets.py:Net output=calm")
+    grad, calls = torch.autograd.grad, []
+
+    def failing(outputs, *args, **kwargs):
+        if isinstance(outputs, torch.Tensor):  # the loss, not a tile
+            calls.append(outputs.item())
+            if len(calls) == 2:
+                raise torch.OutOfMemoryError("CUDA out of memory.")
+        return grad(outputs, *args, **kwargs)
+
+    monkeypatch.setattr(torch.autograd, "grad", failing)
+    run("fit run.yaml model.name=nets.py:Net output=shaken")
+    assert len(calls) == 5 and calls[1] == pytest.approx(calls[2], rel=1e-5)
+    for key in ("head.weight", "stem.1.running_var", "stem.1.num_batches_tracked"):
+        assert_close(weights("calm")[key], weights("shaken")[key], rtol=1e-4, atol=1e-5)
+
+
+def test_a_weights_file_and_frozen_statistics(run):
+    source = torchvision.models.resnet18()
+    source.bn1.running_mean += 0.25
+    torch.save(
+        {"state_dict": {f"module.{k}": v for k, v in source.state_dict().items()}}, "old.ckpt"
+    )
+    run("fit run.yaml model.name=resnet18 model.pretrained=old.ckpt")
+    trained = weights("runs/run")
+    assert torch.equal(trained["backbone.net.bn1.running_mean"], source.bn1.running_mean)
+    assert 0 < (trained["backbone.net.conv1.weight"] - source.conv1.weight).abs().max() < 1e-3
+    assert "for another network" in run(
+        "fit run.yaml model.name=resnet34 model.pretrained=old.ckpt output=b", fails=True
+    )
+
+
+def test_real_slides_in_a_small_budget(run):
+    names = (
+        "CMU-1-Small-Region.svs",
+        "qupath_export_ki67.ome.tif",
+        "hamamatsu_dapi.ndpi",
+        "grey_pyramid_lzw.tif",
+    )
+    paths = [sample(f"wsi/{name}") for name in names]
+    Path("slides.csv").write_text(
+        "image,label\n" + "".join(f"{p},{i % 2}\n" for i, p in enumerate(paths))
+    )
+    settings = "run.yaml model.name=shufflenet_v2_x0_5 model.pretrained=false model.batchnorm=frozen data.mpp=2 memory.device=40MiB"
+    assert json.loads(run(f"estimate-memory {settings} --json"))["sweeps"]
+    run(f"fit {settings}")
+    run(f"predict {paths[0]} {paths[3]}")
+    assert [row["status"] for row in rows("predictions/predictions.csv")] == ["ok", "ok"]
+
+
+def damage(path):
+    write_slide(Path(path), noise(128, 128, 3), compression="zlib")
+    data = Path(path).read_bytes()
+    Path(path).write_bytes(data[:-3000] + bytes(3000))
+
+
+@pytest.mark.parametrize(
+    ("prepare", "settings", "message"),
+    [
+        (lambda: Path("3.tiff").unlink(), "", "slides.csv, line 5: .*3.tiff does not exist"),
+        (lambda: damage("3.tiff"), "", "line 5: .*3.tiff is damaged at x=64, y=64"),
+        (None, "train.epohcs=2", "Did you mean 'train.epochs'"),
+        (None, "model.name=resnet81", "Did you mean 'resnet18'"),
+        (
+            None,
+            "model.name=nets.py:Net model.args.trouble=branch memory.device=300KiB",
+            r"layer middle \(Middle\)",
+        ),
+        (None, "model.name=nets.py:Net model.args.trouble=shape", r"logits of shape \(1, 2\)"),
+        (
+            None,
+            "model.name=nets.py:Net model.args.trouble=bug",
+            r"AttributeError at .*nets.py, line \d+",
+        ),
+        (None, "model.name=nets.py:Other", "no function or class 'Other'"),
+        (None, "memory.device=1MiB", "smallest tile.*budget is 1 MiB.*at least"),
+        (
+            lambda: Path("slides.csv").write_text("image,label\n0.tiff,a\n"),
+            "",
+            "only the class 'a'",
+        ),
+        (
+            lambda: write_slide(Path("3.tiff"), noise(64, 64, 3), mpp=None),
+            "data.mpp=1",
+            "3.tiff.*source_mpp",
+        ),
+    ],
+)
+def test_mistakes_end_in_one_message_before_training(prepare, settings, message, run):
+    if prepare:
+        prepare()
+    error = run(f"fit run.yaml {settings}", fails=True)
+    assert re.fullmatch(f"Error: .*{message}.*\n", error), error
+    assert not Path("runs").exists()
+
+
+def test_a_non_finite_output_names_its_image(run):
+    assert ".tiff: the model's output is not finite" in run(
+        "fit run.yaml model.name=nets.py:Net model.args.trouble=nan", fails=True
+    )
+
+
+def test_nothing_is_overwritten(run):
+    run("fit run.yaml")
+    assert "already holds a trained model" in run("fit run.yaml", fails=True)
+    Path("other").mkdir()
+    shutil.copy("1.tiff", "other/0.tiff")
+    assert "1 of 3 images failed" in run("predict 0.tiff gone.tiff other/0.tiff", fails=True)
+    run("predict 2.tiff 0.tiff")
+    found = [(row["id"], row["status"][:6]) for row in rows("predictions/predictions.csv")]
+    assert found == [("0", "ok"), ("gone", "failed"), ("0-2", "ok"), ("2", "ok")]
+    run("fit run.yaml train.seed=1 output=runs/second")
+    assert "--model runs/second" in run("predict 0.tiff", fails=True)
+    assert "from another model" in run("predict 0.tiff --model runs/second", fails=True)
+
+
+def test_a_strangers_code_is_not_run_unasked(run):
+    run("fit run.yaml model.name=nets.py:Net")
+    run("predict 0.tiff")
+    shutil.rmtree("cache")
+    assert "--trust-code" in run("predict 0.tiff", fails=True)
+    run("predict 0.tiff --trust-code")
+
+
+def test_the_users_masks_are_needed_again_to_predict(run):
+    for i in range(6):
+        mask = np.zeros(gigatrain.open(f"{i}.tiff").shape[1:], np.uint8)
+        mask[20:60, 30:130] = 255
+        PIL.Image.fromarray(mask).save(f"{i}.tiff.png")
+    run("fit run.yaml data.foreground={image}.png")
+    assert "--foreground" in run("predict 0.tiff", fails=True)
+    run("predict 0.tiff --foreground {stem}.tiff.png")
+
+
+def test_estimates(run):
+    assert "resnet50" in run("estimate-memory")
+    line = "estimate-memory --model resnet18 --size 50000x70000 --memory 24GB --device cuda"
+    found = json.loads(run(f"{line} --json"))
+    assert (
+        found["device_bytes"] <= 24e9 < 5e11 < found["untiled_bytes"]
+        and found["untiled_batch"] == 0
+    )
+    assert (
+        1.3 < found["work_ratio"] < 1.6
+        and sum(found["breakdown"].values()) == found["device_bytes"]
+    )
+    assert {"host_bytes", "scratch_bytes", "process_bytes"} <= found.keys()
+    assert "1024×1024×1024" in run("estimate-memory --model nets.py:volumes --size 1024x1024x1024")
+    assert "takes 2D images" in run("estimate-memory --size 9x9x9", fails=True)
+    probed = json.loads(run("estimate-memory run.yaml memory.tile=64 --probe --json"))
+    assert probed["epoch_seconds"] > probed["median"]["step_seconds"] > 0
+    assert "step_seconds" in probed["measured"] and probed["size"] >= probed["median"]["size"]
+    run("fit run.yaml")
+    assert "It fits whole" in run("estimate-memory --model runs/run --size 500x500")
+
+
+def test_verify_passes_and_can_fail(run, monkeypatch):
+    assert "Exact" in run("verify run.yaml model.name=nets.py:Net")
+    covered = geometry.Window.covered
+    monkeypatch.setattr(
+        geometry.Window,
+        "need",
+        lambda self, lo, hi: geometry.clip(
+            covered(self, lo, hi)[0] + 1, covered(self, lo, hi)[1], self.size
+        ),
+    )
+    assert "is off by" in run("verify run.yaml", fails=True)
+
+
+def test_the_demo_runs_and_says_what_it_is(run, monkeypatch):
+    monkeypatch.setattr(demo, "_SLIDES", 8)
+    assert "synthetic" in run("demo train.epochs=1")
+    assert len(list(Path("demo/predictions/demo").glob("*/preview.png"))) == 2
+    assert "is in use" in run("demo .", fails=True)
+
+
+def test_the_demos_label_shows_only_at_full_resolution():
+    plain, textured = (
+        PIL.Image.fromarray(synthetic.draw_slide(np.random.default_rng(0), t))
+        for t in (False, True)
+    )
+    gaps = [
+        np.abs(np.subtract(plain.reduce(k), textured.reduce(k), dtype=int)).max() for k in (1, 8)
+    ]
+    assert gaps[0] > 40 and gaps[1] <= 1

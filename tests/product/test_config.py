@@ -1,0 +1,102 @@
+"""Configs are read as their writers mean them."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+import gigatrain
+from gigatrain.config.files import dump_config, load_config
+
+ROOT = Path(__file__).parents[2]
+LEAST = "task: classification\ndata: slides.csv\n"
+
+
+def load(tmp_path, text, *overrides, encoding="utf-8"):
+    (tmp_path / "run.yaml").write_bytes(text.encode(encoding))
+    return load_config(tmp_path / "run.yaml", overrides)
+
+
+def test_the_least_config(tmp_path):
+    config = load(tmp_path, LEAST + "train:\n")
+    assert config.data.table == tmp_path / "slides.csv"
+    assert config.output == Path.cwd() / "runs" / "run"
+    assert (config.model.pretrained, config.model.batchnorm) == (True, "frozen")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_scalars_and_windows_files(encoding, tmp_path):
+    text = (
+        "task: classification\ndata:\n  table: tables\\é.csv\n  label: no\n  patient: 0012\n"
+        "model: {name: tiny, pretrained: no, args: {a: 1e-2, b: on}}\ntrain: {lr: 1e-4, epochs: 012}\n"
+    )
+    config = load(tmp_path, text.replace("\n", "\r\n"), encoding=encoding)
+    assert (config.data.table, config.data.label, config.data.patient) == (
+        tmp_path / "tables/é.csv",
+        "no",
+        "0012",
+    )
+    assert (config.train.lr, config.train.epochs) == (1e-4, 12)
+    assert (config.model.args, config.model.batchnorm) == ({"a": 0.01, "b": "on"}, "train")
+
+
+def test_overrides(tmp_path):
+    given = "data.mpp=2", "data.image={id}.svs", "memory.scratch=false", "output=here", "model=tiny"
+    config = load(tmp_path, LEAST, *given)
+    assert (config.data.table, config.data.mpp, config.data.image) == (
+        tmp_path / "slides.csv",
+        2,
+        "{id}.svs",
+    )
+    assert (config.memory.scratch, config.output, config.model.name) == (
+        False,
+        Path.cwd() / "here",
+        "tiny",
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (LEAST + "train: {epoch: 3}", "unknown key 'train.epoch'. Did you mean 'train.epochs'"),
+        (LEAST + "lr: 0.1", "Did you mean 'train.lr'"),
+        ("task: classification\ndta: a.csv", "Did you mean 'data'"),
+        (LEAST + "data: other.csv", "line 3: the key 'data' is there twice"),
+        (LEAST + "train:\n\tlr: 1", "line 4.*Indent with spaces"),
+        (LEAST + "train: {epochs: many}", "'train.epochs' cannot be 'many'"),
+        (LEAST + "train: {lr: true}", "'train.lr' cannot be True"),
+        (LEAST + "memory: {device: 24}", "Add a unit"),
+        (LEAST + "memory: {device: lots}", "not a memory size"),
+        (LEAST + "model: {name: tiny, pretrained: true}", "no published weights"),
+        ("task: classification", "'data' is missing"),
+        ("", "holds no settings"),
+    ],
+)
+def test_mistakes_name_the_file_and_the_fix(text, message, tmp_path):
+    with pytest.raises(gigatrain.Error, match=f"run.yaml.*{message}"):
+        load(tmp_path, text)
+
+
+def test_a_saved_config_reads_back_the_same(tmp_path):
+    config = load(
+        tmp_path,
+        LEAST + "model: {name: 'nets/a.py:make', args: {a: '1e3'}}",
+        "data.label=1e5",
+        "data.spacing=[1,2]",
+    )
+    (tmp_path / "elsewhere").mkdir()
+    assert load(tmp_path / "elsewhere", dump_config(config, tmp_path / "elsewhere")) == config
+
+
+@pytest.mark.parametrize(
+    "path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.name
+)
+def test_the_example_configs_are_valid(path):
+    assert load_config(path).task == "classification"
+
+
+def test_the_config_page_is_current():
+    page = runpy.run_path(str(ROOT / "scripts" / "config_page.py"))["page"]()
+    assert (ROOT / "docs" / "config.md").read_text() == page, "run scripts/config_page.py"
+    assert not re.search(r"\| None \|$", page, re.MULTILINE), "a key has no description"
