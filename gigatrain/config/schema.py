@@ -120,7 +120,7 @@ class Model(Section):
         self.pretrained = has_weights if self.pretrained is None else self.pretrained
         self.batchnorm = self.batchnorm or ("frozen" if self.pretrained else "train")
         source, _, function = self.name.rpartition(":")
-        if source.endswith(".py"):
+        if source.endswith(".py") and not Path(source).is_absolute():
             self.name = f"{_beside_config(Path(source), info)}:{function}"
         return self
 

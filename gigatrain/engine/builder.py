@@ -33,6 +33,7 @@ class Builder:
         self._bindings: dict[int, _Binding] = {}
         self._epochs: dict[int, int] = {}  # writes so far, for each storage that held a field
         self._written: set[int] = set()
+        self._constants: set[int] = set()
         self._touches: dict[int, set[int]] = {}  # the storages of each small node
         self._writes: dict[int, set[int]] = {}
         self._random: set[int] = set()
@@ -52,6 +53,7 @@ class Builder:
             node = self.add(Constant(tensor), fake)
             node.held_bytes = node.nbytes
             self._touches[node.index] = {storage_id(fake)}
+            self._constants.add(storage_id(fake))
             self.bind(fake, node)
         return fake
 
@@ -59,8 +61,9 @@ class Builder:
         binding = self._bindings.get(id(self.stand_in(tensor)))
         if binding is None:
             self.refuse(
-                "it uses a tensor that was made where gigatrain cannot see",
-                "Write that step with plain torch functions",
+                "it uses a feature map that it kept from an earlier call, or one that was made "
+                "where gigatrain cannot see",
+                "Pass it as an argument, or make it with plain torch functions",
             )
         if binding.epoch != self._epochs.get(storage_id(binding.tensor), 0):
             self.refuse(
@@ -68,6 +71,15 @@ class Builder:
                 "Write that step out of place, such as `a = a + b` for `a += b`",
             )
         return binding.node
+
+    def knows(self, fake: Tensor) -> bool:
+        """Whether `node` can tell what it stands for."""
+        binding = self._bindings.get(id(fake))
+        return binding is not None and binding.epoch == self._epochs.get(storage_id(fake), 0)
+
+    def outlasts_call(self, fake: Tensor) -> bool:
+        """Whether it is a weight, a buffer or another real tensor, or a view of one."""
+        return storage_id(fake) in self._constants
 
     def layout(self, tensor: Tensor) -> Layout | None:
         return self.node(tensor).layout
@@ -124,10 +136,10 @@ class Builder:
         self._snapshots.append(node)
         return node
 
-    def lift(self, small: Tensor, layout: Layout) -> Tensor:
+    def lift(self, small: Tensor, layout: Layout, order: Sequence[int] | None = None) -> Tensor:
         """A field that is `small`, broadcast to `layout`."""
         needs_grad = small.requires_grad and torch.is_grad_enabled()
-        fake = self.stand_ins.new(layout.shape, small.dtype, self.graph.device, needs_grad)
+        fake = self.stand_ins.new(layout.shape, small.dtype, self.graph.device, needs_grad, order)
         return self.bind(fake, self.add(Source(), fake, (), [self.snapshot(small)], layout))
 
     def record_small(

@@ -4,6 +4,7 @@ Inside that node is a private autograd graph of the small operators and the swee
 from sweep to sweep makes backward run them in reverse order, so stores need not enter autograd.
 """
 
+import weakref
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -66,6 +67,16 @@ class Call:
                     values[step] = run_once() if node.op.ordered else devices.persist(run_once)
         return [values[index] for index in graph.outputs], token
 
+    def feeds_output(self, index: int) -> bool:
+        """Whether the gradient of another output passes through this one."""
+        node = self.graph.nodes[index]
+        start = node.fields[0] if index in self.graph.gathers else index
+        reached = {start}
+        for later in self.graph.nodes[start:]:
+            if later.requires_grad and reached.intersection(later.fields + later.smalls):
+                reached.add(later.index)
+        return bool(reached.intersection(self.graph.outputs) - {index})
+
     def free_after(self, sweep: Sweep, backward: bool) -> None:
         if self.retained:
             return
@@ -113,6 +124,11 @@ class _CallNode(torch.autograd.Function):
         ctx.inner = call, [last, *outputs], [first, *leaves]
         ctx.set_materialize_grads(False)
         results = [output.detach() for output in outputs]
+        ctx.feeding = [
+            weakref.ref(result)
+            for result, index in zip(results, call.graph.outputs, strict=True)
+            if call.feeds_output(index)
+        ]
         ctx.mark_non_differentiable(
             *(r for r, output in zip(results, outputs, strict=True) if not output.requires_grad)
         )
@@ -129,6 +145,12 @@ class _CallNode(torch.autograd.Function):
             raise RuntimeError(
                 "Trying to backward through the graph a second time. Pass retain_graph=True to "
                 "the first backward, so that the streamed call keeps its feature maps."
+            )
+        if any((t := ref()) is not None and internals.is_watched(t) for ref in ctx.feeding):
+            raise Error(
+                "An output of the streamed module has a hook or retain_grad, and another output "
+                "is computed from it. That part of its gradient stays inside the call. Compute "
+                "the later output outside the streamed module."
             )
         call, outputs, leaves = ctx.inner
         call.retained = internals.graph_is_retained()

@@ -1,7 +1,8 @@
 """Runs a module once on fake tensors of the real shape, and records its calls as a graph."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -10,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from gigatrain.engine import internals, ops, rehearsal, trees
 from gigatrain.engine.builder import Builder
-from gigatrain.engine.graph import Graph, Node, Source
+from gigatrain.engine.graph import Graph, Node, SmallOp, Source
 from gigatrain.engine.inputs import Arguments, Input
 from gigatrain.engine.spy import Observed, Spy
 from gigatrain.errors import UnsupportedModel
@@ -25,7 +26,7 @@ _READS = frozenset(
     is_nonzero equal allclose""".split()
 )
 _PRINTS = frozenset(("__repr__", "__format__"))
-_AUTOGRAD = frozenset(("register_hook", "retain_grad", "backward", "grad", "detach_", "__set__"))
+_AUTOGRAD = frozenset("register_hook retain_grad backward grad grad_fn detach_ __set__".split())
 _PLAIN_VALUES = (Tensor, bool, int, float, complex, str, bytes, torch.Size, type(None))
 
 
@@ -38,37 +39,64 @@ class Captured:
     def deliver(self, outputs: list[Tensor]) -> Any:
         """The module's result, from the values of the graph's outputs."""
         result, attributes = self.results.fill(outputs)
-        self.traces.apply(attributes)
-        return result
+        self.traces.apply(trees.replace(attributes, trees.Opaque, lambda kept: kept.value))
+        return trees.replace(result, ops.Sink, lambda sink: sink.target)
 
 
-def capture(module: nn.Module, arguments: Arguments, device: torch.device) -> Captured:
-    """Raises `UnsupportedModel` for what a graph cannot express. Leaves `module` as it was."""
+def capture(
+    module: nn.Module, arguments: Arguments, device: torch.device, sink: ops.Opener | None = None
+) -> Captured:
+    """Raises `UnsupportedModel` for what a graph cannot express. Leaves `module` as it was.
+
+    With `sink`, each field that the module returns is written to an object that `sink` makes.
+    """
     names = rehearsal.layer_names(module)
+    _check_layers(module, names)
+    builder = Builder(Graph(device, arguments.inputs[0].layout.extent), names)
+    recorder = _Recorder(builder)
+    try:
+        with rehearsal.rehearsal(nn.Module()):
+            args, kwargs = arguments.map(recorder.declare)
+            for tensor in trees.tensors(arguments.tree):
+                builder.node(tensor).held_bytes = 0
+        given = (*args, *kwargs.values())
+        with (
+            rehearsal.rehearsal(module, given) as traces,
+            recorder.spy,
+            recorder,
+            internals.custom_functions_through(recorder.custom),
+        ):
+            result = module(*args, **kwargs)
+        copies = [arg for arg in given if any(map(internals.is_fake, trees.tensors(arg)))]
+        if any(changed is arg for changed, *_ in traces.changes for arg in copies):
+            builder.refuse(
+                "it changes the list or dict in which it got the image", "Return a new one instead"
+            )
+        if builder.refusal:
+            raise builder.refusal
+        with rehearsal.rehearsal(nn.Module()):
+            results = recorder.conclude(module, result, traces, sink)
+    except Exception:
+        if builder.refusal:
+            raise builder.refusal from None
+        raise
+    finally:
+        builder.stand_ins.mode.spent = True
+    return Captured(builder.graph, results, traces)
+
+
+def _check_layers(module: nn.Module, names: dict[int, str]) -> None:
     for part in module.modules():
         if isinstance(part, torch.jit.ScriptModule):
             raise UnsupportedModel(
                 f"Cannot stream layer {names[id(part)]}: TorchScript hides its operators. "
                 "Pass the module as it was before torch.jit.script or trace."
             )
-    builder = Builder(Graph(device, arguments.inputs[0].layout.extent), names)
-    recorder = _Recorder(builder)
-    try:
-        with rehearsal.rehearsal(module) as traces:
-            args, kwargs = arguments.map(recorder.declare)
-            for tensor in trees.tensors(arguments.tree):
-                builder.node(tensor).held_bytes = 0
-            with recorder.spy, recorder, internals.custom_functions_through(recorder.custom):
-                result = module(*args, **kwargs)
-    except Exception:
-        if builder.refusal:
-            raise builder.refusal from None
-        raise
-    if builder.refusal:
-        raise builder.refusal
-    with rehearsal.rehearsal(nn.Module()):
-        results = recorder.conclude(result, traces)
-    return Captured(builder.graph, results, traces)
+        if torch.is_grad_enabled() and internals.has_backward_hooks(part):
+            raise UnsupportedModel(
+                f"Cannot stream layer {names[id(part)]}: it has a backward hook, which expects "
+                "gradients of the whole image. Remove the hook."
+            )
 
 
 class _Recorder(TorchFunctionMode):
@@ -84,22 +112,42 @@ class _Recorder(TorchFunctionMode):
         if isinstance(given.value, Tensor):
             builder.node(given.value).held_bytes = 0  # the caller's own memory
             with torch.enable_grad():
-                return builder.lift(given.value, given.layout)
+                return builder.lift(given.value, given.layout, rehearsal.memory_order(given.value))
         fake = builder.stand_ins.for_input(given, builder.graph.device)
         return builder.bind(fake, builder.add(Source(given), fake, layout=given.layout))
 
-    def conclude(self, result: Any, traces: rehearsal.Traces) -> trees.Template:
+    def conclude(
+        self, module: nn.Module, result: Any, traces: rehearsal.Traces, sink: ops.Opener | None
+    ) -> trees.Template:
         builder = self.builder
         _check_result(result, builder)
+        buffers = {id(buffer) for part in module.modules() for buffer in _new_buffers(part, traces)}
 
-        def unless_field(tensor: Tensor) -> Tensor | None:
-            # A feature map kept in an attribute never exists whole. None fails loudly if used.
-            is_field = internals.is_fake(tensor) and builder.layout(tensor) is not None
-            return None if is_field else tensor
+        def kept(tensor: Tensor) -> Any:
+            # A feature map kept in an attribute never exists whole, and raises if it is used.
+            known = not internals.is_fake(tensor) or builder.knows(tensor)
+            small = known and (id(tensor) in buffers or builder.layout(tensor) is None)
+            return tensor if small else trees.Opaque(tensor)
 
-        results = result, trees.replace(traces.contents(), Tensor, unless_field)
-        outputs = [self._small(tensor, "") for tensor in trees.tensors(results)]
-        builder.graph.outputs = tuple(node.index for node in outputs)
+        written = []
+
+        def write(tensor: Tensor) -> Any:
+            field = builder.node(tensor)
+            if sink is None or field.layout is None:
+                return tensor
+            op = ops.Sink(field.layout, field.dtype, sink)
+            written.append(builder.add(op, None, [field]))
+            return op
+
+        results = (
+            trees.replace(result, Tensor, write),
+            trees.replace(traces.contents(), Tensor, kept),
+        )
+        outputs = [
+            self._small(tensor, "it keeps a feature map in a buffer" * (id(tensor) in buffers))
+            for tensor in trees.tensors(results)
+        ]
+        builder.graph.outputs = tuple(node.index for node in outputs + written)
         builder.finish()
         return trees.Template(results)
 
@@ -157,6 +205,12 @@ class _Recorder(TorchFunctionMode):
                 ]
                 call = trees.Template((args, kwargs))
                 builder.record_small(ops.replay(func, call), given, inputs, result, seen)
+            except (TypeError, IndexError, KeyError, AttributeError, RuntimeError) as error:
+                # PyTorch took the call, so it is a form of it that the rule did not foresee.
+                builder.refuse(
+                    f"`{ops.name_of(func)}` has no rule for tiles with these arguments ({error})",
+                    "Write it in its usual form",
+                )
         # `self.count += 1` must leave the real buffer in the module.
         reals = builder.stand_ins.reals
         return reals.get(id(result), result)
@@ -208,6 +262,9 @@ class _Recorder(TorchFunctionMode):
             node = builder.add(ops.Gather(field.field), like, [field])
             node.held_bytes = node.nbytes
             builder.graph.gathers[node.index] = why
+            if order := rehearsal.memory_order(tensor):  # `view` and random draws depend on it
+                node = builder.add(SmallOp(partial(_in_order, order)), like, smalls=[node])
+                node.held_bytes = node.nbytes
             self._gathered[key] = node
         return self._gathered[key]
 
@@ -232,6 +289,15 @@ class _Recorder(TorchFunctionMode):
             "it runs operators that gigatrain cannot see, as TorchScript and C++ extensions do",
             "Use the plain Python version of that code",
         )
+
+
+def _in_order(order: list[int], values: Sequence[Tensor]) -> Tensor:
+    return values[0].permute(order).contiguous().movedim(tuple(range(len(order))), tuple(order))
+
+
+def _new_buffers(part: nn.Module, traces: rehearsal.Traces) -> list[Any]:
+    changed = (after for held, _, after in traces.changes if held is internals.buffer_table(part))
+    return [buffer for after in changed for buffer in after.values()]
 
 
 def _check_result(result: Any, builder: Builder) -> None:

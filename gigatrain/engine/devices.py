@@ -63,6 +63,7 @@ class Budget:
     scratch: int
     kind: str = "cpu"
     tile: int | None = None
+    taken: int = 0  # of the user's budget, besides `device`: by an optimizer or by earlier calls
 
 
 def default_device() -> torch.device:

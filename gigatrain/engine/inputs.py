@@ -85,10 +85,20 @@ class Arguments:
 
     tree: tuple[tuple, dict]
     inputs: list[Input]
+    original: tuple[tuple, dict]
 
     def map(self, change: Callable[[Input], Any]) -> tuple[tuple, dict]:
+        """An argument in which nothing changes is the caller's own, so a module can fill it."""
         made = {given: change(given) for given in self.inputs}
-        return trees.replace(self.tree, Input, made.__getitem__)
+
+        def mapped(marked: Any, original: Any) -> Any:
+            if all(made[given] is given.value for given in trees.leaves(marked, Input)):
+                return original
+            return trees.replace(marked, Input, made.__getitem__)
+
+        (args, kwargs), (own_args, own_kwargs) = self.tree, self.original
+        named = {key: mapped(value, own_kwargs[key]) for key, value in kwargs.items()}
+        return tuple(map(mapped, args, own_args)), named
 
 
 class _Candidates(type):
@@ -131,7 +141,7 @@ def find_fields(args: tuple, kwargs: dict, dtype: torch.dtype) -> Arguments:
     tree = trees.replace((args, kwargs), _TensorOrImage, mark)
     if not inputs:
         raise Error("A streamed module needs an Image or a tensor as its first argument.")
-    return Arguments(tree, list(inputs.values()))
+    return Arguments(tree, list(inputs.values()), (args, kwargs))
 
 
 def _is_field(shape: tuple[int, ...], first: Layout) -> bool:

@@ -12,6 +12,8 @@ from torch.nn.modules import module as module_base
 from torch.utils import _python_dispatch
 from torch.utils.module_tracker import ModuleTracker
 
+from gigatrain.errors import UnsupportedModel
+
 DispatchMode: Any = _python_dispatch.TorchDispatchMode
 without_dispatch_modes = _python_dispatch._disable_current_modes
 without_function_modes = torch._C.DisableTorchFunction
@@ -23,8 +25,43 @@ NO_FAKE_KERNEL = (
 )
 
 
-def fake_mode() -> Any:
-    return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+class FakeMode(fake_tensor.FakeTensorMode):
+    """Once it is `spent`, its tensors raise when used, instead of making more fakes in silence."""
+
+    spent = False
+
+    def __init__(self) -> None:
+        super().__init__(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+
+    def dispatch(self, func: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.spent and func is not torch.ops.prim.device.default:
+            raise UnsupportedModel(
+                "This tensor was kept during a streamed call, by a hook or in an attribute, and "
+                "has no values. Return it from the module instead."
+            )
+        return super().dispatch(func, *args, **kwargs)
+
+
+def has_backward_hooks(module: torch.nn.Module) -> bool:
+    return bool(
+        module._backward_hooks
+        or module._backward_pre_hooks
+        or module_base._global_backward_hooks
+        or module_base._global_backward_pre_hooks
+    )
+
+
+def buffer_table(module: torch.nn.Module) -> dict:
+    return module._buffers
+
+
+def forward_hooks(module: torch.nn.Module) -> list[Callable]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def is_watched(tensor: Tensor) -> bool:
+    """Whether someone has asked to see its gradient."""
+    return tensor.retains_grad or bool(tensor._backward_hooks)
 
 
 def is_fake(value: object) -> bool:

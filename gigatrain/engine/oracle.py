@@ -1,11 +1,14 @@
 """The one comparison: a streamed step against the same step in plain PyTorch."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from gigatrain.engine import trees
 from gigatrain.engine.plan import Plan
@@ -83,6 +86,23 @@ def differences(actual: Step, expected: Step) -> list[Difference]:
     return found
 
 
+class _Widened(TorchFunctionMode):
+    """Some layers cast to float32 for safety. In a float64 run, that rounding would hide faults."""
+
+    def __torch_function__(
+        self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        args, kwargs = trees.replace(
+            (args, kwargs or {}), torch.dtype, lambda d: torch.float64 if d == torch.float32 else d
+        )
+        return (Tensor.double if func is Tensor.float else func)(*args, **kwargs)
+
+    @staticmethod
+    def run(forward: Callable, *args: Any, **kwargs: Any) -> Any:
+        with _Widened():
+            return forward(*args, **kwargs)
+
+
 def compare(module: nn.Module, args: tuple, **options: Any) -> Comparison:
     """Compare `stream(module, **options)` with the module itself, on copies of it.
 
@@ -90,6 +110,9 @@ def compare(module: nn.Module, args: tuple, **options: Any) -> Comparison:
     streamed run in one tile.
     """
     plain, tiled = clone(module), clone(module)
+    if any(tensor.dtype == torch.float64 for tensor in trees.tensors(args)):
+        for twin in (plain, tiled):
+            twin.forward = partial(_Widened.run, twin.forward)
     net = Streamed(tiled, **options)
     actual = step(net, tiled, args)
     plan = net._last_plan

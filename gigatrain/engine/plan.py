@@ -177,7 +177,7 @@ def _explain(schedule: Schedule, models: Models, resident: Resident) -> NoReturn
     graph, budget = schedule.graph, models.budget
     finest = Search(schedule, models, math.inf, math.inf).ordered()
     tile = max((job.model.peaks.min() for job in finest), default=0)
-    have = f"the memory budget is {format_bytes(max(budget.device, 0))}"
+    have = f"the memory budget is {format_bytes(budget.device + budget.taken)}"
     if resident.total + tile <= budget.device:
         raise Error(
             f"The feature maps that this model must keep for a {format_shape(graph.extent)} image "
@@ -185,7 +185,7 @@ def _explain(schedule: Schedule, models: Models, resident: Resident) -> NoReturn
             f"{format_bytes(budget.scratch)}. Raise either memory, or allow a scratch folder."
             + (f" Or leave out tile={budget.tile}." if budget.tile else "")
         )
-    need = format_bytes(resident.total + tile)
+    need = format_bytes(budget.taken + resident.total + tile)
     gathers = [node for node in schedule.reductions if node.index in graph.gathers]
     if gathers and resident.smalls > max(resident.weights + resident.gradients, tile) / 4:
         largest = max(graph.nodes, key=lambda n: 0 if isinstance(n.op, Constant) else n.held_bytes)
@@ -203,6 +203,6 @@ def _explain(schedule: Schedule, models: Models, resident: Resident) -> NoReturn
     size = f"tiles of {budget.tile} pixels" if budget.tile else "the smallest tile"
     raise Error(
         f"Not even {size} can run: {have}, and this model needs at least {need} "
-        f"({format_bytes(resident.total)} for weights and gradients, {format_bytes(tile)} for "
-        "the tile). Raise the budget, to twice that or more for a fair speed."
+        f"({format_bytes(tile)} for the tile, the rest for weights, gradients and the like). "
+        "Raise the budget, to twice that or more for a fair speed."
     )

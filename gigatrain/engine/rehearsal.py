@@ -2,9 +2,11 @@
 
 import random
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -14,12 +16,14 @@ from torch import Tensor, nn
 from gigatrain.engine import internals
 from gigatrain.engine.inputs import Input
 
+_NESTING, _SEARCHED = 4, 1000  # how deep, and in how long a container, to look for others
+
 
 class StandIns:
     """Fake tensors for real ones, made when an operator first sees them."""
 
     def __init__(self) -> None:
-        self.mode = internals.fake_mode()
+        self.mode = internals.FakeMode()
         self._fakes: dict[int, Tensor] = {}
         self.reals: dict[int, Tensor] = {}  # by the id of the stand-in
 
@@ -34,16 +38,31 @@ class StandIns:
         return self._fakes[id(tensor)]
 
     def new(
-        self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, requires_grad: bool
+        self,
+        shape: tuple[int, ...],
+        dtype: torch.dtype,
+        device: torch.device,
+        requires_grad: bool,
+        order: Sequence[int] | None = None,
     ) -> Tensor:
+        """`order` is that of the dimensions in memory, as from `memory_order`."""
         with internals.without_function_modes(), internals.without_dispatch_modes(), self.mode:
-            fake = torch.empty(shape, dtype=dtype, device=device, requires_grad=requires_grad)
+            order = range(len(shape)) if order is None else order
+            fake = torch.empty_permuted(shape, tuple(order), dtype=dtype, device=device)
             # A leaf that requires grad could not be changed in place.
             with torch.enable_grad():
-                return fake.clone() if requires_grad else fake
+                return fake.requires_grad_().clone() if requires_grad else fake
 
     def for_input(self, given: Input, device: torch.device) -> Tensor:
-        return self.new(given.layout.shape, given.dtype, device, given.requires_grad)
+        order = memory_order(given.value) if isinstance(given.value, Tensor) else None
+        return self.new(given.layout.shape, given.dtype, device, given.requires_grad, order)
+
+
+def memory_order(tensor: Tensor) -> list[int] | None:
+    """The dimensions from outermost to innermost. None if contiguous, or broadcast."""
+    if tensor.is_contiguous() or 0 in tensor.stride():
+        return None
+    return sorted(range(tensor.ndim), key=lambda d: -tensor.stride(d))
 
 
 @dataclass
@@ -76,15 +95,42 @@ class Traces:
             _set_random_states(self.random_states)
 
 
+def _within_reach(hook: Any) -> list[Any]:
+    """Where a hook may put what it sees: its closure, its globals, and its object."""
+    if isinstance(hook, partial):
+        return [*hook.args, *hook.keywords.values(), *_within_reach(hook.func)]
+    if not isinstance(hook, FunctionType):
+        return [getattr(hook.__self__ if isinstance(hook, MethodType) else hook, "__dict__", None)]
+    found = [*map(hook.__globals__.get, hook.__code__.co_names), *(hook.__defaults__ or ())]
+    for cell in hook.__closure__ or ():
+        with suppress(ValueError):  # not yet bound
+            found.append(cell.cell_contents)
+    return found
+
+
+def _containers(module: nn.Module, arguments: Sequence[Any]) -> list[Any]:
+    """The lists and dicts that a call of `module` can be expected to change."""
+    layer = [*arguments]
+    for part in module.modules():
+        layer.append(vars(part))
+        layer += [found for hook in internals.forward_hooks(part) for found in _within_reach(hook)]
+    found: dict[int, Any] = {}
+    for _ in range(_NESTING):
+        layer = [item for item in layer if isinstance(item, (dict, list, tuple))]
+        found |= {id(item): item for item in layer if not isinstance(item, tuple)}
+        layer = [
+            inner
+            for item in layer
+            if len(item) <= _SEARCHED
+            for inner in (item.values() if isinstance(item, dict) else item)
+        ]
+    return list(found.values())
+
+
 @contextmanager
-def _noting_traces(module: nn.Module) -> Iterator[Traces]:
+def _noting_traces(module: nn.Module, arguments: Sequence[Any] = ()) -> Iterator[Traces]:
     """On exit, undo what was done to `module`'s attributes and to Python's generators."""
-    containers: list[Any] = [
-        container
-        for part in module.modules()
-        for container in (vars(part), *vars(part).values())
-        if isinstance(container, (dict, list))
-    ]
+    containers = _containers(module, arguments)
     copies = [container.copy() for container in containers]
     states = random.getstate(), np.random.get_state()
     traces = Traces([])
@@ -100,11 +146,11 @@ def _noting_traces(module: nn.Module) -> Iterator[Traces]:
 
 
 @contextmanager
-def rehearsal(module: nn.Module) -> Iterator[Traces]:
+def rehearsal(module: nn.Module, arguments: Sequence[Any] = ()) -> Iterator[Traces]:
     """For a run of `module` on fake tensors, which no one is to see."""
     grad = torch.is_grad_enabled()
     with (
-        _noting_traces(module) as traces,
+        _noting_traces(module, arguments) as traces,
         internals.without_observers(),
         torch.inference_mode(False),
         torch.set_grad_enabled(grad),

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from gigatrain.engine import devices, internals, rehearsal, trees, untiled
+from gigatrain.engine import devices, internals, ops, rehearsal, trees, untiled
 from gigatrain.engine.blanks import Blanks
 from gigatrain.engine.call import Call
 from gigatrain.engine.capture import Captured, capture
@@ -111,6 +111,7 @@ class Streamed(nn.Module):
         self._leases: weakref.WeakSet[_Lease] = weakref.WeakSet()
         self._reserved = 0  # device bytes that the caller needs, such as an optimizer's state
         self._on_tile: Callable[[int, int, float], None] | None = None  # done, all, share of time
+        self._sink: ops.Opener | None = None  # makes what returned fields are written to
         self._last_plan: Plan | None = None
         self._last_whole: Whole | None = None
         self._ceiling, self._warned = Ceiling(), False
@@ -194,9 +195,11 @@ class Streamed(nn.Module):
 
     def _free_budget(self, device: torch.device) -> Budget:
         budget, leases = self._budget(device), list(self._leases)
+        taken = self._reserved + sum(lease.device for lease in leases)
         return replace(
             budget,
-            device=budget.device - self._reserved - sum(lease.device for lease in leases),
+            device=budget.device - taken,
+            taken=taken,
             host=max(budget.host - sum(lease.host for lease in leases), 0),
         )
 
@@ -222,7 +225,7 @@ class Streamed(nn.Module):
             return None
 
         try:
-            captured = capture(self.module, arguments, device)
+            captured = capture(self.module, arguments, device, self._sink)
         except UnsupportedModel as refusal:
             if verdict := whole(str(refusal)):
                 return verdict

@@ -30,15 +30,26 @@ def replace(tree: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
     return tree
 
 
-def tensors(tree: Any) -> list[Tensor]:
-    found: list[Tensor] = []
+def leaves(tree: Any, kind: Any) -> list[Any]:
+    found: list[Any] = []
 
-    def note(tensor: Tensor) -> Tensor:
-        found.append(tensor)
-        return tensor
+    def note(leaf: Any) -> Any:
+        found.append(leaf)
+        return leaf
 
-    replace(tree, Tensor, note)
+    replace(tree, kind, note)
     return found
+
+
+def tensors(tree: Any) -> list[Tensor]:
+    return leaves(tree, Tensor)
+
+
+class Opaque:
+    """Hides a value from the functions here."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
 
 
 class _Hole(NamedTuple):

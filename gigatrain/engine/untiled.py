@@ -85,8 +85,12 @@ def measure(module: nn.Module, arguments: Arguments, device: torch.device, kind:
         if not isinstance(given.value, Tensor) or given.value.device != device
     )
     held, complete, shapes = 0, True, []
-    with rehearsal.rehearsal(module), rehearsal.buffers_restored(module, always=True):
+    with rehearsal.rehearsal(nn.Module()):
         args, kwargs = arguments.map(lambda given: stand_ins.for_input(given, device))
+    with (
+        rehearsal.rehearsal(module, (*args, *kwargs.values())),
+        rehearsal.buffers_restored(module, always=True),
+    ):
         try:
             with stand_ins.mode, gauge:
                 with mode, internals.custom_functions_through(mode.call):
@@ -100,6 +104,7 @@ def measure(module: nn.Module, arguments: Arguments, device: torch.device, kind:
                     torch.autograd.grad(outputs, leaves, seeds, allow_unused=True)
         except Exception:  # anything at all: an error of the module's own will come again
             complete = False
+    stand_ins.mode.spent = True
     peak = max(gauge.peak, gauge.busiest)
     return Untiled(
         weights, inputs + peak, inputs + gauge.peak, inputs + held, complete, tuple(shapes)

@@ -51,7 +51,7 @@ def verify(config: Config) -> None:
     if worst > oracle.TOLERANCE:
         raise Error(
             f"The streamed result is off by {worst:.1e}, more than {oracle.TOLERANCE:.0e}. Do not "
-            "train this model in tiles. If it has no randomness of its own and no float32 steps, "
+            "train this model in tiles. Unless it draws random numbers outside PyTorch, "
             "this is a fault of gigatrain: please report it."
         )
     print(f"Exact: every error is within {oracle.TOLERANCE:.0e}.")

@@ -1,5 +1,6 @@
 """Each operator, between two convolutions, against plain PyTorch."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -71,7 +72,34 @@ def with_small_changed_later(x):
     return y * gain
 
 
+def written(write):
+    def run(m, x):
+        x = x * 1
+        write(x)
+        return x
+
+    return lambda: Fn(run)
+
+
+def looked_up(look):
+    return lambda: Fn(
+        lambda m, x: x + look(m.table, (x[:, 0] > 0).long()).movedim(-1, 1), table=torch.randn(2, C)
+    )
+
+
 PLANAR = {
+    # Other ways to write a call
+    "NumPy's names": lambda: Fn(lambda m, x: x - x.amax(axis=1, keepdims=True) + x.softmax(axis=1)),
+    "NumPy's integers": lambda: Fn(lambda m, x: F.max_pool2d(x, np.int64(3), np.int64(2))),
+    "split by name": lambda: Fn(lambda m, x: torch.cat(x.tensor_split(sections=2, dim=1)[::-1], 1)),
+    "norm of channels": lambda: Fn(lambda m, x: x / torch.linalg.norm(x, dim=1, keepdim=True)),
+    "set by mask": written(lambda x: x.__setitem__(x < 0, 0.5)),
+    "set a channel": written(lambda x: x.__setitem__((slice(None), 1), x[:, 0] * 2)),
+    "set channels": written(lambda x: x.__setitem__((slice(None), slice(1, 3)), 2)),
+    "zero and fill": lambda: Fn(lambda m, x: x + (x * 1).zero_() + (x * 1).fill_(value=2)),
+    "changed mean": lambda: Fn(lambda m, x: x * torch.var_mean(x, (2, 3), keepdim=True)[1].add_(1)),
+    "table": looked_up(lambda table, index: table[index]),
+    "embedding": looked_up(lambda table, index: F.embedding(index, table)),
     # Windows
     "conv 3x5": lambda: nn.Conv2d(C, C, (3, 5), padding=(1, 2)),
     "conv even, strided": lambda: nn.Conv2d(C, C, (4, 2), (2, 1), (1, 0)),
@@ -228,6 +256,8 @@ ENDS = {
 }
 
 NOT_LOCAL = {
+    "view of a permuted map": lambda x: x.permute(0, 2, 3, 1).cumsum(1).permute(0, 3, 1, 2),
+    "norm of a matrix": lambda x: x / torch.linalg.norm(x, 1, (2, 3), True),
     "cumsum": lambda x: x.cumsum(2),
     "flip": lambda x: x + x.flip(3),
     "roll": lambda x: x.roll(3, 2),

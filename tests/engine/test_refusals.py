@@ -63,7 +63,14 @@ def hooked(m, x):
     return x
 
 
+def backward_hooked():
+    layer = nn.Conv2d(8, 8, 1)
+    layer.register_full_backward_hook(lambda module, inner, outer: (-inner[0],))
+    return layer
+
+
 LAYERS = {
+    "backward hook": (backward_hooked, "backward hook"),
     "attention": (lambda: Fn(attention), "pairs every pixel"),
     "custom function": (lambda: Fn(lambda m, x: Doubler.apply(x)), "autograd.Function"),
     "bound custom function": (lambda: Fn(lambda m, x: DOUBLE(x)), "autograd.Function"),

@@ -12,8 +12,8 @@ from gigatrain.engine.ops import (  # noqa: F401  (importing a family enters its
     shapes,
     window,
 )
+from gigatrain.engine.ops.outputs import Gather, Opener, Sink
 from gigatrain.engine.ops.pointwise import lower
-from gigatrain.engine.ops.reductions import Gather
 from gigatrain.engine.ops.table import NotLocal, Site, name_of, replay
 
-__all__ = ["Gather", "NotLocal", "Site", "lower", "name_of", "replay"]
+__all__ = ["Gather", "NotLocal", "Opener", "Sink", "Site", "lower", "name_of", "replay"]

@@ -18,11 +18,10 @@ def along(site: Site, x: Tensor, dims: tuple[int, ...]) -> Any:
 
 
 @rule(*methods("cat concat concatenate"))
-def cat(site: Site, tensors: Any, dim: int = 0, *, axis: int | None = None) -> Any:
-    ignore = dim if axis is None else axis
+def cat(site: Site, tensors: Any, dim: int = 0) -> Any:
     if any(tensor.ndim != site.out.ndim for tensor in tensors):
         raise NotLocal("takes an empty tensor")
-    return site.local(*site.line_up(tensors, ignore))
+    return site.local(*site.line_up(tensors, dim))
 
 
 @rule(torch.stack)
@@ -33,9 +32,11 @@ def stack(site: Site, tensors: Any, dim: int = 0) -> Any:
 
 
 @rule(*methods("split chunk split_with_sizes tensor_split"))
-def split(site: Site, x: Tensor, sections: Any, dim: int = 0) -> Any:
+def split(site: Site, x: Tensor, sections: Any = None, dim: int = 0, **named: Any) -> Any:
     if site.field(x).axis_of(dim) is None:
         return along(site, x, (dim,))
+    if sum(out.shape[dim] for out in site.out) != x.shape[dim]:
+        raise NotLocal("makes parts that overlap")
     parts, start = [], 0
     for out in site.out:
         parts.append(x.narrow(dim, start, out.shape[dim]))
@@ -89,6 +90,13 @@ def by_index(site: Site, input: Tensor, dim: int, index: Tensor, *args: Any, **k
 @rule(*functions("one_hot"))
 def one_hot(site: Site, tensor: Tensor, num_classes: int) -> Any:
     return site.local((*site.field(tensor).dims, ()))
+
+
+@rule(*functions("embedding"))
+def embedding(site: Site, input: Tensor, weight: Tensor, **options: Any) -> Any:
+    if any(options.get(name) for name in ("max_norm", "scale_grad_by_freq", "sparse")):
+        raise NotLocal("has no rule for tiles with these arguments")
+    return site.local((*site.field(input, weight).dims, ()))
 
 
 @rule(*functions("cosine_similarity"))

@@ -92,7 +92,7 @@ def batch_norm(
     op = Convolution(
         op.func, op.axes, op.dilation, op.groups, op.reach, op.cost._replace(saves_inputs=saves)
     )
-    return site.emit(op, site.out, [x], [folded, shift], layout)
+    return site.emit(op, site.out, [x], [folded.to(kernel.dtype), shift.to(kernel.dtype)], layout)
 
 
 @rule(F.instance_norm)

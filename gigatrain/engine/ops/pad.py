@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from gigatrain.engine.geometry import Border, Reach, Window
 from gigatrain.engine.graph import Cost, FieldOp
 from gigatrain.engine.layout import Dim, Region
+from gigatrain.engine.ops.pointwise import check_writable
 from gigatrain.engine.ops.table import NotLocal, Site, methods, rule
 
 
@@ -102,6 +104,8 @@ def narrow(site: Site, input: Tensor, dim: int, start: int, length: int) -> Any:
 @rule(Tensor.__getitem__)
 def getitem(site: Site, x: Tensor, index: Any) -> Any:
     items = list(index) if isinstance(index, tuple) else [index]
+    if site.layout(x) is None and isinstance(index, Tensor) and index.dtype == torch.int64:
+        return site.local((*site.field(index).dims, *[()] * (x.ndim - 1)))  # a table lookup
     layout = site.field(x, *items)
     lists = [item for item in items if isinstance(item, (list, Tensor))]
     for item in items:
@@ -131,6 +135,42 @@ def getitem(site: Site, x: Tensor, index: Any) -> Any:
     if any(a is not b and a != b for a, b in zip(items, rest, strict=True)):
         return x[tuple(rest)]  # a slice that spans the image need not span a tile
     return site.local(dims)
+
+
+@rule(Tensor.__setitem__)
+def setitem(site: Site, x: Tensor, index: Any, value: Any) -> None:
+    """`x[mask] = number`, and `x[:, channels] = value`."""
+    layout, items = site.field(x), index if isinstance(index, tuple) else (index,)
+    check_writable(site, x)
+    picks = [(d, item) for d, item in enumerate(items) if not _is_everything(item)]
+    if isinstance(index, Tensor) and index.dtype == torch.bool and index.shape == x.shape:
+        if isinstance(value, Tensor) and value.ndim:
+            raise NotLocal("deals out values in the order of the pixels")
+        result = x.masked_fill(index, value)
+    elif len(picks) == 1 and type(picks[0][1]) in (int, slice) and not layout.dims[picks[0][0]]:
+        dim, item = picks[0]
+        if isinstance(item, int):
+            start, stop = item % x.shape[dim], item % x.shape[dim] + 1
+        elif item.step in (None, 1):
+            start, stop, _ = item.indices(x.shape[dim])
+        else:
+            raise NotLocal("has no rule for tiles with this index")
+        new = torch.zeros_like(x[index]) + (value.to(x.dtype) if torch.is_tensor(value) else value)
+        parts = [x.narrow(dim, 0, start)] if start else []
+        parts.append(new.unsqueeze(dim) if isinstance(item, int) else new)
+        parts += [x.narrow(dim, stop, x.shape[dim] - stop)] if stop < x.shape[dim] else []
+        # Through `where`, so that what was overwritten gets a gradient of zero, and not None.
+        never = torch.zeros((), dtype=torch.bool, device=x.device)
+        result = torch.where(never, x, torch.cat(parts, dim).to(x.dtype))
+    else:
+        raise NotLocal("has no rule for tiles with this index")
+    node = site.builder.node(result)
+    site.builder.outdate(x)
+    site.builder.bind(x, node)
+
+
+def _is_everything(item: Any) -> bool:
+    return isinstance(item, slice) and item == slice(None)
 
 
 _INDEXES = (int, slice, list, Tensor, type(None), type(Ellipsis))

@@ -2,13 +2,17 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gigatrain.engine import trees
 from gigatrain.engine.internals import storage_id
 from gigatrain.engine.layout import Layout
 from gigatrain.engine.ops.table import RULES, NotLocal, Site, methods, name_of, rule
+
+_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}  # which PyTorch takes too
 
 
 def lower(site: Site) -> Any:
@@ -21,11 +25,13 @@ def lower(site: Site) -> Any:
     if site.in_place:
         return _out_of_place(site)
     if found:
+        args, kwargs = trees.replace((site.args, site.kwargs), np.integer, int)
+        kwargs = {_NUMPY_NAMES.get(name, name): value for name, value in kwargs.items()}
         try:
-            found.signature.bind(site, *site.args, **site.kwargs)
+            found.signature.bind(site, *args, **kwargs)
         except TypeError:
             raise NotLocal("has no rule for tiles with these arguments") from None
-        return found.lower(site, *site.args, **site.kwargs)
+        return found.lower(site, *args, **kwargs)
     if site.seen.pointwise and not site.seen.random and isinstance(site.out, Tensor):
         return pointwise(site)
     raise NotLocal("has no rule for tiles")
@@ -40,19 +46,26 @@ def pointwise(site: Site) -> Any:
     return site.local(dims, operands)
 
 
-def _out_of_place(site: Site) -> Any:
-    target, name = site.out, name_of(site.func).strip("_")
-    if id(target) in site.builder.stand_ins.reals or site.seen.reshapes_in_place:
+def check_writable(site: Site, target: Tensor) -> None:
+    """That a write to `target` can be made into a new field."""
+    if site.builder.outlasts_call(target) or site.seen.reshapes_in_place:
         raise NotLocal("changes a tensor in place")
     if target.requires_grad and not torch.is_grad_enabled():
         site.builder.refuse(
-            f"`{name}` changes a feature map in place under no_grad, behind autograd's back",
+            f"`{name_of(site.func).strip('_')}` changes a feature map in place under no_grad, "
+            "behind autograd's back",
             "Write it out of place",
         )
+
+
+def _out_of_place(site: Site) -> Any:
+    target, name = site.out, name_of(site.func).strip("_")
+    check_writable(site, target)
     if site.kwargs.get("inplace"):
         return site.func(*site.args, **site.kwargs | {"inplace": False})
     if name in ("zero", "fill"):
-        return torch.zeros_like(target) + (site.args[1] if name == "fill" else 0)
+        value = (*site.args, *site.kwargs.values(), 0)[1]
+        return target.masked_fill(torch.ones((), dtype=torch.bool, device=target.device), value)
     if name == "copy":
         return site.args[1].to(target.dtype).expand_as(target)
     if name_of(site.func).startswith("__i"):

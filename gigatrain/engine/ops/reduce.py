@@ -24,16 +24,11 @@ def _kept_shape(x: Tensor, dims: tuple[int, ...]) -> list[int]:
 
 @rule(*methods("sum mean"))
 def total(
-    site: Site,
-    input: Tensor,
-    dim: Any = None,
-    keepdim: bool = False,
-    *,
-    dtype: Any = None,
-    axis: Any = None,
-    keepdims: bool = False,
+    site: Site, input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Any:
-    dims = dim_list(dim if axis is None else axis, input.ndim)
+    dims = dim_list(dim, input.ndim)
+    if input.is_complex():
+        raise NotLocal("takes complex numbers")
     if _is_local(site, input, dims):
         return along(site, input, dims)
     op = Sum(site.field(input), dims, site.out, mean=name_of(site.func) == "mean")
@@ -78,7 +73,7 @@ def variance(
     spread = spread * (count / freedom)
     spread = _root(spread, 2) if name.startswith("std") else spread
     if name.endswith("mean"):
-        return spread.reshape(site.out[0].shape), mean.reshape(site.out[0].shape)
+        return spread.reshape(site.out[0].shape), mean.reshape(site.out[0].shape).clone()
     return spread.reshape(site.out.shape)
 
 
@@ -145,6 +140,13 @@ def _norm(site: Site, x: Tensor, power: Any, dim: Any) -> Any:
 @rule(*methods("norm"))
 def norm(site: Site, input: Tensor, p: Any = "fro", dim: Any = None, *args: Any, **kw: Any) -> Any:
     return _norm(site, input, p, dim)
+
+
+@rule(torch.linalg.norm)
+def any_norm(site: Site, A: Tensor, ord: Any = None, dim: Any = None, *args: Any, **kw: Any) -> Any:
+    if ord not in (None, "fro") and len(dim_list(dim, A.ndim)) > 1:
+        raise NotLocal("takes the norm of a matrix")
+    return _norm(site, A, ord, dim)
 
 
 @rule(torch.linalg.vector_norm)

@@ -46,30 +46,6 @@ class _Over(Reduction):
         return like.new_full(self.total_shape, value, dtype=dtype)
 
 
-class Gather(Reduction):
-    """A whole field, as an ordinary tensor."""
-
-    def __init__(self, layout: Layout) -> None:
-        self.layout = layout
-
-    def partial(self, tiles: Sequence[Tensor], region: Region) -> Tensor:
-        return self.layout.split(tiles[0], region)
-
-    def merge(self, total: Any, partial: Tensor, region: Region) -> Tensor:
-        layout = self.layout
-        total = partial.new_empty(layout.shape) if total is None else total
-        layout.split(total, layout.whole)[layout.index(region, layout.whole)] = partial
-        return total
-
-    def finish(self, total: Tensor) -> Tensor:
-        return total.detach()
-
-    def seed(
-        self, tiles: Sequence[Tensor], region: Region, total: Any, gradient: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        return tiles[0], self.layout.crop(gradient, self.layout.whole, region)
-
-
 class Sum(_Over):
     """A sum or mean over `dims`; or, with `share`, the sum of any linear function of the tiles."""
 
