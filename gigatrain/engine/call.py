@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from gigatrain.engine import devices, internals
+from gigatrain.engine.agreement import check_alike
 from gigatrain.engine.cost import Sweep
 from gigatrain.engine.graph import Constant, SmallOp
 from gigatrain.engine.plan import Plan
@@ -153,6 +154,8 @@ class _CallNode(torch.autograd.Function):
                 "the later output outside the streamed module."
             )
         call, outputs, leaves = ctx.inner
+        given = [gradient for gradient in gradients if gradient is not None]
+        check_alike(call.shared.ranks, "losses", [g is None for g in gradients], given)
         call.retained = internals.graph_is_retained()
         if not call.retained:
             ctx.inner = None

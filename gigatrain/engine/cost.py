@@ -14,6 +14,7 @@ from gigatrain.engine.cone import Cone, cuts, walk
 from gigatrain.engine.footprint import TileMemory
 from gigatrain.engine.graph import Graph, Node, Source
 from gigatrain.engine.layout import Region
+from gigatrain.engine.shards import Grid, Loan, deal
 
 _MOST_TILES = 4e6
 
@@ -23,13 +24,15 @@ class Sweep:
     cone: Cone
     lengths: tuple[int, ...]  # of a tile, in the cone's extent
     twins: np.ndarray | None  # for each tile in row order, the first that is equal to it
-    share: float  # of the cone's extent that is computed, and stored
+    owners: np.ndarray | None  # for each tile in row order, the rank that computes it
+    share: float  # of the cone's extent that the busiest rank computes, and stores
     backward: bool
     seconds: float
     flops: float
     first_flops: float  # of the first tile's forward, which the last sweep need not repeat
     tile_bytes: int  # the peak of the largest tile
     workspace_bytes: int  # the part of that which is inside convolution kernels
+    loans: tuple[Loan, ...] = ()
 
     @property
     def cuts(self) -> list[list[int]]:
@@ -49,12 +52,25 @@ class Sweep:
         """How many are computed."""
         return math.prod(self.grid) if self.twins is None else len(np.unique(self.twins))
 
+    @cached_property
+    def sharing(self) -> Grid:
+        firsts = np.arange(math.prod(self.grid)) if self.twins is None else self.twins
+        return Grid(self.cuts, firsts, 0 * firsts if self.owners is None else self.owners)
+
+    def tiles_of(self, rank: int) -> list[int]:
+        """The numbers of those that a rank computes."""
+        return np.unique(self.sharing.firsts[self.sharing.owners == rank]).tolist()
+
 
 @lru_cache(maxsize=256)
-def _tile_lengths(extent: tuple[int, ...]) -> np.ndarray:
-    """Ever smaller, nearly square tiles that cut `extent` evenly, of shape (rank, choices)."""
+def _tile_lengths(extent: tuple[int, ...], shared_axis: int, ranks: int) -> np.ndarray:
+    """Ever smaller, nearly square tiles that cut `extent` evenly, of shape (axes, choices).
+
+    Each rank gets a whole number of slabs, so that it mostly reads what it stored itself.
+    """
     grid, found = [1] * len(extent), {}
     while True:
+        grid[shared_axis] = -(-grid[shared_axis] // ranks) * ranks
         lengths = [-(-n // count) for n, count in zip(extent, grid, strict=True)]
         # Multiples of the usual strides, so that blank tiles start in the same phase.
         rounded = (-(-n // 8) * 8 if n > 128 else n for n in lengths)
@@ -81,9 +97,11 @@ class Estimate(NamedTuple):
 class SweepModel:
     """In its arrays, a row is a field of the cone and a column is a grid."""
 
-    def __init__(self, blanks: Blanks, cone: Cone, kind: str, tile: int | None, last: bool) -> None:
+    def __init__(self, blanks: Blanks, cone: Cone, budget: devices.Budget, last: bool) -> None:
         self.graph = graph = blanks.graph
-        self.blanks, self.cone, self.kind = blanks, cone, kind
+        kind, tile = budget.kind, budget.tile
+        self.blanks, self.cone, self.kind, self.ranks = blanks, cone, kind, budget.ranks
+        self.shared_axis = graph.extent.index(max(graph.extent))
         self.rows = [graph.nodes[index] for index in cone.sources + cone.nodes]
         self.row_of = {node.index: row for row, node in enumerate(self.rows)}
         self.reductions = [graph.nodes[index] for index in cone.reductions]
@@ -93,7 +111,7 @@ class SweepModel:
         self._memory = TileMemory(graph, cone, self.rows, self.backward, kind)
         self._describe_time()
         extent = np.array(cone.extent)[:, None]
-        self.lengths = _tile_lengths(cone.extent)
+        self.lengths = _tile_lengths(cone.extent, self.shared_axis, self.ranks)
         if tile is not None:
             counts = -(-np.array(graph.extent)[:, None] // tile)
             self.lengths = -(-extent // counts)
@@ -103,10 +121,13 @@ class SweepModel:
         tiles = self.grids.prod(0)
         self.seconds = self.shares * (self._per_pixel @ total + self._per_tile * tiles)
         self.seconds += tiles / devices.SPEEDS[kind].operators  # even a blank tile is merged
+        least_flops = (self.shares * (self._flops_per_pixel @ total)).min() / self.ranks
+        if self.ranks > 1:
+            busiest = np.ceil(self.shares * tiles / self.ranks) / (self.shares * tiles)
+            self.seconds, self.shares = self.seconds * busiest, self.shares * busiest
         if last and self.backward:
             self.seconds -= self._forward_flops @ total / tiles / devices.SPEEDS[kind].flops
         self.peaks = self._memory.peak(largest)[0]
-        least_flops = (self.shares * (self._flops_per_pixel @ total)).min()
         self.least_seconds = least_flops / devices.SPEEDS[kind].flops * (0.5 if last else 1)
         self._exact: dict[int, Sweep] = {}
 
@@ -171,11 +192,13 @@ class SweepModel:
                     for row in range(len(sides[0]))
                 ]
             )
+        owners, pixels = self._deal(sides, twins) if self.ranks > 1 else (None, total[-1])
         return Sweep(
             cone=self.cone,
             lengths=lengths,
             twins=twins,
-            share=float(total[-1]) / math.prod(self.cone.extent),
+            owners=owners,
+            share=float(pixels) / math.prod(self.cone.extent),
             backward=self.backward,
             seconds=float(self.seconds[column]),
             flops=float(self._flops_per_pixel @ total[:-1]),
@@ -183,6 +206,17 @@ class SweepModel:
             tile_bytes=peak,
             workspace_bytes=peak - tensors,
         )
+
+    def _deal(self, sides: list[np.ndarray], twins: np.ndarray | None) -> tuple[np.ndarray, float]:
+        """The owner of each tile, by what it costs, and the most pixels that one rank gets."""
+        letters = "abcdefgh"[: len(sides)]
+        each = f"r,{','.join(f'r{letter}' for letter in letters)}->{letters}"
+        seconds = np.einsum(each, self._per_pixel, *(side[:-1] for side in sides)) + self._per_tile
+        pixels = np.einsum(each, np.ones(1), *(side[-1:] for side in sides))
+        firsts = np.arange(pixels.size) if twins is None else twins
+        computed = (firsts == np.arange(pixels.size)).reshape(pixels.shape)
+        owners = deal(seconds * computed, self.shared_axis, self.ranks)[firsts]
+        return owners, np.bincount(owners, (pixels * computed).ravel()).max()
 
     def _describe_time(self) -> None:
         speeds, graph = devices.SPEEDS[self.kind], self.graph

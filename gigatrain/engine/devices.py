@@ -1,6 +1,7 @@
 """What differs between devices: their memory, their speed and how they run out."""
 
 import ctypes
+import os
 import shutil
 import sys
 import tempfile
@@ -63,6 +64,7 @@ class Budget:
     scratch: int
     kind: str = "cpu"
     tile: int | None = None
+    ranks: int = 1  # that share the call, each with a budget like this
     taken: int = 0  # of the user's budget, besides `device`: by an optimizer or by earlier calls
 
 
@@ -128,20 +130,24 @@ def resolve_budget(
     host_memory: int | str | None,
     scratch: Path | None,
     tile: int | None,
+    ranks: int = 1,
 ) -> Budget:
     """The budgets given, and a safe share of what is free for the others."""
     if device.type not in ("cpu", "cuda", "meta"):
         raise Error(f"Cannot stream on {device.type}. Move the module to a CUDA device or the CPU.")
     kind = "cuda" if device.type == "cuda" else "cpu"
-    share = _GPU_SHARE if kind == "cuda" else _CPU_SHARE
+    # Processes on one machine have its RAM and its disk in common.
+    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    share = _GPU_SHARE if kind == "cuda" else _CPU_SHARE / neighbours
     on_device = int(share * free_device_bytes(device)) if memory is None else parse_bytes(memory)
-    free = max(free_host_bytes() - on_device * (kind == "cpu"), 0)
+    free = max(free_host_bytes() // neighbours - on_device * (kind == "cpu"), 0)
     return Budget(
         device=on_device,
         host=int(_HOST_SHARE * free) if host_memory is None else parse_bytes(host_memory),
-        scratch=int(_DISK_SHARE * shutil.disk_usage(scratch).free) if scratch else 0,
+        scratch=int(_DISK_SHARE * shutil.disk_usage(scratch).free / neighbours) if scratch else 0,
         kind=kind,
         tile=tile,
+        ranks=ranks,
     )
 
 

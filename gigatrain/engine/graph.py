@@ -85,6 +85,10 @@ class Reduction(Op):
         """The total, None at first, with one more share. Allocates before it changes anything."""
         raise NotImplementedError
 
+    def absorb(self, total: Any, other: Any) -> Any:
+        """The total of two ranks' totals."""
+        raise NotImplementedError
+
     def finish(self, total: Any) -> Tensor:
         raise NotImplementedError
 

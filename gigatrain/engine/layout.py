@@ -1,6 +1,8 @@
 """Where a field's spatial axes lie among its tensor dimensions."""
 
+import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -88,6 +90,16 @@ class Layout:
     def join(self, tile: Tensor, region: Region) -> Tensor:
         shape = self.tile_shape(region)
         return tile if tile.shape == shape else tile.reshape(shape)
+
+    def unwrap(self, region: Region) -> Iterator[tuple[Region, tuple[slice, ...]]]:
+        """A region that may go round the field's edges, as pieces inside it, each with its place."""
+        axes = []
+        for (lo, hi), size in zip(region, self.extent, strict=True):
+            turns = range(lo // size * size, hi, size)
+            axes.append([(max(lo, turn), min(hi, turn + size), turn) for turn in turns])
+        for piece in itertools.product(*axes):
+            inside = tuple((lo - turn, hi - turn) for lo, hi, turn in piece)
+            yield inside, self.index(tuple((lo, hi) for lo, hi, _ in piece), region)
 
     def crop(self, tile: Tensor, have: Region, want: Region) -> Tensor:
         if have == want:

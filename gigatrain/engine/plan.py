@@ -1,7 +1,8 @@
 """A plan: the sweeps of a call, their tiles and their memory. Arithmetic on the graph alone."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import NoReturn
 
 import numpy as np
@@ -12,11 +13,12 @@ from gigatrain.engine.devices import Budget
 from gigatrain.engine.graph import Constant, Graph, Source
 from gigatrain.engine.schedule import Schedule
 from gigatrain.engine.search import Models, Search, lifetimes, stored_bytes
+from gigatrain.engine.shards import borrowed_bytes, loans
 from gigatrain.errors import Error, UnsupportedModel
 from gigatrain.units import format_bytes, format_shape
 
 _TILE_SHARES = (1, 0.5, 0.25)  # of the device's free memory; the rest can hold stores
-_CAUTIONS = (1.15, 2, 1e9)  # see Search
+_CAUTIONS = (1.15, 1.4, 2, 1e9)  # see Search
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,25 @@ class Plan:
         return self.flops / self.plain_flops if self.plain_flops else 1.0
 
 
+class TileCount:
+    """Turns a rank's finished tiles into a count and a share of the call's time."""
+
+    def __init__(
+        self, plan: Plan, rank: int, report: Callable[[int, int, float], None] | None
+    ) -> None:
+        self._report, self._done, self._spent = report, 0, 0.0
+        self._own = {sweep: len(sweep.tiles_of(rank)) for sweep in plan.sweeps}
+        self._tiles = sum(count * (1 + sweep.backward) for sweep, count in self._own.items())
+        self._seconds = sum(sweep.seconds for sweep in plan.sweeps)
+
+    def __call__(self, sweep: Sweep, backward: bool) -> None:
+        share = 0.75 if backward else 0.25 if sweep.backward else 1
+        self._done += 1
+        self._spent += share * sweep.seconds / self._own[sweep]
+        if self._report:
+            self._report(self._done, self._tiles, min(self._spent / self._seconds, 1))
+
+
 def make_plan(graph: Graph, budget: Budget) -> Plan:
     """The fastest plan found within `budget`. Raises an `Error` that says why if there is none."""
     schedule = Schedule(graph)
@@ -76,7 +97,7 @@ def make_plan(graph: Graph, budget: Budget) -> Plan:
     free = budget.device - resident.total
     models = Models(schedule, budget)
     best: Plan | None = None
-    for caution in _CAUTIONS if models.blanks.exist else (1,):
+    for caution in _CAUTIONS if models.blanks.exist or budget.ranks > 1 else (1,):
         for share in _TILE_SHARES:
             search = Search(schedule, models, free * share, free + budget.host, caution)
             chosen = search.run()
@@ -100,6 +121,12 @@ def _settle(search: Search, chosen: list[Estimate], resident: Resident) -> Plan 
             return None
         spans = lifetimes(graph, [(s.cone, s.backward, s.share) for s in sweeps])
         stored = stored_bytes(spans, 2 * len(sweeps))
+        if budget.ranks > 1:
+            makers = {s.cone.store: s.sharing for s in sweeps if s.cone.store is not None}
+            sweeps = [replace(s, loans=loans(graph, s.cone, s.sharing, makers)) for s in sweeps]
+            for time, sweep in enumerate(sweeps):
+                stored[time] += borrowed_bytes(graph, sweep.loans, gradients=False)
+                stored[-2 - time] += sweep.backward * borrowed_bytes(graph, sweep.loans, True)
         stores, tile = int(stored.max()), max((s.tile_bytes for s in sweeps), default=0)
         room = budget.device - resident.total - tile
         if budget.kind == "cpu":  # leave the device's budget to other calls

@@ -64,11 +64,11 @@ class TileLoop:
     work: Callable[[Tile, Boxes], Any]
     commit: Callable[[Tile, Boxes, Any], None]
 
-    def run(self, reverse: bool, on_tile: Callable[[], None]) -> None:
+    def run(self, rank: int, reverse: bool, on_tile: Callable[[], None]) -> None:
         groups: dict[int, Boxes] = defaultdict(list)
-        for number, box in enumerate(self.sweep.boxes):
-            groups[number if self.sweep.twins is None else self.sweep.twins[number]].append(box)
-        order = list(groups.values())[:: -1 if reverse else 1]
+        for first, box in zip(self.sweep.sharing.firsts.tolist(), self.sweep.boxes, strict=True):
+            groups[first].append(box)
+        order = [groups[first] for first in self.sweep.tiles_of(rank)][:: -1 if reverse else 1]
         with closing(self.program.tiles(boxes[0] for boxes in order)) as tiles:
             for tile, boxes in zip(tiles, order, strict=True):
                 self._attempt(boxes, tile)

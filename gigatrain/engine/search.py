@@ -64,14 +64,14 @@ class Models(dict[Cone, SweepModel]):
 
     def __missing__(self, cone: Cone) -> SweepModel:
         last = cone.reductions == self._last
-        self[cone] = SweepModel(self.blanks, cone, self.budget.kind, self.budget.tile, last)
+        self[cone] = SweepModel(self.blanks, cone, self.budget, last)
         return self[cone]
 
 
 class Search:
     """One search, with `tile_budget` for a tile, and `ram` for a tile and the stores together.
 
-    The share of a store that is not blank is only estimated here, so it counts `caution` times.
+    The share of a store that a rank holds is only estimated here, so it counts `caution` times.
     """
 
     def __init__(

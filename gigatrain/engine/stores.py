@@ -34,9 +34,9 @@ class Space:
     """What one call may still take of each kind of memory, fastest first."""
 
     def __init__(
-        self, device: torch.device, on_device: int, on_host: int, scratch: Path | None
+        self, device: torch.device, on_device: int, on_host: int, scratch: Path | None, rank: int
     ) -> None:
-        self.device, self.scratch = device, scratch
+        self.device, self.scratch, self.rank = device, scratch, rank
         self.free = {device: on_device}
         host = torch.device("cpu") if device.type == "cuda" else device
         self.free[host] = self.free.get(host, 0) + on_host
@@ -104,45 +104,52 @@ class _File:
         return torch.from_numpy(mapped).view(self._dtype)
 
 
+_Place = tuple[_Slab | _File, int, Region]  # where a block starts, and how much of it is there
+
+
 class Store:
     """A field in split form, cut into a block for each tile of the sweep that makes it.
 
     Tiles that are twins share a block. In a gradient, that block so gets the sum of theirs.
+    A rank has the blocks of its own tiles, and for the length of a sweep what it borrows.
     """
 
     def __init__(
         self, layout: Layout, dtype: torch.dtype, sweep: Sweep, space: Space, zero: bool = False
     ) -> None:
         self.layout, self.dtype, self.sweep, self.device = layout, dtype, sweep, space.device
-        self.cuts, blocks = sweep.cuts, sweep.boxes
-        firsts = blocks if sweep.twins is None else [blocks[twin] for twin in sweep.twins]
-        pending = list(dict.fromkeys(firsts))
-        places: dict[Region, tuple[_Slab | _File, int]] = {}
+        self._space, self._zero, self._grid, boxes = space, zero, sweep.sharing, sweep.boxes
+        self._own = self._allocate({block: boxes[block] for block in sweep.tiles_of(space.rank)})
+        self._borrowed: dict[int, _Place] = {}
+
+    def _allocate(self, regions: dict[int, Region]) -> dict[int, _Place]:
+        space, pending, places = self._space, list(regions), {}
         for device in (*space.free, None):
-            counts = (math.prod(layout.split_shape(region)) for region in pending)
+            counts = (math.prod(self.layout.split_shape(regions[block])) for block in pending)
             starts = [0, *itertools.accumulate(counts)]
             fit = len(pending)
             if device is not None:
-                fit = bisect.bisect_right(starts, space.free[device] // dtype.itemsize) - 1
-            if fit > 0 and (memory := space.take(starts[fit], dtype, device, zero)):
-                places |= {r: (memory, at) for r, at in zip(pending[:fit], starts, strict=False)}
+                fit = bisect.bisect_right(starts, space.free[device] // self.dtype.itemsize) - 1
+            if fit > 0 and (memory := space.take(starts[fit], self.dtype, device, self._zero)):
+                for block, start in zip(pending[:fit], starts, strict=False):
+                    places[block] = memory, start, regions[block]
                 pending = pending[fit:]
-        self._blocks = {block: places[first] for block, first in zip(blocks, firsts, strict=True)}
+        return places
+
+    def borrow(self, regions: dict[int, Region]) -> None:
+        """Make room for these parts of other ranks' blocks, in place of any before."""
+        self._borrowed = {}
+        self._borrowed = self._allocate(regions)
+
+    def view(self, block: int, region: Region) -> Tensor:
+        memory, start, held = self._own.get(block) or self._borrowed[block]
+        shape = self.layout.split_shape(held)
+        return memory.part(start, math.prod(shape)).view(shape)[self.layout.index(region, held)]
 
     def _parts(self, region: Region) -> Iterator[tuple[Tensor, tuple[slice, ...]]]:
         """The stored values in `region`, block by block, each with its place in the region."""
-        touched = [
-            list(itertools.pairwise(at[bisect.bisect(at, lo) - 1 : bisect.bisect_left(at, hi) + 1]))
-            for at, (lo, hi) in zip(self.cuts, region, strict=True)
-        ]
-        for block in itertools.product(*touched):
-            memory, start = self._blocks[block]
-            shape = self.layout.split_shape(block)
-            shared = tuple(
-                (max(a, c), min(b, d)) for (a, b), (c, d) in zip(block, region, strict=True)
-            )
-            values = memory.part(start, math.prod(shape)).view(shape)
-            yield values[self.layout.index(shared, block)], self.layout.index(shared, region)
+        for block, overlap, in_block in self._grid.pieces(region):
+            yield self.view(block, in_block), self.layout.index(overlap, region)
 
     def read(self, region: Region) -> Tensor:
         tile = torch.empty(self.layout.split_shape(region), dtype=self.dtype, device=self.device)
@@ -187,14 +194,3 @@ class Broadcast:
         part.add_(
             devices.persist(lambda: tile.to(part.dtype).sum_to_size(part.shape).to(part.device))
         )
-
-
-def unwrap(layout: Layout, region: Region) -> Iterator[tuple[Region, tuple[slice, ...]]]:
-    """A region that may go round the field's edges, as pieces inside it, each with its place."""
-    axes = []
-    for (lo, hi), size in zip(region, layout.extent, strict=True):
-        turns = range(lo // size * size, hi, size)
-        axes.append([(max(lo, turn), min(hi, turn + size), turn) for turn in turns])
-    for piece in itertools.product(*axes):
-        inside = tuple((lo - turn, hi - turn) for lo, hi, turn in piece)
-        yield inside, layout.index(tuple((lo, hi) for lo, hi, _ in piece), region)

@@ -5,21 +5,22 @@ import logging
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from gigatrain.engine import devices, internals, ops, rehearsal, trees, untiled
+from gigatrain.engine import agreement, devices, internals, ops, rehearsal, trees, untiled
 from gigatrain.engine.blanks import Blanks
 from gigatrain.engine.call import Call
 from gigatrain.engine.capture import Captured, capture
-from gigatrain.engine.cost import Sweep
 from gigatrain.engine.devices import Budget
 from gigatrain.engine.graph import Graph, Mode
 from gigatrain.engine.inputs import Arguments, find_fields
-from gigatrain.engine.plan import Plan, make_plan
+from gigatrain.engine.plan import Plan, TileCount, make_plan
+from gigatrain.engine.ranks import Ranks
 from gigatrain.engine.recovery import Ceiling
 from gigatrain.engine.stores import Space, check_scratch
 from gigatrain.engine.sweep import Shared
@@ -41,6 +42,7 @@ def stream(
     host_memory: int | str | None = None,
     scratch: str | Path | bool | None = None,
     tile: int | None = None,
+    group: Any = None,
 ) -> nn.Module:
     """Wrap `module` so that it runs tile by tile, with the results it has on the whole image.
 
@@ -56,8 +58,10 @@ def stream(
             Both default to a safe share of what is free.
         scratch: the folder for feature maps that fit in neither. False forbids it.
         tile: forces tiles of about this many input pixels a side, for tests and benchmarks.
+        group: a `torch.distributed` process group, whose ranks share each call's tiles. All pass
+            the same inputs, and all get the full result and gradients. The budgets are per rank.
     """
-    return Streamed(module, memory, host_memory, scratch, tile)
+    return Streamed(module, memory, host_memory, scratch, tile, group)
 
 
 @dataclass(eq=False)
@@ -94,6 +98,7 @@ class Streamed(nn.Module):
         host_memory: int | str | None = None,
         scratch: str | Path | bool | None = None,
         tile: int | None = None,
+        group: Any = None,
     ) -> None:
         super().__init__()
         if not isinstance(module, nn.Module):
@@ -105,6 +110,7 @@ class Streamed(nn.Module):
             None if size is None else parse_bytes(size) for size in (memory, host_memory)
         ]
         self._scratch, self._tile = devices.scratch_folder(scratch), tile
+        self._ranks, self._weights_checked = Ranks(group), False
         self._budgets: dict[torch.device, Budget] = {}
         self._plans: dict[tuple, Plan] = {}
         self._fitting: dict[tuple, Whole] = {}
@@ -129,6 +135,15 @@ class Streamed(nn.Module):
         for lease in self._leases:
             lease.droppable.clear()
         arguments, device = self._arguments(args, kwargs)
+        agreement.check_inputs(self._ranks, arguments)
+        if not self._weights_checked:
+            state = trees.tensors(list(self.module.state_dict().values()))
+            agreement.check_alike(self._ranks, "weights", len(state), state)
+            self._weights_checked = True
+        with agreement.same_chance(self._ranks, device):
+            return self._call(arguments, device)
+
+    def _call(self, arguments: Arguments, device: torch.device) -> Any:
         budget = self._free_budget(device)
         choice = self._decide(arguments, device, budget)
         if isinstance(choice, Whole):
@@ -139,12 +154,14 @@ class Streamed(nn.Module):
             except Exception as error:
                 if not self._learn_from(error):
                     raise
-            return self.forward(*args, **kwargs)
+            return self._call(arguments, device)
         captured, plan = choice
         self._last_plan, self._last_whole = plan, None
-        check_scratch(self._scratch, plan.scratch_bytes)
-        space = Space(device, plan.device_store_bytes, budget.host, self._scratch)
-        shared = Shared(captured.graph, space, self._ceiling, _Progress(plan, self._on_tile))
+        ranks = self._ranks
+        ranks.each(partial(check_scratch, self._scratch, plan.scratch_bytes))
+        space = Space(device, plan.device_store_bytes, budget.host, self._scratch, ranks.rank)
+        progress = TileCount(plan, ranks.rank, self._on_tile)
+        shared = Shared(captured.graph, space, ranks, self._ceiling, progress)
         call = Call(plan, shared)
         lease = _Lease(plan.resident.smalls + plan.device_store_bytes, plan.host_bytes, shared.kept)
         self._leases.add(lease)
@@ -154,7 +171,7 @@ class Streamed(nn.Module):
 
     def _learn_from(self, error: Exception) -> bool:
         """If the last call ran whole and out of memory, tile its like from now on."""
-        if self._last_whole is None or not devices.is_out_of_memory(error):
+        if self._last_whole is None or self._ranks.size > 1 or not devices.is_out_of_memory(error):
             return False
         self._ceiling.lower(self._last_whole.need.peak, "An image that should have fitted whole")
         self._last_whole = None
@@ -189,19 +206,20 @@ class Streamed(nn.Module):
         if device not in self._budgets:
             memory, host = self._sizes
             self._budgets[device] = devices.resolve_budget(
-                device, memory, host, self._scratch, self._tile
+                device, memory, host, self._scratch, self._tile, self._ranks.size
             )
         return self._budgets[device]
 
     def _free_budget(self, device: torch.device) -> Budget:
         budget, leases = self._budget(device), list(self._leases)
         taken = self._reserved + sum(lease.device for lease in leases)
-        return replace(
+        free = replace(
             budget,
             device=budget.device - taken,
             taken=taken,
             host=max(budget.host - sum(lease.host for lease in leases), 0),
         )
+        return agreement.least(self._ranks, free)
 
     def _decide(
         self, arguments: Arguments, device: torch.device, budget: Budget
@@ -210,7 +228,9 @@ class Streamed(nn.Module):
         key = self._signature(arguments, device)
 
         def fits(need: Untiled) -> bool:
-            return need.total <= budget.device and need.peak <= self._ceiling.bytes
+            # Ranks must decide alike, and each has its own ceiling.
+            trusted = budget.ranks > 1 or need.peak <= self._ceiling.bytes
+            return need.total <= budget.device and trusted
 
         if (known := self._fitting.get(key)) and fits(known.need):
             return known
@@ -225,16 +245,21 @@ class Streamed(nn.Module):
             return None
 
         try:
-            captured = capture(self.module, arguments, device, self._sink)
+            captured = self._ranks.each(
+                partial(capture, self.module, arguments, device, self._sink)
+            )
         except UnsupportedModel as refusal:
             if verdict := whole(str(refusal)):
                 return verdict
             raise
         graph = captured.graph
         largest = max(node.nbytes for node in graph.nodes if node.layout)
-        if not graph.own_rules and largest <= budget.device and (verdict := whole()):
+        tiled_anyway = graph.own_rules or budget.ranks > 1
+        if not tiled_anyway and largest <= budget.device and (verdict := whole()):
             return verdict
-        return captured, self._plan(graph, budget)
+        outline = [(n.shape, n.fields, n.smalls, n.requires_grad) for n in graph.nodes]
+        agreement.check_alike(self._ranks, "networks", outline)
+        return captured, self._ranks.from_first(partial(self._plan, graph, budget))
 
     def _plan(self, graph: Graph, budget: Budget) -> Plan:
         key = budget, graph.signature()
@@ -300,19 +325,3 @@ def _remember(cache: dict, key: tuple, value: Any) -> Any:
         del cache[next(iter(cache))]
     cache[key] = value
     return value
-
-
-class _Progress:
-    """Turns finished tiles into a count and a share of the call's time."""
-
-    def __init__(self, plan: Plan, report: Callable[[int, int, float], None] | None) -> None:
-        self._report, self._done, self._spent = report, 0, 0.0
-        self._tiles = sum(sweep.tiles * (1 + sweep.backward) for sweep in plan.sweeps)
-        self._seconds = sum(sweep.seconds for sweep in plan.sweeps)
-
-    def __call__(self, sweep: Sweep, backward: bool) -> None:
-        share = 0.75 if backward else 0.25 if sweep.backward else 1
-        self._done += 1
-        self._spent += share * sweep.seconds / sweep.tiles
-        if self._report:
-            self._report(self._done, self._tiles, min(self._spent / self._seconds, 1))

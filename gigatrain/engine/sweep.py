@@ -8,12 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gigatrain.engine import exchange
 from gigatrain.engine.cost import Sweep
 from gigatrain.engine.devices import persist
 from gigatrain.engine.graph import Graph, Mode, Reduction, Source, wide
 from gigatrain.engine.layout import Region
+from gigatrain.engine.ops import Gather
+from gigatrain.engine.ranks import Ranks
 from gigatrain.engine.recovery import Boxes, Ceiling, TileLoop
-from gigatrain.engine.stores import Broadcast, Space, Store, unwrap
+from gigatrain.engine.stores import Broadcast, Space, Store
 from gigatrain.engine.tiles import Tile, TileProgram, read_around
 
 Values = dict[int, Tensor]  # by node
@@ -25,6 +28,7 @@ class Shared:
 
     graph: Graph
     space: Space
+    ranks: Ranks
     ceiling: Ceiling
     on_tile: Callable[[Sweep, bool], None]
     stores: dict[int, Store] = field(default_factory=dict)
@@ -55,7 +59,24 @@ class SweepRun:
 
         The `last` sweep keeps the graph of its final tile, since backward comes next.
         """
-        keep = tuple((0, n) for n in self.sweep.lengths) if last and self.sweep.backward else None
+        ranks, sweep = self.shared.ranks, self.sweep
+        exchange.lend(ranks, sweep, self.shared.stores)
+        totals = ranks.together(partial(self._forward_tiles, smalls, last))
+        exchange.drop_loans(sweep, self.shared.stores)
+        for index, op in self.reductions.items() if ranks.size > 1 else ():
+            if isinstance(op, Gather):
+                node, own = self.nodes[index], self.totals.get(index)
+                self.totals[index] = exchange.completed(ranks, self.program, sweep, node, own)
+            else:
+                self.totals[index] = exchange.folded(
+                    op, [t.get(index) for t in totals], self.device
+                )
+        return [persist(partial(op.finish, self.totals[i])) for i, op in self.reductions.items()]
+
+    def _forward_tiles(self, smalls: Values, last: bool) -> dict[int, Any]:
+        """Returns this rank's totals, but for gathered fields, which are too large to send so."""
+        mine = self.sweep.tiles_of(self.shared.ranks.rank)
+        keep = self.sweep.boxes[mine[0]] if last and self.sweep.backward and mine else None
         stored, stores = self.cone.store, self.shared.stores
         if stored is not None:
             node = self.nodes[stored]
@@ -90,7 +111,7 @@ class SweepRun:
                     self.totals[index] = persist(partial(op.merge, total, share, region))
 
         self.each_tile(work, commit, backward=False)
-        return [persist(partial(op.finish, self.totals[i])) for i, op in self.reductions.items()]
+        return {i: t for i, t in self.totals.items() if not isinstance(self.reductions[i], Gather)}
 
     def backward(self, smalls: Values, given: Values) -> Values:
         """Add to the gradients of stored sources, and return those of the small inputs.
@@ -101,8 +122,26 @@ class SweepRun:
         if incoming is None and not given:
             self.shared.kept.clear()
             return {}
-        run = _Backward(self, smalls, given, incoming)
-        self.each_tile(run.work, run.commit, backward=True)
+        shared, ranks, run = (
+            self.shared,
+            self.shared.ranks,
+            _Backward(self, smalls, given, incoming),
+        )
+
+        def tiles() -> set[int]:
+            self.each_tile(run.work, run.commit, backward=True)
+            return {*run.sums, *run.stores}
+
+        exchange.lend(ranks, self.sweep, shared.stores)
+        reached = sorted(set().union(*ranks.together(tiles)))
+        fields = [index for index in reached if self.nodes[index].layout]
+        sums = [index for index in reached if index not in fields]
+        # An idle rank adds zeros.
+        ranks.each(lambda: [*map(run.gradient_store, fields), *map(run.sum_for, sums)])
+        exchange.repay(ranks, self.sweep, shared.gradients, fields)
+        exchange.drop_loans(self.sweep, shared.stores, shared.gradients)
+        for index in sums:
+            ranks.add_up(run.sums[index])
         return {i: persist(partial(total.to, smalls[i].dtype)) for i, total in run.sums.items()}
 
     def record(self, tile: Tile, smalls: Values) -> tuple[Values, Values]:
@@ -121,7 +160,8 @@ class SweepRun:
         """Forward ends on the tile that backward starts with."""
         loop = TileLoop(self.program, self.sweep, self.shared.ceiling, work, commit)
         with Mode(grad=False, autocast=None).applied(self.device, training=False):
-            loop.run(not backward, partial(self.shared.on_tile, self.sweep, backward))
+            on_tile = partial(self.shared.on_tile, self.sweep, backward)
+            loop.run(self.shared.ranks.rank, not backward, on_tile)
 
     def read(self, tile: Tile, smalls: Values) -> Values:
         values = {}
@@ -157,6 +197,7 @@ class _Backward:
         self.given = {i: persist(partial(self._scaled, g, self.boost)) for i, g in given.items()}
         self.smalls = smalls
         self.sums: Values = {}
+        self.stores: set[int] = set()  # whose gradients it has added to
 
     @staticmethod
     def _scaled(gradient: Tensor, factor: float) -> Tensor:
@@ -198,19 +239,19 @@ class _Backward:
     def commit(self, tile: Tile, boxes: Boxes, found: Values) -> None:
         for index, gradient in found.items():
             if self.nodes[index].layout is None:
-                self._sum_for(index).add_(gradient)
+                self.sum_for(index).add_(gradient)
                 continue
             layout, region = self.nodes[index].field, tile.held[index]
             into: Store | Broadcast
             if index in self.run.lifted:
-                into = Broadcast(self._sum_for(self.run.lifted[index]), layout, self.run.device)
+                into = Broadcast(self.sum_for(self.run.lifted[index]), layout, self.run.device)
             else:
-                into = self._gradient_store(index)
+                into = self.gradient_store(index)
             gradient = persist(partial(layout.split, gradient, region))
-            for piece, place in unwrap(layout, region):
+            for piece, place in layout.unwrap(region):
                 into.add(piece, gradient[place])
 
-    def _sum_for(self, index: int) -> Tensor:
+    def sum_for(self, index: int) -> Tensor:
         if index not in self.sums:
             small = self.smalls[index]
             self.sums[index] = persist(
@@ -218,13 +259,16 @@ class _Backward:
             )
         return self.sums[index]
 
-    def _gradient_store(self, index: int) -> Store:
+    def gradient_store(self, index: int) -> Store:
         shared, node = self.run.shared, self.nodes[index]
         if index not in shared.gradients:
             maker = shared.stores[index].sweep
             shared.gradients[index] = Store(
                 node.field, node.gradient_dtype, maker, shared.space, zero=True
             )
+        if index not in self.stores:
+            self.stores.add(index)
+            exchange.make_room(shared.gradients[index], index, self.run.sweep, shared.ranks.rank)
         return shared.gradients[index]
 
 

@@ -11,7 +11,6 @@ from torch import Tensor
 from gigatrain.engine.cone import Cone, walk
 from gigatrain.engine.graph import FieldOp, Graph, Source
 from gigatrain.engine.layout import Layout, Region
-from gigatrain.engine.stores import unwrap
 
 
 @dataclass
@@ -27,7 +26,7 @@ class Tile:
 
 def read_around(layout: Layout, region: Region, read: Callable[[Region], Tensor]) -> Tensor:
     """`read(region)`, also for a region that goes round the field's edges."""
-    pieces = list(unwrap(layout, region))
+    pieces = list(layout.unwrap(region))
     if len(pieces) == 1:
         return read(pieces[0][0])
     tile = None

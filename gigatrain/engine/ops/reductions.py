@@ -79,6 +79,9 @@ class Sum(_Over):
         total[self.place(region)] += partial
         return total
 
+    def absorb(self, total: Tensor, other: Tensor) -> Tensor:
+        return total + other
+
     def finish(self, total: Tensor) -> Tensor:
         result = total if self.divisor == 1 else total / self.divisor
         return result.reshape(self.shape).to(self.dtype, copy=True)
@@ -99,10 +102,13 @@ class Moments(_Over):
         return x.numel() // mean.numel(), mean, squares
 
     def merge(self, total: Any, partial: tuple[int, Tensor, Tensor], region: Region) -> Any:
-        count, mean, squares = partial
-        total = [self.start(mean) for _ in range(3)] if total is None else total
-        counts, means, sums = (part[self.place(region)] for part in total)
-        delta, weight = mean - means, count / (counts + count)
+        total = [self.start(partial[1]) for _ in range(3)] if total is None else total
+        self.absorb([part[self.place(region)] for part in total], partial)
+        return total
+
+    def absorb(self, total: Any, other: Any) -> Any:
+        (counts, means, sums), (count, mean, squares) = total, other
+        delta, weight = mean - means, count / (counts + count).clamp(min=1)
         more_squares, shift = squares + delta * delta * counts * weight, delta * weight
         sums += more_squares
         means += shift
@@ -130,6 +136,9 @@ class LogSumExp(_Over):
         total = self.start(partial, -math.inf) if total is None else total
         total[self.place(region)] = torch.logaddexp(total[self.place(region)], partial.double())
         return total
+
+    def absorb(self, total: Tensor, other: Tensor) -> Tensor:
+        return torch.logaddexp(total, other)
 
     def finish(self, total: Tensor) -> Tensor:
         return total.reshape(self.shape).to(self.dtype, copy=True)
@@ -177,12 +186,16 @@ class Extreme(_Over):
         return best, first.amin(self.over, keepdim=True), wins.sum(self.over, keepdim=True)
 
     def merge(self, total: Any, partial: tuple[Tensor, Tensor, Tensor], region: Region) -> Any:
-        value, first, count = partial
         total = [part.new_zeros(self.total_shape) for part in partial] if total is None else total
-        values, firsts, counts = (part[self.place(region)] for part in total)
+        self.absorb([part[self.place(region)] for part in total], partial)
+        return total
+
+    def absorb(self, total: Any, other: Any) -> Any:
+        (values, firsts, counts), (value, first, count) = total, other
         better = (value > values) if self.largest else (value < values)
         better |= (counts == 0) | (value.isnan() & ~values.isnan())
-        equal = ~better & (value == values)
+        better &= count > 0
+        equal = ~better & (value == values) & (count > 0)
         first = torch.where(better | (equal & (first < firsts)), first, firsts)
         count = torch.where(better, count, counts + count * equal)
         values.copy_(torch.where(better, value, values))

@@ -1,0 +1,205 @@
+"""Runs on each rank under torchrun. Prints how every case ended, as one line of JSON."""
+
+import json
+import logging
+import traceback
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+import torchvision
+from torch import nn
+
+import gigatrain
+from gigatrain.engine import oracle, tiles
+from gigatrain.engine.tracker import Tracker
+from gigatrain.models.classifier import Classifier
+from gigatrain.models.tiny import tiny
+from tests.engine import test_blanks
+from tests.engine.exact import Fn, assert_exact, liven, picture
+from tests.engine.test_calls import small_net
+from tests.engine.test_memory import MiB, normalised_chain
+from tests.engine.test_side_effects import Canvas
+from tests.engine.zoo import UNet3d, dice_and_cross_entropy
+
+
+def exact(model, *inputs, **options):
+    return assert_exact(model, *inputs, group=dist.group.WORLD, **options)
+
+
+def loads(sweep):
+    return [len(sweep.tiles_of(rank)) for rank in range(dist.get_world_size())]
+
+
+def resnet_with_train_mode_batchnorm():
+    x = picture(2, 3, 141, 107)
+    model = torchvision.models.ResNet(torchvision.models.resnet.BasicBlock, [1] * 4, 3)
+    plan = exact(liven(model, x.detach()), x, tile=56)
+    assert any(sweep.loans for sweep in plan.sweeps)
+
+
+def unet_with_instance_norm_and_dice():
+    x, labels = picture(1, 1, 16, 28, 20), torch.randint(2, (1, 16, 28, 20))
+    model = Fn(dice_and_cross_entropy, net=UNet3d((2, 4, 4), nn.InstanceNorm3d))
+    exact(liven(model), x, labels, tile=12, idle=0.5, own_rules=None)
+
+
+def attention_pooling_on_uneven_shards():
+    plan = exact(Classifier(tiny(), 64, 2, "attention").double(), picture(1, 3, 203, 117), tile=48)
+    assert dist.get_world_size() == 3 or len(set(loads(plan.sweeps[-1]))) > 1
+    softmax = Fn(
+        lambda m, x: (y := m.conv(x).flatten(2)) @ y[:, :1].softmax(2).mT, conv=nn.Conv2d(3, 4, 3)
+    )
+    exact(softmax.double(), picture(2, 3, 41, 37), tile=9)
+
+
+def overlap_wider_than_a_shard():
+    wide = nn.Conv2d(4, 4, 3, padding=20, dilation=20, bias=False)
+    layers = nn.Conv2d(3, 4, 5, bias=False), nn.BatchNorm2d(4), nn.Tanh(), wide, nn.BatchNorm2d(4)
+    round_the_edge = nn.Tanh(), nn.Conv2d(4, 2, 3, padding=1, padding_mode="circular")
+    model = liven(nn.Sequential(*layers, *round_the_edge), picture(2, 3, 37, 31))
+    plan = exact(model, picture(2, 3, 37, 31), tile=6)
+    apart = [abs(loan.owner - loan.reader) for sweep in plan.sweeps for loan in sweep.loans]
+    assert max(apart) == dist.get_world_size() - 1
+
+
+def more_ranks_than_tiles():
+    x = picture(2, 3, 30, 20)
+    found = oracle.compare(liven(normalised_chain(3), x), (x,), tile=64, group=dist.group.WORLD)
+    assert found.error <= oracle.TOLERANCE and all(0 in loads(s) for s in found.plan.sweeps)
+
+
+def every_kind_of_reduction():
+    def run(m, x):
+        y = m.conv(x)
+        extremes = y.amax((2, 3)), F.adaptive_max_pool2d(y, 1), y.amin(3), y.amin(2)
+        return y, y.var(2), y.var(3), y.logsumexp(3), y.cumsum(2).mean(), *extremes
+
+    exact(Fn(run, conv=nn.Conv2d(3, 4, 3)).double(), picture(2, 3, 33, 27), tile=8, gathers=True)
+
+
+def background_leaves_no_rank_idle():
+    image, x = test_blanks.with_islands(400, 300)
+    model = liven(normalised_chain(3), x)
+    plan = test_blanks.compare(model, image, x, tile=24, group=dist.group.WORLD)
+    assert test_blanks.computed(plan) < 0.5 and any(sweep.loans for sweep in plan.sweeps)
+    assert all(max(loads(sweep)) <= 1.5 * min(loads(sweep)) for sweep in plan.sweeps)
+
+
+def each_rank_reads_only_its_part():
+    image = test_blanks.InMemory(picture(3, 600, 50, grad=False).numpy())
+    gigatrain.stream(small_net(nn.Identity), tile=50, group=dist.group.WORLD)(image)
+    rows = {row for (lo, hi), _ in image.reads for row in range(lo, hi)}
+    assert 0 < len(rows) < 600 / dist.get_world_size() + 10
+
+
+def chance_is_that_of_the_first_rank():
+    model, x = Fn(lambda m, x: F.dropout2d(F.dropout(x)).sum((2, 3))), picture(1, 8, 30, 30)
+    expected = gigatrain.stream(model, tile=64)
+    torch.manual_seed(dist.get_rank())
+    before = torch.get_rng_state()
+    found = gigatrain.stream(model, tile=8, group=dist.group.WORLD)(x)
+    assert torch.equal(torch.get_rng_state(), before) == (dist.get_rank() > 0)
+    torch.manual_seed(0)
+    torch.testing.assert_close(found, expected(x))
+
+
+def a_sink_gets_every_tile():
+    model, x = nn.Conv2d(3, 2, 3), torch.randn(1, 3, 30, 30)
+    net = gigatrain.stream(model, tile=12, group=dist.group.WORLD)
+    net._sink = Canvas
+    with torch.no_grad():
+        torch.testing.assert_close(torch.from_numpy(net(x).values)[None], model(x))
+
+
+def budgets_differ_and_stores_add_up():
+    """The wrapped edges force stores, which one rank alone has no room for."""
+    convs = [nn.Conv3d(4, 4, 3, padding=1, padding_mode="circular") for _ in range(4)]
+    model = Fn(lambda m, x: m.net(x).square().mean(), net=nn.Sequential(*convs))
+    x, options = torch.randn(1, 4, 192, 32, 32), {"host_memory": 9 * MiB, "scratch": False}
+    with pytest.raises(gigatrain.Error, match="do not fit"):
+        gigatrain.stream(model, memory=3 * MiB, **options)(x)
+    memory = (3 + 50 * dist.get_rank()) * MiB
+    net = gigatrain.stream(model, memory=memory, group=dist.group.WORLD, **options)
+    with Tracker() as tracker:
+        found = torch.autograd.grad(net(x), model.parameters())
+    assert tracker.peak <= 12 * MiB
+    expected = torch.autograd.grad(model(x), model.parameters())
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-6)
+
+
+def one_rank_runs_out_of_memory():
+    compute, calls = tiles.TileProgram.compute, []
+
+    def failing(*args, **kwargs):
+        calls.append(None)
+        if dist.get_rank() == 1 and len(calls) % 11 == 3 and len(calls) < 40:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return compute(*args, **kwargs)
+
+    x = picture(2, 3, 50, 40)
+    model = liven(normalised_chain(3), x)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tiles.TileProgram, "compute", failing)
+        exact(model, x, tile=16, idle=0.3)
+    assert len(calls) > 14
+
+
+def a_failure_on_one_rank_raises_on_all():
+    class Damaged(test_blanks.InMemory):
+        def _read(self, region):
+            if region[0][1] > 90:
+                raise gigatrain.Error("a.svs is damaged")
+            return super()._read(region)
+
+    net = gigatrain.stream(small_net(), tile=20, group=dist.group.WORLD)
+    with pytest.raises(gigatrain.Error, match=r"a\.svs is damaged"):
+        net(Damaged(picture(3, 100, 30, grad=False).numpy()))
+
+
+def ranks_that_disagree_are_refused():
+    rank, x = dist.get_rank(), picture(2, 3, 30, 30)
+    net = gigatrain.stream(small_net(), tile=12, group=dist.group.WORLD)
+    with pytest.raises(gigatrain.Error, match="different inputs"):
+        net(x.flip(3) if rank else x)
+    with pytest.raises(gigatrain.Error, match="different losses"):
+        net(x)[0, min(rank, 1)].backward()
+    torch.manual_seed(rank)
+    with pytest.raises(gigatrain.Error, match="different weights"):
+        gigatrain.stream(small_net(), group=dist.group.WORLD)(x)
+
+
+CASES = [
+    resnet_with_train_mode_batchnorm,
+    unet_with_instance_norm_and_dice,
+    attention_pooling_on_uneven_shards,
+    overlap_wider_than_a_shard,
+    more_ranks_than_tiles,
+    every_kind_of_reduction,
+    background_leaves_no_rank_idle,
+    each_rank_reads_only_its_part,
+    chance_is_that_of_the_first_rank,
+    a_sink_gets_every_tile,
+    budgets_differ_and_stores_add_up,
+    one_rank_runs_out_of_memory,
+    a_failure_on_one_rank_raises_on_all,
+    ranks_that_disagree_are_refused,
+]
+
+if __name__ == "__main__":
+    logging.disable()
+    dist.init_process_group("gloo")
+    outcomes = {}
+    for case in CASES:
+        torch.manual_seed(0)
+        try:
+            case()
+            outcomes[case.__name__] = "passed"
+        except BaseException:
+            outcomes[case.__name__] = traceback.format_exc()
+    everyone = [None] * dist.get_world_size()
+    dist.all_gather_object(everyone, outcomes)
+    if dist.get_rank() == 0:
+        print(json.dumps(everyone))
+    dist.destroy_process_group()
