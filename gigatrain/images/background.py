@@ -1,23 +1,26 @@
 """Coarse masks of what is worth looking at: found on a thumbnail, or given by the user."""
 
 import logging
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
-import PIL.Image
 
 from gigatrain.errors import Error
+from gigatrain.images.arrays import InMemory
 from gigatrain.images.formats import read_pyramid
-from gigatrain.images.image import Image, value_range
+from gigatrain.images.image import Image, pieces, value_range
+from gigatrain.images.labels import IGNORED, codes, with_axes_of
 from gigatrain.images.pyramid import Pyramid
 from gigatrain.units import format_shape
 
 log = logging.getLogger("gigatrain")
 
-_BAND = 256  # rows of a mask file that are read at a time
+_VOLUME_CELLS = 160  # at most, along each axis of a volume
+_AIR = -1024  # Hounsfield units; what lies below is padding
 
 
 @dataclass(frozen=True)
@@ -37,21 +40,40 @@ class Detector:
         return int(self.kind == "glass")
 
     def _coarse(self, pyramid: Pyramid) -> np.ndarray:
-        longest = min(self.cells, -(-max(pyramid.levels[0].shape[1:]) // self.cell))
-        return _unit(pyramid.thumbnail(longest)[:])
+        extent = pyramid.levels[0].shape[1:]
+        cell = max(self.cell, max(extent) / _most_cells(self.cells, len(extent)))
+        return np.nan_to_num(pyramid.covering([math.ceil(size / cell) for size in extent])[:])
+
+    def value(self, pyramid: Pyramid) -> float:
+        """The stored value that background is set to."""
+        dtype = pyramid.levels[0].dtype
+        if self.kind == "glass":
+            return value_range(dtype)[not pyramid.inverted]
+        if pyramid.display and pyramid.display.darkest is not None and pyramid.kind != "ct":
+            return pyramid.display.darkest
+        if dtype.kind == "u":
+            return value_range(dtype)[pyramid.inverted]
+        return _AIR if pyramid.kind == "ct" else min(float(self._coarse(pyramid).min()), 0)
 
     def find(self, pyramid: Pyramid) -> np.ndarray | None:
-        """A coarse mask of the foreground. None if all of the image is to be kept."""
+        """A coarse mask of the foreground, with the file's axes. None if all is to be kept."""
         from scipy import ndimage
 
         picture = self._coarse(pyramid)
-        mask = self._on_glass(picture) if self.kind == "glass" else self._in_air(picture)
+        if self.kind == "glass":
+            mask = self._on_glass(_unit(picture, pyramid))
+        else:
+            above = picture.astype(np.float32) - self.value(pyramid)
+            mask = self._in_air((-above if pyramid.inverted else above).clip(0))
         if not mask.any():
             log.warning("%s looks blank, so all of it is kept.", pyramid.levels[0]._name)
             return None
-        # Holes stay: fat and the lumen of a gland look like glass, and lungs like air.
+        # Holes stay: fat and the lumen of a gland look like glass, and lungs like air. They are
+        # filled plane by plane, since a scan that ends in the lungs opens them to the border.
         mask = ndimage.maximum_filter(mask, 2 * self.margin + 1)
-        return ndimage.binary_fill_holes(mask)
+        cross = ndimage.generate_binary_structure(2, 1)
+        planes = [cross] if mask.ndim == 2 else [np.expand_dims(cross, axis) for axis in range(3)]
+        return np.any([ndimage.binary_fill_holes(mask, plane) for plane in planes], axis=0)
 
     def _on_glass(self, picture: np.ndarray) -> np.ndarray:
         darkest, brightest = picture.min(0), picture.max(0)
@@ -61,9 +83,10 @@ class Detector:
         glass = scanned if scanned.mean() > 0.05 else clear
         if glass.mean() < 0.01:
             return np.ones(darkest.shape, bool)
-        # The brighter half, since pale tissue passes for clear too.
-        colour = np.median(picture[:, glass & (darkest >= np.median(darkest[glass]))], axis=1)
-        return (colour[:, None, None] - picture).max(0) > self.contrast
+        # The brightest tenth, since pale tissue passes for clear too, and may outweigh the glass.
+        palest = glass & (darkest >= np.percentile(darkest[glass], 90))
+        colour = np.median(picture[:, palest], axis=1).reshape(-1, *[1] * darkest.ndim)
+        return (colour - picture).max(0) > self.contrast
 
     def _in_air(self, picture: np.ndarray) -> np.ndarray:
         brightest = picture.max(0)
@@ -72,8 +95,12 @@ class Detector:
         return brightest > air + self.contrast * (top - air)
 
 
-def _unit(values: np.ndarray) -> np.ndarray:
-    low, high = value_range(values.dtype)
+def _most_cells(cells: int, rank: int) -> int:
+    return cells if rank == 2 else min(cells, _VOLUME_CELLS)
+
+
+def _unit(values: np.ndarray, pyramid: Pyramid) -> np.ndarray:
+    low, high = value_range(values.dtype)[:: -1 if pyramid.inverted else 1]
     return (values.astype(np.float32) - low) / (high - low)
 
 
@@ -81,62 +108,70 @@ def choose_detector(setting: str, pyramids: Sequence[Pyramid]) -> Detector | Non
     """For `keep`, `skip` or `auto`, by what most of a few of the images look like."""
     if setting == "keep":
         return None
-    pictures = [_unit(p.thumbnail(64)[:]) for p in pyramids[:: -(-len(pyramids) // 5)]]
-    bright = [picture for picture in pictures if np.median(picture.max(0)) > 0.4]
-    slides = [picture for picture in bright if len(picture) == 3]
-    if 2 * len(slides if setting == "auto" else bright) > len(pictures):
+    few = pyramids[:: -(-len(pyramids) // 5)]
+    pictures = [_unit(p.thumbnail(64)[:], p) for p in few if _may_be_glass(p, setting)]
+    # Floats far above 1 are measurements, not shades between black and white.
+    if 2 * sum(0.4 < np.median(picture.max(0)) < 1.01 for picture in pictures) > len(few):
         return Detector("glass")
     return Detector("air") if setting == "skip" else None
 
 
-def given_mask(mask: Path | np.ndarray, image: Image) -> np.ndarray:
+def _may_be_glass(pyramid: Pyramid, setting: str) -> bool:
+    level = pyramid.levels[0]
+    # A bright grey picture is more often an X-ray than a slide.
+    grey_slide = setting == "skip" and pyramid.kind == "slide" and level.dtype.kind != "i"
+    return pyramid.kind in ("slide", "picture") and (level.shape[0] == 3 or grey_slide)
+
+
+def given_mask(mask: Path | np.ndarray, pyramid: Pyramid) -> np.ndarray:
     """The user's mask of any resolution, made coarse. All that is not zero is foreground."""
-    name = mask if isinstance(mask, Path) else "The foreground mask"
+    name, image = mask if isinstance(mask, Path) else "The foreground mask", pyramid.levels[0]
     if isinstance(mask, np.ndarray):
-        values = mask != 0
+        source: Image = InMemory(mask[None])
     else:
-        values = _read_picture(mask)
-        values = _read_slide(read_pyramid(mask)) if values is None else values
-    ratios = [a / b for a, b in zip(image.shape[1:], values.shape, strict=False)]
-    if (
-        values.ndim != len(image.shape) - 1
-        or abs(ratios[0] / ratios[-1] - 1) > 2 / min(values.shape) + 0.01
+        file = read_pyramid(mask)
+        # The coarsest level that is fine enough, not an average, which would lose specks.
+        fine = [level for level in file.levels if max(level.shape[1:]) >= Detector.cells]
+        source = with_axes_of(pyramid, file, codes(fine[-1] if fine else file.levels[0]))
+    extent = source.shape[1:]
+    ratios = [a / b for a, b in zip(image.shape[1:], extent, strict=False)]
+    if len(extent) != len(image.shape) - 1 or (
+        len(extent) == 2 and abs(ratios[0] / ratios[1] - 1) > 2 / min(extent) + 0.01
     ):
         raise Error(
-            f"{name} is {format_shape(values.shape)}, which is no scaled copy of {image._name} "
+            f"{name} is {format_shape(extent)}, which is no scaled copy of {image._name} "
             f"({format_shape(image.shape[1:])}). Give a mask of the whole image, at any resolution."
         )
-    if not values.any():
+    most = _most_cells(Detector.cells, len(extent))
+    cells = _any_in_cells(source, [min(size, most) for size in extent], lambda v: v != 0)
+    if not cells.any():
         raise Error(f"{name} is zero everywhere. Mark the foreground with any other value.")
-    for axis, size in enumerate(values.shape):
-        starts = np.arange(min(size, Detector.cells)) * size // min(size, Detector.cells)
-        values = np.logical_or.reduceat(values, starts, axis)
-    return values
+    return cells
 
 
-def _read_picture(path: Path) -> np.ndarray | None:
-    try:
-        with PIL.Image.open(path, formats=("PNG", "BMP", "GIF")) as picture:
-            values = np.asarray(
-                picture.convert("RGB") if picture.mode in ("RGBA", "LA") else picture
-            )
-    except PIL.Image.DecompressionBombError:
-        raise Error(
-            f"{path} is too large a PNG. Shrink the mask, or save it as a tiled TIFF."
-        ) from None
-    except OSError:
-        return None
-    return values.any(2) if values.ndim == 3 else values != 0
+def labelled_cells(labels: Image, shape: Sequence[int]) -> np.ndarray:
+    """The cells of a coarse grid in which some pixel is labelled as foreground."""
+    if hasattr(labels, "_coarse_foreground"):
+        from scipy import ndimage
+
+        # One cell more, as outlines are not cut into cells by the same rounding as pixels.
+        return ndimage.maximum_filter(labels._coarse_foreground(tuple(shape)), 3)
+    return _any_in_cells(labels, shape, lambda v: (v != 0) & (v != np.int64(IGNORED)))
 
 
-def _read_slide(pyramid: Pyramid) -> np.ndarray:
-    """From the coarsest level that is fine enough, in bands, since an average would lose specks."""
-    fine = [level for level in pyramid.levels if max(level.shape[1:]) >= Detector.cells]
-    level = fine[-1] if fine else pyramid.levels[0]
-    step = -(-max(level.shape[1:]) // Detector.cells)
-    band, starts = step * max(_BAND // step, 1), np.arange(0, level.shape[2], step)
-    rows = []
-    for y in range(0, level.shape[1], band):
-        values = np.logical_or.reduceat(level[:, y : y + band].any(0), starts, 1)
-        rows.append(np.logical_or.reduceat(values, np.arange(0, len(values), step), 0))
-    return np.concatenate(rows)
+def _any_in_cells(
+    image: Image, shape: Sequence[int], test: Callable[[np.ndarray], np.ndarray]
+) -> np.ndarray:
+    """Pixels fall into cells as they do in `Masked`."""
+    found = np.zeros(shape, bool)
+    for part, values in pieces(image):
+        marked, places = test(values).any(0), []
+        if not marked.any():
+            continue
+        for axis, span in enumerate(part):
+            cell = np.arange(*span) * shape[axis] // image.shape[axis + 1]
+            cells, starts = np.unique(cell, return_index=True)
+            marked = np.logical_or.reduceat(marked, starts, axis)
+            places.append(cells)
+        found[np.ix_(*places)] |= marked
+    return found

@@ -26,6 +26,14 @@ def _handle(opener: Callable[[Path], Any], path: Path, version: tuple, process: 
     return opener(path)
 
 
+def damaged(name: object, cause: object, place: Sequence[int] = ()) -> Error:
+    at = ", ".join(f"{axis}={value}" for axis, value in zip("xyz", place[::-1], strict=False))
+    return Error(
+        f"{name} is {f'damaged at {at}' if at else 'cut short or damaged'} ({cause}). "
+        "Copy or export the file again, or leave it out."
+    )
+
+
 class File:
     """Names an open file without holding it, so that images can be many, pickled and forked."""
 
@@ -42,7 +50,15 @@ class File:
         self._version = *self._version[:2], os.urandom(8)
 
 
-class BlockImage(Image):
+class Level(Image):
+    """One resolution of a file."""
+
+    def check(self, pixels: float) -> None:
+        """Decode about this many pixels, spread over the image, to find damage early."""
+        raise NotImplementedError
+
+
+class BlockImage(Level):
     def __init__(self, file: File, shape: Sequence[int], dtype: Any, block: Sequence[int]) -> None:
         super().__init__(file.name, shape, dtype, None)
         self._file, self._block_shape = file, tuple(block)
@@ -62,16 +78,12 @@ class BlockImage(Image):
                 out[slices(part, corner(region))] = values[slices(part, origin)]
             except Exception as error:  # each codec has its own
                 self._file.reopen()  # OpenSlide fails for good after one bad tile
-                raise Error(
-                    f"{self._name} is damaged at x={origin[-1]}, y={origin[-2]} ({error}). "
-                    "Copy or export the file again, or leave it out."
-                ) from error
+                raise damaged(self._name, error, origin) from error
 
         list(_decoders(os.getpid()).map(fill, blocks_in(region, self._block_shape)))
         return out
 
     def check(self, pixels: float) -> None:
-        """Decode about this many pixels, spread over the image, to find damage early."""
         grid = [-(-n // step) for n, step in zip(self.shape[1:], self._block_shape, strict=True)]
         count = min(math.prod(grid), math.ceil(pixels / math.prod(self._block_shape)))
         for flat in np.linspace(0, math.prod(grid) - 1, count).round().astype(int):

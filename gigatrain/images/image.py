@@ -1,17 +1,17 @@
 """The lazy image that every format and view is."""
 
 import itertools
+import math
 import operator
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gigatrain.errors import Error
 from gigatrain.units import format_shape
 
 if TYPE_CHECKING:
-    import torch
+    from gigatrain.images.pyramid import Pyramid
 
 # A half-open interval per spatial axis: inside the image, and not empty.
 Region = tuple[tuple[int, int], ...]
@@ -21,7 +21,7 @@ class Image:
     """An image that is read by region. A pixel's value never depends on the region asked for.
 
     Attributes:
-        shape: (C, H, W).
+        shape: (C, H, W) or (C, D, H, W).
         dtype: the NumPy dtype of its values.
         spacing: millimetres per pixel along each spatial axis, or None if unknown.
 
@@ -29,6 +29,8 @@ class Image:
     """
 
     _foreground_share = 1.0
+    _pyramid: "Pyramid | None" = None  # the file that it is a view of
+    _canonical = False  # whether it was turned from the file's axes to those of `Pyramid.view`
 
     def __init__(
         self, name: str, shape: Sequence[int], dtype: Any, spacing: tuple[float, ...] | None
@@ -75,42 +77,24 @@ class Image:
     def normalized(self, mean: float | Sequence[float], std: float | Sequence[float]) -> "Image":
         """A view for a network: values mapped to [0, 1], less `mean`, over `std`.
 
-        Each is a number, or one per channel. With three, a grey image becomes three channels.
+        The mapping applies the file's window and polarity. `mean` and `std` are each a number, or
+        one per channel. With three, a grey image becomes three channels.
         """
+        from gigatrain.images.intensity import Normalized
+
         return Normalized(self, mean, std)
 
 
-class Normalized(Image):
-    """Tiles travel as `stored`, and are given their values by `prepare` where they are used."""
+class View(Image):
+    """An image computed from one other. By default it has that one's shape, dtype and spacing."""
 
-    def __init__(self, stored: Image, mean: Any, std: Any) -> None:
-        mean, std = (
-            np.array(v, float).reshape(-1, *[1] * len(stored.shape[1:])) for v in (mean, std)
-        )
-        channels = max(stored.shape[0], len(mean), len(std))
-        if {stored.shape[0], len(mean), len(std)} - {1, channels} or not std.all():
-            raise Error(
-                f"{stored._name} has {stored.shape[0]} channels, but there are {len(mean)} means "
-                f"and {len(std)} standard deviations. Give one of each per channel, none zero."
-            )
-        super().__init__(stored._name, (channels, *stored.shape[1:]), np.float32, stored.spacing)
-        low, high = value_range(stored.dtype)
-        self.stored, self._foreground_share = stored, stored._foreground_share
-        self._zero = np.zeros((channels, *mean.shape[1:])) + low + mean * (high - low)
-        self._unit = std * (high - low)
-
-    def _read(self, region: Region) -> np.ndarray:
-        values = self.stored._read(region) - self._zero.astype(np.float32)
-        return (values / self._unit.astype(np.float32)).astype(np.float32, copy=False)
-
-    def _blank(self, spans: Sequence[tuple[Any, Any]]) -> np.ndarray | None:
-        return self.stored._blank(spans)
-
-    blank = _blank
-
-    def prepare(self, tile: "torch.Tensor", dtype: "torch.dtype") -> "torch.Tensor":
-        tile = tile.double() if dtype.itemsize > 4 else tile.float()
-        return (tile - tile.new_tensor(self._zero)).div_(tile.new_tensor(self._unit)).to(dtype)
+    def __init__(
+        self, source: Image, shape: Sequence[int] | None = None, dtype: Any = None
+    ) -> None:
+        dtype = source.dtype if dtype is None else dtype
+        super().__init__(source._name, shape or source.shape, dtype, source.spacing)
+        self._source, self._foreground_share = source, source._foreground_share
+        self._pyramid, self._canonical = source._pyramid, source._canonical
 
 
 def value_range(dtype: np.dtype) -> tuple[float, float]:
@@ -129,6 +113,17 @@ def blocks_in(region: Region, block: Sequence[int]) -> Iterator[tuple[tuple[int,
     ]
     for parts in itertools.product(*axes):
         yield tuple(i for i, _ in parts), tuple(span for _, span in parts)
+
+
+def pieces(image: Image, values: int = 2**21) -> Iterator[tuple[Region, np.ndarray]]:
+    """All of `image`, about so many values at a time."""
+    extent, room = image.shape[1:], values / image.shape[0]
+    block = list(extent)
+    for done, axis in enumerate(np.argsort(extent)):  # short axes leave their share to long ones
+        block[axis] = min(extent[axis], math.ceil(room ** (1 / (len(extent) - done))))
+        room /= block[axis]
+    for _, part in blocks_in(tuple((0, size) for size in extent), block):
+        yield part, image._read(part)
 
 
 def slices(part: Region, origin: Sequence[int]) -> tuple[Any, ...]:

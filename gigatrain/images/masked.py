@@ -1,14 +1,15 @@
 """An image whose background is a constant."""
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from gigatrain.images.image import Image, Region, corner, lengths, slices, value_range
+from gigatrain.images.image import Image, Region, View, corner, lengths, slices, value_range
 
-_READ_WHOLE = 1024  # a partly blank region up to this side is read in one go
+_READ_WHOLE = 2**20  # a partly blank region of up to this many pixels is read in one go
 
 
 @lru_cache(maxsize=4)
@@ -21,12 +22,17 @@ def _unpacked(bits: bytes, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarr
     return mask.view(bool), counts
 
 
-class Masked(Image):
-    """`source` where the coarse `mask` is set, and white or black elsewhere, which is not read."""
+class Masked(View):
+    """`source` where the coarse `mask` is set, and a constant elsewhere, which is not read.
 
-    def __init__(self, source: Image, mask: np.ndarray, white: int) -> None:
-        super().__init__(source._name, source.shape, source.dtype, source.spacing)
-        self._source, self._constant = source, value_range(source.dtype)[white]
+    That is `constant` if given, and otherwise the white or black of the dtype.
+    """
+
+    def __init__(
+        self, source: Image, mask: np.ndarray, white: int, constant: float | None = None
+    ) -> None:
+        super().__init__(source)
+        self._constant = value_range(source.dtype)[white] if constant is None else constant
         self._bits, self._cells = np.packbits(mask).tobytes(), mask.shape  # a run holds thousands
         self._foreground_share = float(mask.mean())
 
@@ -51,10 +57,10 @@ class Masked(Image):
                 continue
             if coarse.all():
                 out[slices(part, corner(region))] = self._source._read(part)
-            elif max(lengths(part)) <= _READ_WHOLE:
-                keep = mask
+            elif math.prod(lengths(part)) <= _READ_WHOLE:
+                keep = coarse
                 for axis, at in enumerate(cells):
-                    keep = keep.take(at, axis)
+                    keep = keep.take(at - at[0], axis)
                 np.copyto(out[slices(part, corner(region))], self._source._read(part), where=keep)
             else:
                 axis = int(np.argmax(lengths(part)))

@@ -9,7 +9,8 @@ from typing import Literal
 import numpy as np
 
 from gigatrain.errors import Error
-from gigatrain.images.background import Detector, choose_detector, given_mask
+from gigatrain.images.arrays import InMemory
+from gigatrain.images.background import Detector, choose_detector, given_mask, labelled_cells
 from gigatrain.images.formats import read_pyramid
 from gigatrain.images.image import Image
 from gigatrain.images.masked import Masked
@@ -29,7 +30,7 @@ def open(
     background: Literal["keep", "skip", "auto"] = "keep",
     foreground: str | os.PathLike | np.ndarray | None = None,
 ) -> Image:
-    """Open a slide without reading its pixels.
+    """Open a slide, an X-ray or a volume without reading its pixels.
 
         slide = gigatrain.open("slide.svs", mpp=1.0)
         corner = slide[:, :512, :512]
@@ -38,7 +39,7 @@ def open(
         level: the pyramid level, where 0 is the finest. Levels mean different things in
             different files, so prefer `mpp`.
         mpp: resample to this many µm per pixel.
-        spacing: the same in mm, as one number or one per spatial axis.
+        spacing: the same in mm, as one number or one per spatial axis, in the order of `shape`.
         source_mpp, source_spacing: the true resolution of level 0, whatever the file claims.
         background: "skip" sets glass to white, or the air round a body to black. A streamed
             module then spends next to nothing on it. "auto" does so on brightfield slides only.
@@ -58,13 +59,26 @@ def open(
 
 
 def without_background(
-    image: Image, pyramid: Pyramid, detector: Detector | None, given: Path | np.ndarray | None
+    image: Image,
+    pyramid: Pyramid,
+    detector: Detector | None,
+    given: Path | np.ndarray | None,
+    keep: Image | None = None,
 ) -> Image:
-    """`image`, a view of `pyramid`, with a constant outside the mask that is given or found."""
+    """`image`, a view of `pyramid`, with a constant outside the mask that is given or found.
+
+    `keep` has labels on the grid of `image`. Their foreground is never set to the constant.
+    """
     if detector is None:
         return image
-    mask = detector.find(pyramid) if given is None else given_mask(given, image)
-    return image if mask is None or mask.all() else Masked(image, mask, detector.constant)
+    mask = detector.find(pyramid) if given is None else given_mask(given, pyramid)
+    if mask is None or mask.all():
+        return image
+    if image._canonical:
+        mask = pyramid.oriented(InMemory(mask[None]))[0]
+    if keep is not None:
+        mask = mask | labelled_cells(keep, mask.shape)
+    return image if mask.all() else Masked(image, mask, detector.constant, detector.value(pyramid))
 
 
 def open_pyramid(
@@ -84,7 +98,7 @@ def _millimetres(
     given = spacing if mpp is None else mpp / 1000
     if given is None:
         return None
-    values = tuple(map(float, given)) if isinstance(given, Sequence) else (float(given),) * rank
+    values = tuple(np.array(given, float).ravel().tolist()) * (1 if np.ndim(given) else rank)
     if len(values) != rank or not all(0 < value < math.inf for value in values):
         raise Error(
             f"{name}: {prefix}{'spacing' if mpp is None else 'mpp'} must be above zero, "

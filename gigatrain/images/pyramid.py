@@ -1,40 +1,79 @@
 """A file's levels, and the view of them at a given resolution."""
 
 import copy
+import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
 
 from gigatrain.errors import Error
-from gigatrain.images.blocks import BlockImage
+from gigatrain.images.blocks import Level
 from gigatrain.images.image import Image
-from gigatrain.images.views import Resampled
+from gigatrain.images.tones import Tones
+from gigatrain.images.views import Resampled, Turned, inverse_turn
+
+Kind = Literal["slide", "xray", "ct", "volume", "picture"]
 
 # In mm. Outside this lie mistaken units, and the 72 to 600 dpi that programs write by default.
-_PLAUSIBLE = 0.02e-3, 32e-3
+_PLAUSIBLE = {
+    "slide": (0.02e-3, 32e-3),
+    "picture": (0.02e-3, 32e-3),
+    "xray": (1e-3, 20),
+    "ct": (1e-4, 100),
+    "volume": (1e-7, 100),
+}
 _SAME = 1e-4  # resolutions that differ by less are one
 _NEARLY = 0.97  # a level a shade too coarse beats reading four or sixteen times the pixels
 
 
-@dataclass
+def whole_factors(full: Sequence[int], shrunk: Sequence[int]) -> list[float] | None:
+    """The whole number by which `full` was shrunk, for each axis; None if there is none."""
+    pairs = list(zip(full, shrunk, strict=True))
+    ratio = max(pairs)[0] / max(pairs)[1]
+    for whole in (2 ** round(math.log2(ratio)), round(ratio)):
+        if whole >= 1 and all(abs(a / whole - b) < 1 for a, b in pairs):
+            return [whole] * len(pairs)
+    return None
+
+
+def nearest_turn(directions: np.ndarray) -> tuple[list[int], list[bool]]:
+    """The order and flips for `Turned` that bring axes (the columns) closest to the rows' axes."""
+    cosines = directions / np.linalg.norm(directions, axis=0)
+    rows = range(len(cosines))
+    order = max(itertools.permutations(rows), key=lambda axes: np.abs(cosines[rows, axes]).sum())
+    return list(order), (cosines[rows, order] < 0).tolist()
+
+
+@dataclass(eq=False)
 class Pyramid:
-    levels: list[BlockImage]  # finest first; no label or overview pictures
+    """Any image file. Most have one level."""
+
+    levels: Sequence[Level]  # finest first; no label or overview pictures
     claimed: tuple[float, ...] | None  # the spacing of level 0, as the file has it
+    kind: Kind = "slide"
+    affine: np.ndarray | None = None  # from the index of a voxel of level 0 to RAS, in mm
+    bounds: tuple[int, ...] = (0, 0)  # (y, x) of the scanned area in level 0
+    display: Tones | None = None  # the file's own window and polarity
     override: tuple[float, ...] | None = None
 
     @property
+    def inverted(self) -> bool:
+        """Whether high values are dark."""
+        return self.display is not None and self.display.low > self.display.high
+
+    @property
     def spacing(self) -> tuple[float, ...] | None:
-        low, high = _PLAUSIBLE
+        low, high = _PLAUSIBLE[self.kind]
         plausible = self.claimed and all(low <= value <= high for value in self.claimed)
         return self.override or (self.claimed if plausible else None)
 
     def _factors(self, level: int) -> list[float]:
         """Level-0 pixels per pixel: a whole number, if rounding the size explains the rest."""
         pairs = list(zip(self.levels[0].shape[1:], self.levels[level].shape[1:], strict=True))
-        full, size = max(pairs)
-        for whole in (2 ** round(math.log2(full / size)), round(full / size)):
-            if all(abs(a / whole - b) < 1 for a, b in pairs):
-                return [whole] * len(pairs)
-        return [a / b for a, b in pairs]
+        return whole_factors(*zip(*pairs, strict=True)) or [a / b for a, b in pairs]
 
     def level(self, level: int) -> Image:
         if not isinstance(level, int) or not 0 <= level < len(self.levels):
@@ -43,6 +82,7 @@ class Pyramid:
                 f"{len(self.levels) - 1}; for other resolutions, give an mpp."
             )
         image = copy.copy(self.levels[level])
+        image._pyramid = self
         if self.spacing:
             image.spacing = tuple(
                 a * b for a, b in zip(self.spacing, self._factors(level), strict=True)
@@ -51,10 +91,22 @@ class Pyramid:
 
     def _steps(self, spacing: tuple[float, ...]) -> list[float]:
         """Level-0 pixels per pixel of `spacing`."""
+        name, rank = self.levels[0]._name, len(self.levels[0].shape) - 1
+        if len(spacing) != rank:
+            raise Error(
+                f"{name} has {rank} axes, and the spacing has {len(spacing)}. "
+                "Give one number for each axis, and do not mix pictures with volumes."
+            )
+        if self.spacing is None and self.kind not in ("slide", "picture"):
+            claim = f"claims a spacing of {self.claimed} mm" if self.claimed else "has no spacing"
+            raise Error(
+                f"{name} {claim}, so it cannot be resampled. "
+                "State its true spacing with source_spacing (data.source_spacing in a config)."
+            )
         if self.spacing is None:
             claim = f"claims {self.claimed[-1] * 1000:.4g}" if self.claimed else "does not give its"
             raise Error(
-                f"{self.levels[0]._name} {claim} µm per pixel, so it cannot be resampled. "
+                f"{name} {claim} µm per pixel, so it cannot be resampled. "
                 "State its true resolution with source_mpp (data.source_mpp in a config, "
                 "--source-mpp for predict)."
             )
@@ -69,9 +121,12 @@ class Pyramid:
         )
         return max(fine_enough, default=0)
 
+    def _extent(self, steps: list[float]) -> list[int]:
+        pairs = zip(self.levels[0].shape[1:], steps, strict=True)
+        return [max(int(size / step + 1e-3), 1) for size, step in pairs]
+
     def _shrunk(self, steps: list[float]) -> Image:
-        level = self._coarsest(steps)
-        extent = [max(int(n / s), 1) for n, s in zip(self.levels[0].shape[1:], steps, strict=True)]
+        level, extent = self._coarsest(steps), self._extent(steps)
         rest = [step / factor for step, factor in zip(steps, self._factors(level), strict=True)]
         return Resampled(self.level(level), extent, rest)
 
@@ -84,3 +139,52 @@ class Pyramid:
     def thumbnail(self, longest: int) -> Image:
         extent = self.levels[0].shape[1:]
         return self._shrunk([max(max(extent) / longest, 1)] * len(extent))
+
+    def covering(self, extent: Sequence[int]) -> Image:
+        """All of the image, to its very edges, in this many pixels."""
+        return self._shrunk([a / b for a, b in zip(self.levels[0].shape[1:], extent, strict=True)])
+
+    @property
+    def turn(self) -> tuple[list[int], list[bool]]:
+        """From the file's axes to the view's: increasing S, A, R, if there is an affine."""
+        rank = len(self.levels[0].shape) - 1
+        if self.affine is None:
+            return list(range(rank)), [False] * rank
+        return nearest_turn(self.affine[2::-1, :3])
+
+    def oriented(self, image: Image) -> Image:
+        """An image with the file's axes, turned to the view's."""
+        if self.affine is None:
+            return image
+        image = Turned(image, *self.turn)
+        image._canonical = True
+        return image
+
+    def grid(self, spacing: tuple[float, ...] | None) -> tuple[list[int], list[float]]:
+        """The extent of `view(spacing)`, and its level-0 pixels per pixel, in its axis order."""
+        order = self.turn[0]
+        if spacing is None:
+            steps = [1.0] * len(order)
+        elif len(spacing) == len(order):
+            steps = self._steps(tuple(spacing[axis] for axis in inverse_turn(*self.turn)[0]))
+        else:
+            steps = self._steps(spacing)
+        extent = self._extent(steps)
+        return [extent[axis] for axis in order], [steps[axis] for axis in order]
+
+    def view(self, spacing: tuple[float, ...] | None) -> Image:
+        """What a network is shown: reoriented, then resampled to `spacing`, in the new axes."""
+        if spacing is None:
+            return self.oriented(self.level(0))
+        if self.affine is None:
+            return self.at_spacing(spacing)
+        return Resampled(self.oriented(self.level(0)), *self.grid(spacing))
+
+    def restore(self, image: Image, spacing: tuple[float, ...] | None, labels: bool) -> Image:
+        """From the grid of `view(spacing)` back to that of level 0, in the file's axis order."""
+        steps = [1 / step for step in self.grid(spacing)[1]]
+        image = Resampled(image, self.grid(None)[0], steps, nearest=labels)
+        if self.affine is not None:
+            image = Turned(image, *inverse_turn(*self.turn))
+        image.spacing, image._canonical = self.spacing, False
+        return image

@@ -63,4 +63,6 @@ def read(path: Path) -> Pyramid | None:
         spacing = tuple(float(slide.properties[f"openslide.mpp-{axis}"]) / 1000 for axis in "yx")
     except (KeyError, ValueError):
         spacing = None
-    return Pyramid([_Level(file, level) for level in range(slide.level_count)], spacing)
+    bounds = tuple(int(slide.properties.get(f"openslide.bounds-{axis}", 0)) for axis in "yx")
+    levels = [_Level(file, level) for level in range(slide.level_count)]
+    return Pyramid(levels, spacing, bounds=bounds)

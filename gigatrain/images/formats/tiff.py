@@ -13,7 +13,7 @@ import tifffile
 from tifffile import COMPRESSION, PHOTOMETRIC
 
 from gigatrain.errors import Error
-from gigatrain.images.blocks import BlockImage, File
+from gigatrain.images.blocks import BlockImage, File, Level
 from gigatrain.images.formats import openslide
 from gigatrain.images.image import value_range
 from gigatrain.images.pyramid import Pyramid
@@ -153,9 +153,9 @@ def read(path: Path) -> Pyramid | None:
         if other and vendor != "generic-tiff":
             return other
         raise Error(f"{path} cannot be read: {problem}.")
-    levels: list[BlockImage] = [_Level(file, level) for level in range(len(handle.levels))]
+    levels = [_Level(file, level) for level in range(len(handle.levels))]
     if other is None or vendor == "generic-tiff":
         return Pyramid(levels, _spacing(handle))
     # Levels are numbered as in OpenSlide, which makes up some that the file lacks.
-    stored = {level.shape: level for level in levels}
+    stored: dict[tuple, Level] = {level.shape: level for level in levels}
     return Pyramid([stored.get(level.shape, level) for level in other.levels], other.claimed)

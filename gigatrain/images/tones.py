@@ -1,0 +1,101 @@
+"""Pointwise changes of value, written once for NumPy arrays and for torch tensors."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+# Optical densities in red, green and blue of haematoxylin, of eosin and of anything grey.
+_STAINS = np.array([(0.65, 0.70, 0.29), (0.07, 0.99, 0.11), (1, 1, 1)]).T
+_DIM = 2**-8  # added before a logarithm, so that black has a finite density
+
+
+def per_channel(like: Any, values: Any, rank: int) -> Any:
+    """`values` in the dtype and on the device of `like`, to broadcast over `rank` last axes."""
+    values = np.array(values, float).reshape(-1, *[1] * rank)
+    return values.astype(like.dtype) if isinstance(like, np.ndarray) else like.new_tensor(values)
+
+
+def _call(name: str, values: Any, **options: Any) -> Any:
+    if isinstance(values, np.ndarray):
+        return getattr(np, name)(values, **options)
+    return getattr(values, name)(**options)
+
+
+@dataclass(frozen=True)
+class Tones:
+    """From stored values to a scale on which black is 0 and white is 1.
+
+    `low` and `high` are the stored values that go there, for all channels or for each.
+    """
+
+    low: tuple[float, ...]
+    high: tuple[float, ...]  # below `low` where high values are dark
+    clip: bool = True
+    curve: tuple[float, ...] | None = None  # what equal steps from 0 to 1 become
+    darkest: float | None = None  # the darkest value that the file could hold
+
+    def apply(self, values: Any, rank: int) -> Any:
+        width = np.subtract(self.high, self.low)
+        values = (values - per_channel(values, self.low, rank)) / per_channel(values, width, rank)
+        values = _call("nan_to_num", values, nan=0.0, posinf=1.0, neginf=0.0)
+        if self.clip:
+            values = values.clip(0, 1)
+        if self.curve is None:
+            return values
+        index = (values * (len(self.curve) - 1)).round()
+        index = index.astype(np.intp) if isinstance(index, np.ndarray) else index.long()
+        return per_channel(values, self.curve, 0)[index]
+
+
+@dataclass(frozen=True)
+class Jitter:
+    """A random change of colour, the same all over an image. White and black stay as they are."""
+
+    stains: tuple[float, ...]  # the shares by which haematoxylin and eosin grow
+    saturation: float  # likewise
+    gamma: float
+    tints: tuple[float, ...]  # a further gamma for each channel
+
+    @classmethod
+    def draw(
+        cls,
+        generator: np.random.Generator,
+        channels: int,
+        stain: float,
+        colour: float,
+        gamma: float,
+    ) -> "Jitter":
+        """Each strength is about the largest relative change, and 0 is off."""
+        first, second, saturation, exponent, *tints = generator.uniform(-1, 1, 4 + channels)
+        return cls(
+            (float(stain * first), float(stain * second)),
+            float(colour * saturation),
+            float(np.exp(gamma * exponent)),
+            tuple(np.exp(colour / 2 * np.array(tints)).tolist()),
+        )
+
+    def apply(self, values: Any, rank: int, bounded: bool) -> Any:
+        """`bounded` values lie in [0, 1]. Others, such as z-scores, have no colour to change."""
+        channels = values.shape[-rank - 1]
+
+        def mixed(planes: Any, matrix: np.ndarray) -> Any:
+            """Each row of `matrix` sums to 0, so differences give it exactly 0 for greys."""
+            red, green, blue = (planes[..., c : c + 1, *[slice(None)] * rank] for c in range(3))
+            reds, blues = (per_channel(planes, matrix[:, c], rank) for c in (0, 2))
+            return (red - green) * reds + (blue - green) * blues
+
+        if bounded and channels == 3 and any(self.stains):
+            matrix = _STAINS @ np.diag((*self.stains, 0)) @ np.linalg.inv(_STAINS)
+            light = values.clip(0, 1) + _DIM
+            values = (light * _call("exp", mixed(_call("log", light), matrix)) - _DIM).clip(0, 1)
+        if bounded and channels == 3 and self.saturation:
+            values = (values + mixed(values, self.saturation * (np.eye(3) - 1 / 3))).clip(0, 1)
+        tinted = channels > 1 and channels == len(self.tints)
+        exponents = self.gamma * np.array(self.tints if tinted else 1.0)
+        if (exponents == 1).all():
+            return values
+        # By logarithms, which unlike powers take the same route for a region of any shape.
+        size = abs(values).clip(1e-30, None)
+        change = _call("log", size) * per_channel(values, exponents - 1, rank)
+        return values * _call("exp", change.clip(None, 80))
