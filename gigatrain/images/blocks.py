@@ -12,8 +12,12 @@ import numpy as np
 
 from gigatrain.errors import Error
 from gigatrain.images.image import Image, Region, blocks_in, corner, lengths, slices
+from gigatrain.units import format_bytes, format_shape
 
 _OPEN_FILES = 16
+# Far above any real image, so that a header beyond them is taken for damaged.
+_MOST_CHANNELS, _LONGEST, _MOST_VALUES = 2**14, 2**22, 2**42
+_LARGEST_WHOLE = 2**31  # bytes that are decoded in one piece
 
 
 @lru_cache(maxsize=1)
@@ -22,8 +26,8 @@ def _decoders(process: int) -> ThreadPoolExecutor:
 
 
 @lru_cache(maxsize=_OPEN_FILES)
-def _handle(opener: Callable[[Path], Any], path: Path, version: tuple, process: int) -> Any:
-    return opener(path)
+def handle_of(opener: Callable[[Any], Any], source: Any, version: tuple, process: int) -> Any:
+    return opener(source)
 
 
 def damaged(name: object, cause: object, place: Sequence[int] = ()) -> Error:
@@ -32,6 +36,25 @@ def damaged(name: object, cause: object, place: Sequence[int] = ()) -> Error:
         f"{name} is {f'damaged at {at}' if at else 'cut short or damaged'} ({cause}). "
         "Copy or export the file again, or leave it out."
     )
+
+
+def check_size(name: object, shape: Sequence[int]) -> None:
+    """Refuse an absurd shape. Its first axis is that of channels."""
+    too_large = shape[0] > _MOST_CHANNELS or max(shape) > _LONGEST
+    if too_large or min(shape) < 1 or math.prod(map(int, shape)) > _MOST_VALUES:
+        raise Error(
+            f"{name} claims a size of {format_shape(tuple(shape))}, which no real image has. "
+            "Its header is damaged; copy or export it again."
+        )
+
+
+def check_whole(name: object, shape: Sequence[int], itemsize: int) -> None:
+    """Refuse a piece that can only be decoded whole, and is too large for that."""
+    if (size := math.prod(map(int, shape)) * itemsize) > _LARGEST_WHOLE:
+        raise Error(
+            f"{name} has a piece of {format_bytes(size)} that can only be decoded whole, and the "
+            f"limit is {format_bytes(_LARGEST_WHOLE)}. Save it as a tiled TIFF."
+        )
 
 
 class File:
@@ -44,7 +67,7 @@ class File:
 
     def handle(self) -> Any:
         """What `opener` made of it. It closes when it has left the cache and its last user."""
-        return _handle(self._opener, self._path, self._version, os.getpid())
+        return handle_of(self._opener, self._path, self._version, os.getpid())
 
     def reopen(self) -> None:
         self._version = *self._version[:2], os.urandom(8)
@@ -56,6 +79,10 @@ class Level(Image):
     def check(self, pixels: float) -> None:
         """Decode about this many pixels, spread over the image, to find damage early."""
         raise NotImplementedError
+
+    def once(self) -> np.ndarray:
+        """All of it, for a reader that will not ask again, so that nothing is worth caching."""
+        return self[:]
 
 
 class BlockImage(Level):

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gigatrain.errors import Error
+from gigatrain.images.colours import Opaque
 from gigatrain.images.formats import read_pyramid
 from gigatrain.images.image import Image, Region, View, pieces
 from gigatrain.images.pyramid import Pyramid, nearest_turn, whole_factors
@@ -22,8 +23,19 @@ _MOST_VALUES = 2**16
 
 
 def codes(level: Image) -> Image:
-    """A level before its palette or its transparency is applied."""
-    return getattr(level, "codes", level)
+    """A level as a mask means it: without its palette or its transparency."""
+    return _Colours(level.codes) if isinstance(level, Opaque) else getattr(level, "codes", level)
+
+
+class _Colours(View):
+    """All channels but the last."""
+
+    def __init__(self, source: Image) -> None:
+        super().__init__(source, (source.shape[0] - 1, *source.shape[1:]))
+
+    def _read(self, region: Region) -> np.ndarray:
+        values = self._source._read(region)
+        return values[:-1] * (values[-1] != 0)  # what is transparent was never painted
 
 
 class _Labels(View):

@@ -32,8 +32,9 @@ def test_samples_have_their_reference_values(name):
     assert image.shape[1:] == tuple(expected["shape"]) and image.dtype == expected["dtype"]
     assert image[:].mean() == pytest.approx(expected["mean"], abs=0.5)
     assert len(read_pyramid(sample(f"wsi/{name}")).levels) == expected["levels"]
-    if expected.get("mpp") and 0.1 < expected["mpp"] < 10:
-        assert image.spacing[1] * 1000 == pytest.approx(expected["mpp"], rel=1e-3)
+    mpp = expected.get("mpp") or expected.get("openslide", {}).get("mpp")
+    if mpp and 0.1 < mpp < 10:
+        assert image.spacing[1] * 1000 == pytest.approx(mpp, rel=1e-3)
     else:
         assert image.spacing is None
 
@@ -182,11 +183,11 @@ def test_open_files_are_bounded(tmp_path):
     ("content", "cause"),
     [
         (lambda: b"", "is empty"),
-        (lambda: b"<html>Not found</html>", "not a slide"),
+        (lambda: b"<html>Not found</html>", "not an image"),
         (lambda: b"II*\0" + b"\xff" * 99, "cut short or damaged"),
         (lambda: sample(CMU).read_bytes()[:900_000], "cut short or damaged"),
         (lambda: sample("wsi/cmu_webp.tiff").read_bytes()[:200_000], "cut short or damaged"),
-        (lambda: sample("volume/z-series.ome.tif").read_bytes(), "stack of several pictures"),
+        (lambda: sample("volume/z-series.ome.tif").read_bytes()[:200_000], "cut short or damaged"),
     ],
 )
 def test_bad_files_are_refused_by_name(content, cause, tmp_path):

@@ -1,40 +1,78 @@
 """Every vendor that OpenSlide knows."""
 
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import openslide
 import PIL.Image
 
 from gigatrain.errors import Error
-from gigatrain.images.blocks import BlockImage, File
+from gigatrain.images.blocks import BlockImage, File, check_size
+from gigatrain.images.image import Region, blocks_in
 from gigatrain.images.pyramid import Pyramid
 
 _BLOCK = 512
 _CACHE = 8 * 2**20  # bytes for each open slide
 
 
-def _open(path: Path) -> openslide.OpenSlide:
-    slide = openslide.OpenSlide(path)
-    slide.set_cache(openslide.OpenSlideCache(_CACHE))
-    return slide
+def check_jpeg_end(data: bytes) -> None:
+    """Decoders fill in a missing end with grey, and say nothing."""
+    if b"\xff\xd9" not in data.rstrip(b"\0")[-16:]:
+        raise ValueError("a JPEG tile breaks off")
+
+
+class _Open:
+    def __init__(self, path: Path) -> None:
+        self.slide, self._path = openslide.OpenSlide(path), path
+        self.slide.set_cache(openslide.OpenSlideCache(_CACHE))
+
+    @cached_property
+    def _jpeg_pages(self) -> dict[tuple[int, int], Any]:
+        """By width and height. There are none unless the slide is a TIFF."""
+        import tifffile
+
+        try:
+            with tifffile.TiffFile(self._path) as tiff:
+                pages: list[Any] = list(tiff.pages)
+        except tifffile.TiffFileError:
+            return {}
+        return {
+            (page.imagewidth, page.imagelength): page
+            for page in reversed(pages)
+            if page.is_tiled and page.compression == 7 and page.jpegheader is None
+        }
+
+    def check_tiles(self, level: int, region: Region) -> None:
+        """Look at the stored tiles under `region`, where a level is one page of a TIFF."""
+        if (page := self._jpeg_pages.get(self.slide.level_dimensions[level])) is None:
+            return
+        columns = -(-page.imagewidth // page.tilewidth)
+        with self._path.open("rb") as stream:
+            for (y, x), _ in blocks_in(region, (page.tilelength, page.tilewidth)):
+                if size := page.databytecounts[y * columns + x]:
+                    stream.seek(page.dataoffsets[y * columns + x])
+                    check_jpeg_end(stream.read(size))
 
 
 class _Level(BlockImage):
     """Read on a fixed grid, since above level 0 OpenSlide resamples to the place asked for."""
 
     def __init__(self, file: File, level: int) -> None:
-        width, height = file.handle().level_dimensions[level]
+        width, height = file.handle().slide.level_dimensions[level]
         super().__init__(file, (3, height, width), np.uint8, (_BLOCK, _BLOCK))
+        check_size(file.name, self.shape)
         self._level = level
 
-    def _decode(self, handle: openslide.OpenSlide, number: tuple[int, ...]) -> np.ndarray:
+    def _decode(self, handle: _Open, number: tuple[int, ...]) -> np.ndarray:
         y, x = (i * _BLOCK for i in number)
         size = min(_BLOCK, self.shape[2] - x), min(_BLOCK, self.shape[1] - y)
-        factor = handle.level_downsamples[self._level]
-        block = handle.read_region((round(x * factor), round(y * factor)), self._level, size)
+        handle.check_tiles(self._level, ((y, y + size[1]), (x, x + size[0])))
+        factor = handle.slide.level_downsamples[self._level]
+        block = handle.slide.read_region((round(x * factor), round(y * factor)), self._level, size)
         # What was not scanned is transparent black.
-        colour = handle.properties.get(openslide.PROPERTY_NAME_BACKGROUND_COLOR, "ffffff")
+        colour = handle.slide.properties.get(openslide.PROPERTY_NAME_BACKGROUND_COLOR, "ffffff")
         picture = PIL.Image.new("RGB", size, f"#{colour}")
         picture.paste(block, mask=block)
         return np.asarray(picture).transpose(2, 0, 1)
@@ -45,15 +83,11 @@ def vendor(path: Path) -> str | None:
 
 
 def read(path: Path) -> Pyramid | None:
-    if path.is_dir():  # a DICOM slide opens from any of its files
-        path = next(
-            (p for p in sorted(path.iterdir()) if p.is_file() and vendor(p) == "dicom"), path
-        )
     if vendor(path) is None:
         return None
-    file = File(path, _open)
+    file = File(path, _Open)
     try:
-        slide = file.handle()
+        slide = file.handle().slide
     except openslide.OpenSlideError as error:
         raise Error(
             f"{path} cannot be opened: {error}. It is damaged, incomplete or wrongly labelled; "

@@ -1,0 +1,103 @@
+"""Pixels of files without random access, decoded once into a bounded folder on disk."""
+
+import contextlib
+import fcntl
+import hashlib
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from gigatrain.errors import Error
+from gigatrain.units import format_bytes, parse_bytes
+
+_DEFAULT_SIZE = "20GiB"
+_ABANDONED = 24 * 3600  # seconds after which an unfinished entry is of a process that died
+_LAYOUT = 1  # rises whenever a format changes what it writes
+
+
+def folder() -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser()
+    return Path(os.environ.get("GIGATRAIN_CACHE") or Path(home) / "gigatrain") / "decoded"
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """Spares others the same work. Without it an entry is still whole, so failure is no fault."""
+    with path.open("ab") as lock:
+        with contextlib.suppress(OSError):  # some network file systems have no locks
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            path.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):  # closing is not enough after a fork
+                fcntl.flock(lock, fcntl.LOCK_UN)
+
+
+def _make_room(place: Path, size: int) -> None:
+    """Remove the entries opened longest ago. Those who have one open can go on reading it."""
+    entries, used = [], size
+    for path in place.iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            status = path.stat()
+            if path.suffix in (".part", ".lock") and time.time() - status.st_mtime > _ABANDONED:
+                path.unlink()
+                continue
+            used += status.st_size
+            if path.suffix == ".raw":
+                entries.append((status.st_mtime_ns, status.st_size, path))
+    limit = parse_bytes(os.environ.get("GIGATRAIN_CACHE_SIZE") or _DEFAULT_SIZE)
+    excess = max(used - limit, 2 * size - shutil.disk_usage(place).free)
+    for _, freed, path in sorted(entries):
+        if excess <= 0:
+            break
+        path.unlink(missing_ok=True)
+        excess -= freed
+
+
+def _existing(path: Path, size: int) -> BinaryIO | None:
+    with contextlib.suppress(FileNotFoundError):
+        if path.stat().st_size == size:
+            os.utime(path)
+            return path.open("rb")
+    return None
+
+
+def _no_room(name: str, size: int, cause: object) -> Error:
+    return Error(
+        f"{name} must be decoded into {folder()}, where it takes {format_bytes(size)}: {cause}. "
+        "Set GIGATRAIN_CACHE to a folder with room."
+    )
+
+
+def entry(name: str, key: object, size: int, write: Callable[[BinaryIO], None]) -> BinaryIO:
+    """An open file of the `size` bytes that `write` gives. `key` names the source and its state."""
+    place = folder()
+    path = place / f"{hashlib.sha256(repr((_LAYOUT, key)).encode()).hexdigest()[:32]}.raw"
+    part = path.with_suffix(f".{os.urandom(6).hex()}.part")
+    try:
+        if found := _existing(path, size):
+            return found
+        place.mkdir(0o700, parents=True, exist_ok=True)  # these are pictures of patients
+        with _locked(path.with_suffix(".lock")):
+            if found := _existing(path, size):
+                return found
+            _make_room(place, size)
+            if size > (free := shutil.disk_usage(place).free):
+                raise _no_room(name, size, f"only {format_bytes(free)} are free")
+            try:
+                with part.open("wb") as stream:
+                    stream.truncate(size)  # so that other processes count all of it at once
+                    write(stream)
+                    stream.flush()
+                    os.fsync(stream.fileno())  # or a crash could leave zeros under a good name
+                found = part.open("rb")
+                part.replace(path)
+                return found
+            finally:
+                part.unlink(missing_ok=True)
+    except OSError as error:
+        raise _no_room(name, size, error.strerror) from None

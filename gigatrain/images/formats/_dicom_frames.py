@@ -1,0 +1,218 @@
+"""One DICOM file: what its header says of each frame, and the frames' values."""
+
+import io
+import struct
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import imagecodecs
+import numpy as np
+import pydicom
+from pydicom import uid
+from pydicom.encaps import generate_frames
+from pydicom.pixels import apply_color_lut, as_pixel_options, convert_color_space, get_decoder
+
+from gigatrain.errors import Error
+from gigatrain.images.blocks import check_size, check_whole, damaged
+from gigatrain.images.stored import Rescale
+
+# Files that stray from the standard in ways that do not touch their pixels are common.
+warnings.filterwarnings("ignore", category=UserWarning, module=r"pydicom\.")
+
+_PIXEL_TAGS = {0x10: "PixelData", 0x08: "FloatPixelData", 0x09: "DoubleFloatPixelData"}
+_UNDEFINED = 0xFFFFFFFF
+_CODECS: dict[str, Any] = {
+    **dict.fromkeys(uid.JPEGTransferSyntaxes, imagecodecs.jpeg_decode),
+    **dict.fromkeys(uid.JPEGLSTransferSyntaxes, imagecodecs.jpegls_decode),
+    **dict.fromkeys(uid.JPEG2000TransferSyntaxes, imagecodecs.jpeg2k_decode),
+}
+
+
+def lookup_table(item: Any, signed: bool, little_endian: bool) -> tuple[int, np.ndarray]:
+    """The first value that a table maps, and its entries."""
+    count, first, _ = map(int, item.LUTDescriptor)
+    data, count = item.LUTData, count % 2**16 or 2**16
+    if isinstance(data, bytes):
+        data = np.frombuffer(
+            data, "u1" if len(data) < 2 * count else "<u2" if little_endian else ">u2"
+        )
+    first -= 2**16 if signed and first >= 2**15 else 0
+    return first, np.atleast_1d(data)[:count].astype(np.uint16)
+
+
+@dataclass(frozen=True)
+class Values:
+    """From a frame's bits to its values, by the modality's table or rescale."""
+
+    bits: int  # 0 for floats
+    signed: bool
+    rescale: Rescale
+    table: tuple[int, np.ndarray] | None
+
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        if self.bits:
+            # The unused high bits may hold an overlay, or zeros in place of the sign.
+            size = max(values.dtype.itemsize, -(-self.bits // 8))
+            unused, values = 8 * size - self.bits, values.astype(f"u{size}")
+            values = (values << unused).view(f"{'i' if self.signed else 'u'}{size}") >> unused
+        if self.table:
+            return self.table[1].take(values.astype(np.int32) - self.table[0], mode="clip")
+        return values if self.rescale == Rescale(1, 0) else self.rescale(values)
+
+    @property
+    def range(self) -> tuple[float, float]:
+        if self.table:
+            return float(self.table[1].min()), float(self.table[1].max())
+        ends = np.array([0, 2**self.bits - 1]) - self.signed * 2 ** (self.bits - 1)
+        return float(self.rescale(ends).min()), float(self.rescale(ends).max())
+
+    def dtype(self, stored: np.dtype) -> np.dtype:
+        """The first that holds every value."""
+        if self.table:
+            return np.dtype(np.uint16)
+        if self.rescale == Rescale(1, 0):
+            return np.dtype(stored.name)
+        if self.bits and self.rescale.slope % 1 == self.rescale.intercept % 1 == 0:
+            low, high = self.range
+            for kind in (np.int16, np.int32):
+                if np.iinfo(kind).min <= low and high <= np.iinfo(kind).max:
+                    return np.dtype(kind)
+        return np.dtype(np.float32)
+
+
+class Instance:
+    """The header of a file, and where its pixels are."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            with path.open("rb") as stream:
+                self.header = pydicom.dcmread(stream, force=True, stop_before_pixels=True)
+                self.syntax = self._syntax()
+                self.is_image = "Rows" in self.header or "Image" in self._class_name()
+                if self.is_image:
+                    self._find_pixels(stream)
+        except (Error, PermissionError):
+            raise
+        except Exception as error:  # a broken header can fail anywhere in the parser
+            raise damaged(path, f"{type(error).__name__}: {error}") from error
+
+    def _class_name(self) -> str:
+        return getattr(self.header.file_meta.get("MediaStorageSOPClassUID"), "name", "")
+
+    def _syntax(self) -> uid.UID:
+        implicit, little = self.header.original_encoding
+        explicit = uid.ExplicitVRLittleEndian if little else uid.ExplicitVRBigEndian
+        usual = uid.ImplicitVRLittleEndian if implicit else explicit
+        return self.header.file_meta.get("TransferSyntaxUID") or usual
+
+    def _find_pixels(self, stream: BinaryIO) -> None:
+        header, syntax = self.header, self.syntax
+        if syntax not in (*_CODECS, uid.RLELossless, *uid.UncompressedTransferSyntaxes):
+            raise Error(
+                f"{self.path} is compressed as {syntax.name}, which cannot be read. "
+                "Export it uncompressed, or as JPEG, JPEG-LS, JPEG 2000 or RLE."
+            )
+        order, size = "<" if syntax.is_little_endian else ">", self.path.stat().st_size
+        head = b"" if syntax.is_deflated else stream.read(8)
+        if len(head) < 8 and not syntax.is_deflated:
+            raise damaged(self.path, "it ends before its pixels")
+        self.count = int(header.get("NumberOfFrames") or 1)
+        self.photometric = str(header.get("PhotometricInterpretation", "MONOCHROME2")).strip()
+        samples = int(header.get("SamplesPerPixel", 1))
+        self.shape = header.Rows, header.Columns, 3 if "PALETTE" in self.photometric else samples
+        self.keyword = _PIXEL_TAGS[struct.unpack(f"{order}H", head[2:4])[0] if head else 0x10]
+        kind = "f" if "Float" in self.keyword else "i" if header.get("PixelRepresentation") else "u"
+        self.stored = np.dtype(f"{order}{kind}{max(header.BitsAllocated // 8, 1)}")
+        check_size(self.path, (samples, self.count, *self.shape[:2]))
+        check_whole(
+            self.path, (self.count if syntax.is_deflated else 1, *self.shape), self.stored.itemsize
+        )
+        if syntax.is_deflated:
+            return
+        explicit = head[4:6] in (b"OB", b"OW", b"OF", b"OD", b"UN") and head[6:] == b"\0\0"
+        (length,) = struct.unpack(f"{order}I", stream.read(4) if explicit else head[4:])
+        self.offset = stream.tell()
+        if (length == _UNDEFINED) != syntax.is_encapsulated:
+            raise damaged(self.path, f"its pixels are not {syntax.name}, as its header says")
+        if syntax.is_encapsulated:
+            fragments = -1
+            while (item := stream.read(8))[:4] == b"\xfe\xff\x00\xe0":
+                stream.seek(int.from_bytes(item[4:], "little"), io.SEEK_CUR)
+                fragments += 1
+            if item[:4] != b"\xfe\xff\xdd\xe0" or fragments < self.count:
+                raise damaged(self.path, "its compressed frames break off")
+            return
+        per_pixel = header.BitsAllocated * (2 if self.photometric == "YBR_FULL_422" else samples)
+        needed = self.count * header.Rows * header.Columns * per_pixel // 8
+        if needed > (held := min(length, size - self.offset)):
+            raise damaged(self.path, f"it holds {held} of {needed} bytes of pixels")
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether its frames lie in the file as an array of greys."""
+        packed = self.syntax.is_encapsulated or self.syntax.is_deflated
+        whole_words = self.syntax.is_little_endian or self.header.BitsAllocated > 8
+        return not packed and whole_words and self.shape[2] == 1 and self.header.BitsAllocated >= 8
+
+    def get(self, frame: int, group: str, name: str) -> Any:
+        """An attribute of a frame: its own, the one that all frames share, or the file's."""
+        own = self.header.get("PerFrameFunctionalGroupsSequence") or []
+        shared = self.header.get("SharedFunctionalGroupsSequence") or []
+        groups = [*own[frame : frame + 1], *shared]
+        owners = [item for owner in groups for item in owner.get(f"{group}Sequence") or []]
+        found = (owner.get(name) for owner in (*owners, self.header))
+        return next((value for value in found if value is not None and value != ""), None)
+
+    def values(self, frame: int) -> Values:
+        signed, table = self.stored.kind == "i", None
+        if self.shape[2] > 1:
+            return Values(0, False, Rescale(1, 0), None)
+        if tables := self.header.get("ModalityLUTSequence"):
+            table = lookup_table(tables[0], signed, self.syntax.is_little_endian)
+        slope, intercept = (
+            self.get(frame, "PixelValueTransformation", f"Rescale{name}")
+            for name in ("Slope", "Intercept")
+        )
+        bits = self.header.get("BitsStored") or self.header.BitsAllocated
+        rescale = Rescale(float(slope or 1), float(intercept or 0))
+        return Values(0 if self.stored.kind == "f" else bits, signed, rescale, table)
+
+    def frames(self) -> Iterator[np.ndarray]:
+        """Each as (H, W, C): greys as they are stored, and colours as RGB."""
+        for frame in self._decoded():
+            if "PALETTE" in self.photometric:
+                frame = apply_color_lut(frame, self.header)[..., :3]
+                frame = frame >> 8 if frame.itemsize > self.stored.itemsize else frame
+            if frame.shape[:2] != self.shape[:2] or frame.size != np.prod(self.shape):
+                raise ValueError(f"a frame is {frame.shape}, and its header says {self.shape}")
+            yield frame.reshape(self.shape)
+
+    def _decoded(self) -> Iterator[np.ndarray]:
+        if self.syntax.is_deflated:
+            yield from pydicom.pixels.iter_pixels(pydicom.dcmread(self.path))
+            return
+        with self.path.open("rb") as stream:
+            stream.seek(self.offset)
+            if self.syntax in _CODECS:
+                yield from map(self._decode, generate_frames(stream, number_of_frames=self.count))
+                return
+            options = as_pixel_options(self.header, pixel_keyword=self.keyword, pixel_vr="OW")
+            yield from (
+                frame for frame, _ in get_decoder(self.syntax).iter_array(stream, **options)
+            )
+
+    def _decode(self, data: bytes) -> np.ndarray:
+        # Decoders fill in a missing end with grey, and say nothing.
+        if b"\xff\xd9" not in data.rstrip(b"\0")[-16:]:
+            raise ValueError("a compressed frame breaks off")
+        lossy_jpeg = self.syntax in (uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit)
+        if lossy_jpeg and self.photometric == "RGB" and b"JFIF" not in data[:32]:
+            return imagecodecs.jpeg_decode(data, colorspace="RGB", outcolorspace="RGB")
+        frame = _CODECS[self.syntax](data)
+        if self.photometric.startswith("YBR_FULL") and not lossy_jpeg:
+            return convert_color_space(frame, "YBR_FULL", "RGB")
+        return frame

@@ -1,0 +1,93 @@
+"""What NIfTI, NRRD and MetaImage share: one run of voxels, perhaps compressed, and its place."""
+
+import bz2
+import gzip
+import math
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from gigatrain.errors import Error
+from gigatrain.images.blocks import Level, check_size, damaged
+from gigatrain.images.pyramid import Kind, Pyramid
+from gigatrain.images.stored import Array, Decoded, Raw
+
+LPS = np.diag([-1.0, -1, 1, 1])  # to RAS, and back
+MOST_DEFLATED = 1100  # deflate cannot shrink data further than 1032 times
+_PIECE = 2**22
+
+
+def inflated(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    """A zlib or gzip stream, in bounded pieces."""
+    inflater = zlib.decompressobj(47)
+    for piece in pieces:
+        while not inflater.eof and (out := inflater.decompress(piece, _PIECE)):
+            yield out
+            piece = inflater.unconsumed_tail
+    if not inflater.eof:
+        raise EOFError("the compressed pixels break off")
+
+
+def _unpack(path: Path, codec: str, start: int, skip: int, size: int, out: BinaryIO) -> None:
+    with path.open("rb") as file:
+        file.seek(start)
+        openers: dict[str, Any] = {"gzip": gzip.open, "bzip2": bz2.open}
+        stream = openers[codec](file) if codec in openers else file
+        pieces: Iterator[bytes] = iter(partial(stream.read, _PIECE), b"")
+        at = -skip
+        # On to the end, where the checksum is.
+        for piece in pieces if codec in openers else inflated(pieces):
+            out.write(piece[max(-at, 0) : max(size - at, 0)])
+            at += len(piece)
+            if at > size + _PIECE:
+                raise ValueError("it holds far more than its header says")
+
+
+def voxels(
+    path: Path, codec: str | None, start: int, shape: Sequence[int], dtype: Any, skip: int = 0
+) -> Array:
+    """The array that follows `skip` bytes in the stream that begins at `start`.
+
+    A negative `skip` means that the array ends with the file.
+    """
+    check_size(path, (1, *shape))
+    size, length = math.prod(shape) * np.dtype(dtype).itemsize, path.stat().st_size
+    if codec is None:
+        return Raw(path, start + skip if skip >= 0 else max(length - size, start), shape, dtype)
+    if skip < 0:
+        raise Error(f"{path} is compressed, yet does not say where its pixels start. Save it anew.")
+    if codec != "bzip2" and size > MOST_DEFLATED * length:
+        raise damaged(path, f"its {length} bytes cannot hold the {size} that its header promises")
+    write = partial(_unpack, path.resolve(), codec, start, skip, size)
+    array = Decoded.of(path, shape, dtype, write)
+    if codec == "gzip":
+        with path.open("rb") as file:
+            file.seek(-4, 2)
+            # Gzip ends with its length. If not, it is cut short or in parts, and decoding tells.
+            if int.from_bytes(file.read(4), "little") != (skip + size) % 2**32:
+                array.read(((0, 1),) * len(shape))
+    return array
+
+
+def placed(
+    level: Level, spacing: Iterable[float] | None, affine: np.ndarray | None, kind: Kind = "volume"
+) -> Pyramid:
+    """An affine that is not of a volume, or that places nothing, is left out."""
+    volume = len(level.shape) == 4
+    if affine is not None and not (
+        volume and np.isfinite(affine).all() and np.linalg.matrix_rank(affine[:3, :3]) == 3
+    ):
+        affine = None
+    claimed = None if spacing is None else tuple(map(float, spacing))
+    return Pyramid([level], claimed, kind, affine)
+
+
+def affine_of(steps: Any, origin: Any) -> np.ndarray:
+    """From a row for each axis, and the place of the first voxel."""
+    affine = np.eye(4)
+    affine[:3, :3], affine[:3, 3] = np.transpose(steps), origin
+    return affine

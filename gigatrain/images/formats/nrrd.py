@@ -1,0 +1,67 @@
+"""NRRD, with its header attached or not. Axes are Z, Y, X."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import nrrd
+import numpy as np
+
+from gigatrain.errors import Error
+from gigatrain.images.blocks import check_whole
+from gigatrain.images.formats._volumes import affine_of, placed, voxels
+from gigatrain.images.pyramid import Pyramid
+from gigatrain.images.stored import ArrayLevel, Decoded
+
+_CODECS = {"raw": None, "gz": "gzip", "gzip": "gzip", "bz2": "bzip2", "bzip2": "bzip2"}
+_SPACES = {"ras": (1, 1, 1), "las": (-1, 1, 1), "lps": (-1, -1, 1)}  # the signs that give RAS
+_MILLIMETRES = {"nm": 1e-6, "um": 1e-3, "micron": 1e-3, "microns": 1e-3, "cm": 10, "m": 1000}
+
+
+def _from_text(path: Path, out: BinaryIO) -> None:
+    out.write(nrrd.read(str(path), index_order="C")[0].tobytes())
+
+
+def read(path: Path) -> Pyramid:
+    with path.open("rb") as stream:
+        header: dict[str, Any] = nrrd.read_header(stream)
+        start = stream.tell()
+    # The standard allows each name with or without its space.
+    header = {name.replace(" ", ""): value for name, value in header.items()}
+    shape = [int(size) for size in header["sizes"][::-1]]
+    dtype = nrrd.reader._determine_datatype(header)
+    data = path
+    if name := header.get("datafile"):
+        if name.startswith("LIST") or "%" in name:
+            raise Error(f"{path} keeps its pixels in several files. Save it as one .nrrd.")
+        data, start = path.parent / name, 0
+    with data.open("rb") as stream:
+        stream.seek(start)
+        for _ in zip(range(header.get("lineskip", 0)), stream, strict=False):
+            pass
+        start = stream.tell()
+    if (encoding := header["encoding"].lower()) in _CODECS:
+        array = voxels(data, _CODECS[encoding], start, shape, dtype, header.get("byteskip", 0))
+    else:
+        check_whole(path, shape, dtype.itemsize)
+        array = Decoded.of(path, shape, dtype, partial(_from_text, path.resolve()), [data])
+
+    directions = header.get("spacedirections")
+    if directions is not None:
+        directions = list(directions)[::-1]
+        spatial = [k for k, d in enumerate(directions) if d is not None and np.isfinite(d).all()]
+    else:
+        kinds = header.get("kinds", ["domain"] * len(shape))[::-1]
+        spatial = [k for k, kind in enumerate(kinds) if kind in ("domain", "space", "???", "none")]
+    spatial = spatial[-3:]
+    level = ArrayLevel(path, array, spatial)
+    unit = _MILLIMETRES.get(header.get("spaceunits", header.get("units", ["mm"]))[-1], 1)
+    if directions is None:
+        spacings = header.get("spacings")
+        return placed(level, None if spacings is None else spacings[::-1][spatial] * unit, None)
+    steps, affine = np.array([directions[axis] for axis in spatial]) * unit, None
+    space = header.get("space", "").lower()
+    signs = _SPACES.get(space) or _SPACES.get("".join(word[:1] for word in space.split("-")))
+    if signs and steps.shape == (3, 3):
+        affine = affine_of(steps * signs, header.get("spaceorigin", np.zeros(3)) * unit * signs)
+    return placed(level, np.linalg.norm(steps, axis=1), affine)

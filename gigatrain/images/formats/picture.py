@@ -1,0 +1,69 @@
+"""JPEG, JPEG 2000, BMP, GIF and WebP, which decode only as a whole."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import imagecodecs
+import numpy as np
+from PIL import (
+    BmpImagePlugin,
+    GifImagePlugin,
+    ImageFile,
+    Jpeg2KImagePlugin,
+    JpegImagePlugin,
+    WebPImagePlugin,
+)
+
+from gigatrain.images.blocks import Level, check_size, check_whole
+from gigatrain.images.colours import Opaque, Paletted
+from gigatrain.images.pyramid import Pyramid
+from gigatrain.images.stored import ArrayLevel, Decoded
+
+# Not through `PIL.Image.open`, whose limit on pixels is global, and too low for these images.
+_READERS: dict[bytes, Any] = {
+    b"\xff\xd8": JpegImagePlugin.JpegImageFile,
+    b"BM": BmpImagePlugin.BmpImageFile,
+    b"GI": GifImagePlugin.GifImageFile,
+    b"RI": WebPImagePlugin.WebPImageFile,
+}
+_MODES = {"1": "L", "CMYK": "RGB", "YCbCr": "RGB"}
+_BAND = 256  # rows
+
+
+def _open(path: Path) -> ImageFile.ImageFile:
+    with path.open("rb") as stream:
+        return _READERS.get(stream.read(2), Jpeg2KImagePlugin.Jpeg2KImageFile)(path)
+
+
+def _write(path: Path, dtype: str, out: BinaryIO) -> None:
+    with _open(path) as picture:
+        if picture.format == "JPEG2000":  # Pillow would stretch 12 bits to 16
+            out.write(
+                imagecodecs.jpeg2k_decode(path.read_bytes()).astype(dtype, casting="safe").data
+            )
+            return
+        for y in range(0, picture.height, _BAND):
+            band = picture.crop((0, y, picture.width, min(y + _BAND, picture.height)))
+            out.write(band.convert(_MODES.get(band.mode, band.mode)).tobytes())
+
+
+def read(path: Path) -> Pyramid:
+    with _open(path) as picture:
+        mode, format_name = _MODES.get(picture.mode, picture.mode), picture.format
+        shape = picture.height, picture.width, 1 if mode == "I;16" else len(mode)
+        dtype = "u2" if mode == "I;16" else "u1"
+        check_size(path, shape[::-1])
+        check_whole(path, shape, np.dtype(dtype).itemsize)
+        palette = picture.getpalette() if mode == "P" else None
+    array = Decoded.of(path, shape, dtype, partial(_write, path.resolve(), dtype))
+    with path.open("rb") as stream:
+        stream.seek(-2, 2)
+        if format_name not in ("JPEG", "JPEG2000") or stream.read() != b"\xff\xd9":
+            array.read(((0, 1),) * 3)  # with no end mark, only decoding tells if it is cut short
+    level: Level = ArrayLevel(path, array, (0, 1))
+    if palette:
+        level = Paletted(level, np.array(palette, np.uint8).reshape(-1, 3).T)
+    elif mode.endswith("A"):
+        level = Opaque(level)
+    return Pyramid([level], None, "picture")

@@ -1,0 +1,84 @@
+"""A folder of pictures as a volume, in the natural order of their names."""
+
+import re
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from gigatrain.errors import Error
+from gigatrain.images.blocks import Level, damaged
+from gigatrain.images.colours import Paletted
+from gigatrain.images.formats import files_in, formats_of, read_pyramid
+from gigatrain.images.pyramid import Pyramid
+from gigatrain.images.stored import ArrayLevel, Decoded
+from gigatrain.units import format_shape
+
+_FEWEST = 5  # slices by which a folder can be told from a set of separate pictures
+
+
+def _slice(file: Path) -> Level:
+    level = read_pyramid(file).levels[0]
+    return level.codes if isinstance(level, Paletted) else level
+
+
+def _write(files: Sequence[Path], out: BinaryIO) -> None:
+    first = _slice(files[0])
+    for file in files:
+        out.write(_alike(first, file).once().tobytes())
+
+
+def _alike(first: Level, file: Path) -> Level:
+    level = _slice(file)
+    if (level.shape, level.dtype) != (first.shape, first.dtype):
+        raise Error(
+            f"{file} is {format_shape(level.shape)} {level.dtype}, and {first._name} is "
+            f"{format_shape(first.shape)} {first.dtype}, so they are no slices of one volume. "
+            "Keep each volume in a folder of its own."
+        )
+    return level
+
+
+def read(folder: Path) -> Pyramid | None:
+    everything = files_in(folder)
+    files = [file for file in everything if formats_of(file)]
+    if len(files) < 2:
+        return read_pyramid(files[0]) if files else None
+    suffixes = {file.suffix for file in files} - {""}
+    for file in sorted(set(everything) - set(files)):
+        if file.suffix in suffixes:
+            raise damaged(file, "it is among the slices, yet is no picture")
+    pyramid, first = read_pyramid(files[0]), _slice(files[0])
+    if len(first.shape) != 3 or len(pyramid.levels) > 1:
+        raise Error(f"{folder} holds {len(files)} separate images. Give one of them.")
+    for file in files[1:]:
+        _alike(first, file)
+    write = partial(_write, [file.resolve() for file in files])
+    array = Decoded.of(folder, (len(files), *first.shape), first.dtype, write, files)
+    level: Level = ArrayLevel(folder, array, (0, 2, 3))
+    if isinstance(pyramid.levels[0], Paletted):
+        level = Paletted(level, pyramid.levels[0].palette)
+    return Pyramid([level], None, "volume", display=pyramid.display)
+
+
+def is_one_image(folder: Path) -> bool:
+    """Whether its pictures differ in name by a number only, and neighbours look most alike."""
+    files = [file for file in files_in(folder) if formats_of(file)]
+    if len(files) < _FEWEST or len({re.sub(r"\d+", "0", file.name) for file in files}) > 1:
+        return False
+    pyramid, first = read_pyramid(files[0]), _slice(files[0])
+    if len(first.shape) != 3 or len(pyramid.levels) > 1:
+        return False
+    middle = [slice(max(size // 2 - 256, 0), size // 2 + 256) for size in first.shape[1:]]
+
+    def difference(a: int, b: int) -> float:
+        one, other = (_alike(first, files[k])[:, *middle].astype(float) for k in (a, b))
+        return np.abs(one - other).mean()
+
+    half = len(files) // 2
+    return all(
+        difference(k, k + 1) < 0.8 * max(difference(k, 0), difference(k, -1))
+        for k in (half - 1, half, half + 1)
+    )

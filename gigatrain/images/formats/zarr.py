@@ -1,0 +1,87 @@
+"""OME-Zarr 0.4 and 0.5, and plain Zarr arrays."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import zarr
+
+from gigatrain.errors import Error
+from gigatrain.images.blocks import File, check_whole
+from gigatrain.images.image import Region
+from gigatrain.images.pyramid import Pyramid
+from gigatrain.images.stored import ArrayLevel, guessed_spatial
+
+_MILLIMETRES = {
+    "angstrom": 1e-7,
+    "nanometer": 1e-6,
+    "micrometer": 1e-3,
+    "millimeter": 1,
+    "centimeter": 10,
+    "meter": 1000,
+}
+
+
+def _open(path: Path) -> Any:
+    return zarr.open(path, mode="r")
+
+
+class _Chunks:
+    def __init__(self, path: Path) -> None:
+        self._file = File(path, _open)
+        array = self._file.handle()
+        self.shape, self.dtype = tuple(array.shape), np.dtype(array.dtype)
+        check_whole(path, array.chunks, self.dtype.itemsize)
+
+    def read(self, box: Region) -> np.ndarray:
+        return self._file.handle()[tuple(slice(*span) for span in box)]
+
+
+def _multiscales(group: Any) -> Any:
+    attributes = dict(group.attrs)
+    return attributes.get("ome", attributes).get("multiscales")
+
+
+def _scale(owner: dict, rank: int) -> np.ndarray:
+    steps = owner.get("coordinateTransformations", [])
+    return math.prod((step["scale"] for step in steps if "scale" in step), start=np.ones(rank))
+
+
+def _pyramid(name: Path, folder: Path, scales: dict) -> Pyramid:
+    arrays = [_Chunks(folder / dataset["path"]) for dataset in scales["datasets"]]
+    shape = arrays[0].shape
+    axes = scales.get("axes") or "tczyx"[-len(shape) :]
+    axes = [{"name": axis} if isinstance(axis, str) else axis for axis in axes]
+    spatial = [
+        k
+        for k, axis in enumerate(axes)
+        if axis.get("type") == "space" or axis["name"].lower() in ("x", "y", "z")
+    ]
+    if len(spatial) == 3 and shape[spatial[0]] == 1:
+        spatial = spatial[1:]
+    scale = _scale(scales["datasets"][0], len(shape)) * _scale(scales, len(shape))
+    spacing = None
+    if all(axes[k].get("unit") in _MILLIMETRES for k in spatial):
+        spacing = tuple(float(scale[k] * _MILLIMETRES[axes[k]["unit"]]) for k in spatial)
+    levels = [ArrayLevel(name, array, spatial) for array in arrays]
+    return Pyramid(levels, spacing, "slide" if len(spatial) == 2 else "volume")
+
+
+def read(path: Path) -> Pyramid:
+    folder, node = path, _open(path)
+    if isinstance(node, zarr.Group) and not _multiscales(node):
+        # bioformats2raw keeps the image in group 0, and its label and overview after it.
+        names = ["0"] if "0" in node else list(node.keys())
+        if len(names) != 1:
+            raise Error(
+                f"{path} holds {len(names)} Zarr groups or arrays. Give the image's folder."
+            )
+        folder, node = path / names[0], node[names[0]]
+    if isinstance(node, zarr.Array):
+        spatial = guessed_spatial(node.shape)
+        level = ArrayLevel(path, _Chunks(folder), spatial)
+        return Pyramid([level], None, "slide" if len(spatial) == 2 else "volume")
+    if not _multiscales(node):
+        raise Error(f"{path} is a Zarr group with no image in it. Give the image's own folder.")
+    return _pyramid(path, folder, _multiscales(node)[0])
