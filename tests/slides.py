@@ -51,3 +51,55 @@ def write_slide(path, picture, mpp=0.5, factors=(1,), **options):
 
 def noise(*shape, seed=0, dtype=np.uint8):
     return np.random.default_rng(seed).integers(np.iinfo(dtype).max, size=shape, dtype=dtype)
+
+
+def write_nifti(path, values, affine=None):
+    import nibabel
+
+    nibabel.save(nibabel.Nifti1Image(values, np.eye(4) if affine is None else affine), path)
+    return path
+
+
+def write_dicom(path, values, syntax=None, encode=None, **tags):
+    """A grey picture (H, W) or several frames. `encode` compresses one frame for `syntax`."""
+    import pydicom
+
+    header = pydicom.Dataset()
+    header.file_meta = pydicom.dataset.FileMetaDataset()
+    header.file_meta.TransferSyntaxUID = syntax or pydicom.uid.ExplicitVRLittleEndian
+    samples, bits = tags.get("SamplesPerPixel", 1), 8 * values.itemsize
+    frames = values.reshape(-1, *values.shape[-3 if samples > 1 else -2 :])
+    usual = {
+        "SOPClassUID": pydicom.uid.SecondaryCaptureImageStorage,
+        "SOPInstanceUID": pydicom.uid.generate_uid(),
+        "SeriesInstanceUID": "1.2.3",
+        "NumberOfFrames": len(frames),
+        "Rows": frames.shape[1],
+        "Columns": frames.shape[2],
+        "SamplesPerPixel": 1,
+        "PlanarConfiguration": 0,
+        "PhotometricInterpretation": "MONOCHROME2",
+        "BitsAllocated": bits,
+        "BitsStored": bits,
+        "PixelRepresentation": int(values.dtype.kind == "i"),
+    }
+    header.update(usual | tags)
+    header.HighBit = header.BitsStored - 1
+    packed = encode and pydicom.encaps.encapsulate([bytes(encode(frame)) for frame in frames])
+    header.add_new("PixelData", "OB" if packed else "OW", packed or values.tobytes())
+    header.save_as(path, enforce_file_format=True)
+    return path
+
+
+def write_series(folder, values, heights=None, **tags):
+    """Axial slices, whose names and numbers run against their positions."""
+    folder.mkdir(exist_ok=True)
+    for k, plane in enumerate(values):
+        place = {
+            "ImagePositionPatient": [0, 0, heights[k] if heights else 2 * k],
+            "ImageOrientationPatient": [1, 0, 0, 0, 1, 0],
+            "PixelSpacing": [0.5, 0.75],
+            "InstanceNumber": len(values) - k,
+        }
+        write_dicom(folder / f"{len(values) - k}.dcm", plane, **place | tags)
+    return folder

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Literal
 
@@ -42,7 +43,7 @@ class Detector:
     def _coarse(self, pyramid: Pyramid) -> np.ndarray:
         extent = pyramid.levels[0].shape[1:]
         cell = max(self.cell, max(extent) / _most_cells(self.cells, len(extent)))
-        return np.nan_to_num(pyramid.covering([math.ceil(size / cell) for size in extent])[:])
+        return _thumbnail(pyramid, tuple(math.ceil(size / cell) for size in extent))
 
     def value(self, pyramid: Pyramid) -> float:
         """The stored value that background is set to."""
@@ -93,6 +94,11 @@ class Detector:
         top = np.percentile(brightest, 99.9)
         air = min(np.percentile(brightest, 1), 0.1 * top)
         return brightest > air + self.contrast * (top - air)
+
+
+@lru_cache(maxsize=1)  # it takes a pass over a volume, and gives both the mask and the constant
+def _thumbnail(pyramid: Pyramid, extent: tuple[int, ...]) -> np.ndarray:
+    return np.nan_to_num(pyramid.covering(extent)[:])
 
 
 def _most_cells(cells: int, rank: int) -> int:

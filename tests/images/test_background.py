@@ -6,7 +6,10 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import gigatrain
-from tests.slides import noise, sample, write_slide
+from gigatrain.images.arrays import InMemory
+from gigatrain.images.background import Detector
+from gigatrain.images.opening import open_pyramid, without_background
+from tests.slides import noise, sample, write_dicom, write_nifti, write_slide
 
 
 def glass(level=242):
@@ -99,3 +102,44 @@ def test_the_users_mask_at_any_resolution(form, tmp_path):
 def test_a_mask_that_cannot_be_meant(mask, cause, tmp_path):
     with pytest.raises(gigatrain.Error, match=cause):
         opened(tmp_path, glass(), foreground=mask)
+
+
+def test_air_is_found_in_either_polarity(tmp_path):
+    picture = 20 + noise(200, 300, dtype=np.uint16) % 20
+    picture[50:150, :100] = 3000
+    inverse = {"BitsStored": 12, "PhotometricInterpretation": "MONOCHROME1"}
+    two = write_dicom(tmp_path / "2", picture, BitsStored=12)
+    one = write_dicom(tmp_path / "1", 4095 - picture, **inverse)
+    a, b = (gigatrain.open(path, background="skip").normalized(0, 1)[0] for path in (one, two))
+    assert_array_equal(a, b)
+    assert not a[:, 150:].any() and a[50:150, :100].min() > 0.7
+
+
+@pytest.mark.parametrize("spacing", [None, (2, 1.5, 2)])
+def test_a_body_keeps_its_lungs_and_its_labels_in_any_orientation(spacing, tmp_path):
+    values = np.full((170, 120, 20), -1000, np.int16)
+    values[4:110, 4:116], values[12:102, 12:108] = 40, -990  # open at both ends
+    pyramid = open_pyramid(write_nifti(tmp_path / "a.nii", values, np.diag([-1, 1, 1, 1])))
+    image = pyramid.view(spacing)
+    found, before = without_background(image, pyramid, Detector("air"), None), image[:]
+    assert 0.5 < found._foreground_share < 0.9
+    assert_array_equal(found[:], before)
+    corner = [(np.array([0]), np.array([3]))] * 3
+    for label, blank in ((255, True), (1, False)):
+        labels = np.zeros(image.shape, np.uint8)
+        labels[0, 2, 2, 2] = label
+        kept = without_background(image, pyramid, Detector("air"), None, InMemory(labels))
+        assert kept._blank(corner).item() == blank
+
+
+def test_outlines_are_kept_without_being_read(tmp_path):
+    class Outlines:
+        def _coarse_foreground(self, shape):
+            return np.indices(shape)[0] == 0
+
+    picture = glass()
+    picture[400:500, 400:500] = 200, 140, 190
+    pyramid = open_pyramid(write_slide(tmp_path / "a.tiff", picture))
+    found = without_background(pyramid.view(None), pyramid, Detector("glass"), None, Outlines())
+    assert_array_equal(found[0, :8], picture[:8, :, 0])
+    assert (found[:, 100:300] == 255).all()

@@ -19,6 +19,7 @@ from gigatrain.images.stored import Array, Decoded, Raw
 LPS = np.diag([-1.0, -1, 1, 1])  # to RAS, and back
 MOST_DEFLATED = 1100  # deflate cannot shrink data further than 1032 times
 _PIECE = 2**22
+_BZIP2_END = 0x177245385090  # at any bit
 
 
 def inflated(pieces: Iterable[bytes]) -> Iterator[bytes]:
@@ -64,12 +65,14 @@ def voxels(
         raise damaged(path, f"its {length} bytes cannot hold the {size} that its header promises")
     write = partial(_unpack, path.resolve(), codec, start, skip, size)
     array = Decoded.of(path, shape, dtype, write)
-    if codec == "gzip":
-        with path.open("rb") as file:
-            file.seek(-4, 2)
-            # Gzip ends with its length. If not, it is cut short or in parts, and decoding tells.
-            if int.from_bytes(file.read(4), "little") != (skip + size) % 2**32:
-                array.read(((0, 1),) * len(shape))
+    with path.open("rb") as file:
+        file.seek(max(length - 11, 0))
+        tail = file.read()
+    # Without the right end it is cut short, or in several parts. Only decoding tells which.
+    if codec == "gzip" and int.from_bytes(tail[-4:], "little") != (skip + size) % 2**32:
+        array.read(((0, 1),) * len(shape))
+    if codec == "bzip2" and f"{_BZIP2_END:048b}" not in f"{int.from_bytes(tail):088b}":
+        array.read(((0, 1),) * len(shape))
     return array
 
 
