@@ -111,7 +111,7 @@ class Turned(View):
         values = self._source._read(self._in_source(region))
         values = values.transpose(0, *(axis + 1 for axis in self._order))
         flipped = [axis + 1 for axis, flip in enumerate(self._flips) if flip]
-        return np.ascontiguousarray(np.flip(values, flipped))
+        return np.ascontiguousarray(np.flip(values, tuple(flipped)))
 
 
 def inverse_turn(order: Sequence[int], flips: Sequence[bool]) -> tuple[list[int], list[bool]]:

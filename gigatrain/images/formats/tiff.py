@@ -54,9 +54,9 @@ class _Open:
         if self.tiff.is_ome:
             for pixels in self.ome_pixels():
                 check_size(path, [int(pixels.get(f"Size{axis}", 1)) for axis in "CTZYX"])
-                planes = math.prod(int(pixels.get(f"Size{axis}", 1)) for axis in "TZ")
-                if planes > self.tiff.filehandle.size:
-                    raise damaged(path, f"it is too small for the {planes} planes that it claims")
+                count = math.prod(int(pixels.get(f"Size{axis}", 1)) for axis in "TZ")
+                if count > self.tiff.filehandle.size:
+                    raise damaged(path, f"it is too small for the {count} planes that it claims")
         # The largest, so that a label or an overview is never taken for the slide.
         self.series = max(self.tiff.series, key=lambda s: math.prod(s.keyframe.shaped[2:4]))
         self.levels = [self._planes(level) for level in self.series.levels]
