@@ -182,7 +182,7 @@ class ArrayLevel(Level):
 
 
 def usable(dtype: np.dtype) -> np.dtype:
-    """The nearest dtype that torch and SciPy both take."""
+    """The nearest dtype that is fit for arithmetic."""
     swaps: dict[str, Any] = {"bool": np.uint8, "float16": np.float32}
     return np.dtype(swaps.get(dtype.name, dtype.name))
 

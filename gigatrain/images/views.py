@@ -20,7 +20,8 @@ from gigatrain.images.image import (
 )
 
 _CHUNK = 2**20  # source pixels resampled at a time
-_SUBPIXELS = 1024  # a warp places its samples to this fraction of a pixel
+_BITS = 10  # a warp places its samples in subpixels, of which a pixel has 2 to this power
+_BAND = 2**14  # pixels that a warp interpolates at a time, so that they stay in the CPU's cache
 _CELLS = 2**18  # in which a warp knows whether its source is blank
 
 
@@ -151,36 +152,51 @@ class Warped(View):
     def _terms(self, axis: int, positions: np.ndarray) -> np.ndarray:
         """What positions along one axis add to each source coordinate, shaped to broadcast.
 
-        They are binary fractions, so their sums are exact and the same in every region.
+        They are whole subpixels, so their sums are exact and the same in every region.
         """
-        offsets = np.asarray(positions) - (self.shape[axis + 1] - 1) / 2
-        terms = np.rint(np.outer(self._matrix[:, axis], offsets) * _SUBPIXELS) / _SUBPIXELS
-        terms[axis] += (self.shape[axis + 1] - 1) / 2
-        rank = len(terms)
-        return terms.reshape(rank, *(-1 if other == axis else 1 for other in range(rank)))
+        centre = (self.shape[axis + 1] - 1) / 2
+        terms = np.outer(self._matrix[:, axis], np.asarray(positions) - centre)
+        terms[axis] += centre
+        shape = (-1 if other == axis else 1 for other in range(len(terms)))
+        return np.rint(terms * 2**_BITS).astype(np.int64).reshape(len(terms), *shape)
 
     def _read(self, region: Region) -> np.ndarray:
-        from scipy import ndimage
-
         out = np.empty((self.shape[0], *lengths(region)), self.dtype)
-        side = (_CHUNK / 4) ** (1 / len(region)) / max(np.abs(self._matrix).sum(1).max(), 1)
-        block = [math.ceil(side)] * len(region)
-        for _, part in blocks_in(region, block):
-            at = reduce(np.add, (self._terms(k, np.arange(*span)) for k, span in enumerate(part)))
-            box = tuple((math.floor(c.min()), math.ceil(c.max()) + 1) for c in at)
-            at -= np.reshape(corner(box), (-1, *[1] * len(box)))
-            values, target = self._padded(box), out[slices(part, corner(region))]
-            if self._nearest:
-                target[...] = values[:, *(at + 0.5).astype(np.intp)]
-                continue
-            for channel, plane in enumerate(values):
-                target[channel] = ndimage.map_coordinates(plane, at, order=1, mode="nearest")
+        side = _CHUNK ** (1 / len(region)) / max(np.abs(self._matrix).sum(1).max(), 1)
+        for _, part in blocks_in(region, [math.ceil(side)] * len(region)):
+            first, *others = (self._terms(k, np.arange(*span)) for k, span in enumerate(part))
+            rest = reduce(np.add, others)
+            flat = [terms.reshape(len(part), -1) for terms in (first, rest)]
+            lo = (flat[0].min(1) + flat[1].min(1)) >> _BITS
+            hi = ((flat[0].max(1) + flat[1].max(1)) >> _BITS) + 2
+            values = self._padded(tuple(zip(lo.tolist(), hi.tolist(), strict=True)))
+            first -= (lo << _BITS).reshape(-1, *[1] * len(part))
+            target, rows = out[slices(part, corner(region))], max(_BAND // rest[0].size, 1)
+            for row in range(0, first.shape[1], rows):
+                at = first[:, row : row + rows] + rest
+                target[:, row : row + rows] = self._sampled(values, at)
         return out
 
+    def _sampled(self, values: np.ndarray, at: np.ndarray) -> np.ndarray:
+        """`values` at coordinates in subpixels."""
+        flat = values.reshape(len(values), -1)
+        strides = [math.prod(values.shape[axis + 2 :]) for axis in range(len(at))]
+        whole = (at + 2 ** (_BITS - 1) if self._nearest else at) >> _BITS
+        index = reduce(np.add, (w * stride for w, stride in zip(whole, strides, strict=True)))
+        if self._nearest:
+            return flat.take(index, 1)
+        dtype = np.result_type(self.dtype, np.float32)
+        shares = (at & (2**_BITS - 1)).astype(dtype) / 2**_BITS
+
+        def blend(axis: int, offset: int) -> np.ndarray:
+            if axis == len(at):
+                return flat.take(index + offset, 1).astype(dtype, copy=False)
+            near, far = blend(axis + 1, offset), blend(axis + 1, offset + strides[axis])
+            return near + (far - near) * shares[axis]  # in this form a constant stays exact
+
+        return blend(0, 0) if self.dtype.kind == "f" else np.rint(blend(0, 0))
+
     def _padded(self, box: Region) -> np.ndarray:
-        # One more: a pixel on the very edge of the box gives its neighbour no weight,
-        # but a NaN there still counts, and must do so in every region.
-        box = tuple((lo, hi + 1) for lo, hi in box)
         values = np.full((self.shape[0], *lengths(box)), self._fill, self.dtype)
         inside = tuple(
             (max(lo, 0), min(hi, size)) for (lo, hi), size in zip(box, self.shape[1:], strict=True)
@@ -213,8 +229,8 @@ class Warped(View):
             return None
         step, counts, fill_is_blank = self._cells
         ends = [(self._terms(k, lo), self._terms(k, hi - 1)) for k, (lo, hi) in enumerate(spans)]
-        lo = np.floor(sum(np.minimum(*pair) for pair in ends)).astype(int)
-        hi = np.floor(sum(np.maximum(*pair) for pair in ends)).astype(int) + 2
+        lo = reduce(np.add, (np.minimum(*pair) for pair in ends)) >> _BITS
+        hi = (reduce(np.add, (np.maximum(*pair) for pair in ends)) >> _BITS) + 2
         extent = np.reshape(self.shape[1:], (-1, *[1] * len(spans)))
         edges = lo.clip(0, extent) // step, -(-hi.clip(0, extent) // step)
         found = sum(
