@@ -1,0 +1,116 @@
+"""What every dialect is read into."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+from xml.etree.ElementTree import Element
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from shapely import Geometry
+
+UNCLASSIFIED = "unclassified"
+MAX_COORDINATE = 10**9
+MAX_DEPTH = 64
+TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
+
+
+class Malformed(Exception):
+    """Why a file cannot be read, as a clause. `read_annotations` adds the file and the fix."""
+
+
+class Shape(NamedTuple):
+    name: str  # of its class
+    kind: str  # the type, as the file spells it
+    area: "Geometry"  # valid polygons in level-0 (x, y); empty for a line or a point
+
+
+@dataclass(frozen=True)
+class Annotations:
+    path: Path
+    shapes: tuple[Shape, ...]
+    from_bounds: bool  # whether coordinates count from the corner of the scanned area
+
+    @property
+    def names(self) -> list[str]:
+        """The classes that cover some area. A ruler or a marker does not make a class."""
+        return sorted({shape.name for shape in self.shapes if not shape.area.is_empty})
+
+
+@contextmanager
+def within(place: str) -> Iterator[None]:
+    """Says where in the file a fault is."""
+    try:
+        yield
+    except Malformed as error:
+        raise Malformed(f"in {place}, {error}") from None
+
+
+def class_name(*candidates: str | None) -> str:
+    """The first that is not blank."""
+    return next((text.strip() for text in candidates if text and text.strip()), UNCLASSIFIED)
+
+
+def children(parent: Element, tag: str) -> list[Element]:
+    """All children of `parent`. Passing over one of another kind would lose an outline."""
+    for child in parent:
+        if child.tag != tag:
+            raise Malformed(f"<{parent.tag}> holds <{child.tag}> where <{tag}> is expected")
+    return list(parent)
+
+
+def number(element: Element, attribute: str) -> float:
+    text = element.get(attribute)
+    if text is None:
+        raise Malformed(f"a <{element.tag}> has no {attribute}")
+    try:
+        return float(text.replace(",", "."))  # viewers write the decimal mark of their locale
+    except ValueError:
+        raise Malformed(f"{attribute}={text[:40]!r} is not a number") from None
+
+
+def vertices(elements: Iterable[Element]) -> np.ndarray:
+    return points([(number(element, "X"), number(element, "Y")) for element in elements])
+
+
+def points(values: Any) -> np.ndarray:
+    """A list of positions as an array (n, 2)."""
+    if values == []:
+        return np.empty((0, 2))
+    try:
+        array = np.array(values, float)
+    except (TypeError, ValueError, OverflowError):
+        array = np.empty(0)
+    if array.ndim != 2 or array.shape[1] < 2:
+        raise Malformed("the coordinates are not pairs of numbers")
+    if not np.abs(array[:, :2]).max() <= MAX_COORDINATE:
+        raise Malformed(f"a coordinate is not a number within ±{MAX_COORDINATE:,}")
+    return array[:, :2]
+
+
+def enclosed(outline: np.ndarray | None = None, *holes: np.ndarray) -> "Geometry":
+    """The area inside an outline, which may be open or cross itself. Without one, no area."""
+    import shapely
+
+    if outline is None or len(outline) < 3:
+        return shapely.Polygon()
+    rings = [shapely.linearrings(hole) for hole in holes if len(hole) >= 3]
+    polygon = shapely.polygons(outline, rings or None)
+    if polygon.is_valid:
+        return polygon
+    # Unlike the default method, this keeps what a stroke has gone round twice.
+    return shapely.make_valid(polygon, method="structure", keep_collapsed=False)
+
+
+def rectangle(corners: np.ndarray) -> "Geometry":
+    """From two opposite corners, or from all four in any order."""
+    import shapely
+
+    if len(corners) == 2:
+        (x0, y0), (x1, y1) = corners
+        corners = np.array([(x0, y0), (x1, y0), (x1, y1), (x0, y1)])
+    hull = shapely.MultiPoint(corners).convex_hull
+    return hull if hull.area else enclosed()
