@@ -1,0 +1,31 @@
+"""A waiting place on disk for data that is made in one order and written in another."""
+
+import os
+import tempfile
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+
+class Spool:
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._places: dict[Hashable, tuple[int, int]] = {}
+        self.size = 0
+
+    def __setitem__(self, key: Hashable, data: bytes | bytearray) -> None:
+        self._places[key] = self._file.seek(0, os.SEEK_END), len(data)
+        self.size += self._file.write(data)
+
+    def __getitem__(self, key: Hashable) -> bytes:
+        offset, length = self._places[key]
+        self._file.seek(offset)
+        return self._file.read(length)
+
+
+@contextmanager
+def spool_beside(path: Path) -> Iterator[Spool]:
+    """In the result's own folder, since the system's temporary one may be held in memory."""
+    with tempfile.TemporaryFile(dir=path.parent) as file:
+        yield Spool(file)
