@@ -3,12 +3,13 @@
 import io
 import json
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import Element, ParseError
 
 from gigatrain.errors import Error
-from gigatrain.images.annotations.shapes import MAX_DEPTH, TOO_DEEP, Malformed
+from gigatrain.images.annotations.shapes import MAX_DEPTH, TOO_DEEP, Malformed, points
 from gigatrain.units import format_bytes
 
 MAX_BYTES = 2**29
@@ -47,7 +48,7 @@ def parsed(path: Path) -> list | dict | Element:
 
 def _decoded(data: bytes) -> str:
     # Editors change the encoding and leave the declaration, so the bytes have the first word.
-    encodings = [json.detect_encoding(data)]
+    encodings: list[str] = [json.detect_encoding(data)]
     declared = _DECLARED.match(data[:_HEAD])
     if declared and not declared[1].lower().startswith(b"utf"):
         encodings.append(declared[1].decode())
@@ -59,9 +60,19 @@ def _decoded(data: bytes) -> str:
     return data.decode("cp1252", errors="replace")
 
 
+def _compacted(item: dict) -> dict:
+    """Keeps an export of many cells small while the rest of it is parsed."""
+    item.pop("measurements", None)
+    if item.get("type") == "Polygon" and isinstance(item.get("coordinates"), list):
+        # A fault is reported later, when the object's number is known.
+        with suppress(Malformed):
+            item["coordinates"] = [points(ring) for ring in item["coordinates"]]
+    return item
+
+
 def _json(text: str) -> Any:
     try:
-        return json.loads(text)
+        return json.loads(text, object_hook=_compacted)
     except RecursionError:
         raise Malformed(TOO_DEEP) from None
     except ValueError as error:

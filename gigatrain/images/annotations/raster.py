@@ -14,6 +14,7 @@ from gigatrain.images.image import Image, Region, blocks_in, corner, lengths, sl
 from gigatrain.units import format_shape
 
 _BLOCK = 2048
+_PARTS = 4  # per side of the coarse grid, so that only some edges are in hand at a time
 _NOT_FOREGROUND = (0, 255)  # background, and ignored
 
 
@@ -134,23 +135,29 @@ class Rasterised(Image):
         None is missed. A cell that an outline passes within half a cell may be marked too.
         """
         marked = np.zeros(shape, bool)
-        cells = np.array(shape[::-1])
-        cell = np.array(self.shape[:0:-1]) / cells
+        cell = np.array(self.shape[:0:-1]) / shape[::-1]
         # A pixel that straddles two cells counts to the one with its corner, not its centre.
         reach = np.minimum(0.5 / cell, 0.5)
-        whole = tuple((0, size) for size in self.shape[1:])
-        for value, outlines in self._layers:
-            if value in _NOT_FOREGROUND:
-                continue
-            start, end = (xy / cell for xy in outlines.edges(whole))
-            marked |= _inside(start, end, tuple((0, size) for size in shape))
-            # Pieces under half a cell long touch no cells but those at the corners of their boxes.
-            pieces = (2 * np.abs(end - start).max(1)).astype(int) + 1
-            edge, piece = _counting(pieces)
-            stride = ((end - start) / pieces[:, None])[edge]
-            low = start[edge] + piece[:, None] * stride + np.minimum(stride, 0)
-            box = [xy.astype(int).clip(0, cells - 1) for xy in (low - reach, low + np.abs(stride))]
-            for rows in box:
-                for columns in box:
-                    marked[rows[:, 1], columns[:, 0]] = True
+        layers = [outlines for value, outlines in self._layers if value not in _NOT_FOREGROUND]
+        for _, part in blocks_in(tuple((0, n) for n in shape), [-(-n // _PARTS) for n in shape]):
+            spans = zip(part, cell[::-1], strict=True)
+            pixels = tuple((int(lo * size), int(hi * size) + 1) for (lo, hi), size in spans)
+            for outlines in layers:
+                start, end = (xy / cell for xy in outlines.edges(pixels))
+                marked[slices(part, (0, 0))] |= _inside(start, end, part)
+                _mark_edges(marked, start, end, reach)
         return marked
+
+
+def _mark_edges(marked: np.ndarray, start: np.ndarray, end: np.ndarray, reach: np.ndarray) -> None:
+    """Set the cells that these (x, y) edges pass through, or pass by within `reach` after them."""
+    # Pieces under half a cell long touch no cells but those at the corners of their boxes.
+    pieces = (2 * np.abs(end - start).max(1)).astype(int) + 1
+    edge, piece = _counting(pieces)
+    stride = ((end - start) / pieces[:, None])[edge]
+    low = start[edge] + piece[:, None] * stride + np.minimum(stride, 0)
+    last = np.array(marked.shape[::-1]) - 1
+    box = [xy.astype(int).clip(0, last) for xy in (low - reach, low + np.abs(stride))]
+    for rows in box:
+        for columns in box:
+            marked[rows[:, 1], columns[:, 0]] = True

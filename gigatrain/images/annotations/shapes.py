@@ -77,7 +77,9 @@ def vertices(elements: Iterable[Element]) -> np.ndarray:
 
 
 def points(values: Any) -> np.ndarray:
-    """A list of positions as an array (n, 2)."""
+    """A list of positions as an array (n, 2), unless it is one already."""
+    if isinstance(values, np.ndarray):
+        return values
     if values == []:
         return np.empty((0, 2))
     try:

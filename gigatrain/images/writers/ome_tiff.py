@@ -113,7 +113,7 @@ class _Pyramid:
         tile[: plane.shape[1], : plane.shape[2]] = plane.transpose(1, 2, 0)
         if self.differenced:
             tile = imagecodecs.delta_encode(tile, axis=1)
-        return imagecodecs.deflate_encode(tile, level=3)
+        return imagecodecs.deflate_encode(tile.tobytes(), level=3)
 
 
 def _halved(values: np.ndarray) -> np.ndarray:
