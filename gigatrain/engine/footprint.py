@@ -51,7 +51,7 @@ class TileMemory:
         self._kernel_phases = [0, count + 1][: 1 + training]
 
     def _own_bytes(self) -> tuple[np.ndarray, ...]:
-        """Of each field's value; of what lasts beside it; and by moment, temporaries and workspace."""
+        """Of each field's value; of what lasts beside it; by moment, temporaries and workspace."""
         count, own = len(self.fields), self.sizes.copy()
         extra, passing, kernel = np.zeros(count), *np.zeros((2, count + 1, count))
         for i, node in enumerate(self.fields):

@@ -13,6 +13,8 @@ from gigatrain.engine.geometry import Span
 from gigatrain.engine.layout import Layout, Region
 from gigatrain.errors import Error
 
+_SLABS, _SLAB = 8, 2**14  # at most so many, of at least so many values
+
 
 @runtime_checkable
 class Readable(Protocol):
@@ -24,6 +26,8 @@ class Readable(Protocol):
     And it may have `blank(spans)`. Given the starts and stops of some intervals along each axis, it
     tells for every combination of them whether that region is all one constant, the same for all.
     It gives None if the image has no such regions.
+
+    An `identity`, if it has one, must be equal on all ranks that share a call.
     """
 
     shape: tuple[int, ...]
@@ -70,8 +74,15 @@ class Input:
 
     def prepare(self, tile: Tensor, device: torch.device) -> Tensor:
         tile = tile.to(device)
-        prepare: Callable = getattr(self.value, "prepare", Tensor.to)
-        return prepare(tile, self.dtype)
+        if not hasattr(self.value, "prepare"):
+            return tile.to(self.dtype)
+        # In slabs, so that whatever it needs on the way stays small beside the tile.
+        out = tile.new_empty((*self.layout.shape[:2], *tile.shape[2:]), dtype=self.dtype)
+        axis = 2 if tile.shape[2] >= _SLABS else tile.ndim - 2
+        count = min(_SLABS, 1 + out.numel() // _SLAB)
+        for part, into in zip(tile.chunk(count, axis), out.chunk(count, axis), strict=True):
+            into.copy_(self.value.prepare(part, self.dtype))
+        return out
 
     def whole(self, device: torch.device) -> Tensor:
         if isinstance(self.value, Tensor):

@@ -92,7 +92,7 @@ class Layout:
         return tile if tile.shape == shape else tile.reshape(shape)
 
     def unwrap(self, region: Region) -> Iterator[tuple[Region, tuple[slice, ...]]]:
-        """A region that may go round the field's edges, as pieces inside it, each with its place."""
+        """A region that may go round the field's edges, as pieces inside it, with their places."""
         axes = []
         for (lo, hi), size in zip(region, self.extent, strict=True):
             turns = range(lo // size * size, hi, size)

@@ -43,7 +43,7 @@ class Grid(NamedTuple):
         return [len(at) - 1 for at in self.cuts]
 
     def pieces(self, region: Sequence[tuple[int, int]]) -> Iterator[tuple[int, Region, Region]]:
-        """For each tile that `region` touches: its first twin, the overlap, and that in the twin."""
+        """For each tile that `region` touches: its first twin, the overlap, and the twin's."""
         touched = [
             range(bisect.bisect(at, lo) - 1, bisect.bisect_left(at, hi))
             for at, (lo, hi) in zip(self.cuts, region, strict=True)
