@@ -3,6 +3,7 @@
 import codecs
 import csv
 import io
+import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -24,13 +25,24 @@ def read_text(path: Path) -> str:
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return data.decode("utf-16", errors="replace")
     if b"\0" in data:
-        raise Error(
-            f"{path} is not a text file. Save it as UTF-8 text: CSV for a table, YAML for a config."
-        )
+        raise Error(f"{path} is not a text file. Save a table as CSV or xlsx, a config as YAML.")
     try:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError:
         return data.decode("cp1252", errors="replace")
+
+
+def as_number(text: str) -> float | None:
+    """Also with a decimal comma."""
+    text = text.replace(",", ".")
+    return float(text) if _NUMBER.fullmatch(text) and math.isfinite(float(text)) else None
+
+
+def natural(text: str) -> tuple:
+    """A key that sorts numbers by size, also within words: 2 before 10."""
+    parts = [int(p) if i % 2 else p.casefold() for i, p in enumerate(re.split(r"(\d+)", text))]
+    number = as_number(text)
+    return number is None, number or 0, parts, text
 
 
 def as_path(text: str) -> Path:
@@ -46,12 +58,14 @@ def replacing(path: Path) -> Iterator[Path]:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield partial
+            with partial.open("rb") as written:
+                os.fsync(written.fileno())  # or a power cut could leave the new name empty
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise Error(
-            f"{path} cannot be written: {error.strerror}. Free some space, or choose another folder."
+            f"{path} cannot be written: {error.strerror}. Make room, or choose another folder."
         ) from None
 
 

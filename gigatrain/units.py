@@ -17,6 +17,16 @@ def parse_bytes(size: int | float | str) -> int:
     return int(float(number) * (1024 if binary else 1000) ** power)
 
 
+def parse_spacing(text: str) -> float | tuple[float, ...]:
+    try:
+        sizes = tuple(map(float, re.split("[xX×]", text.replace(",", "."))))
+    except ValueError:
+        raise Error(
+            f"'{text}' is not a spacing. Write it in mm, like 0.1 or 2.5x0.7x0.7."
+        ) from None
+    return sizes[0] if len(sizes) == 1 else sizes
+
+
 def format_bytes(count: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
         if count < 1024 or unit == "TiB":

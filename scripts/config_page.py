@@ -28,7 +28,7 @@ folder. Sizes are bytes or text: `512MiB` is binary and `24GB` decimal. `1e-4` i
 def page() -> str:
     lines = []
     for key, field in keys().items():
-        if key not in ("data", "model", "train", "memory"):
+        if key not in ("data", "model", "train", "translation", "memory"):
             unset = field.is_required() or field.default in (None, {})
             default = "" if unset else f"`{str(field.default).lower()}`"
             lines.append(f"| `{key}` | {default} | {field.description} |\n")

@@ -17,5 +17,6 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 
 @pytest.fixture(autouse=True)
-def seeded():
+def seeded(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("GIGATRAIN_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
     torch.manual_seed(0)

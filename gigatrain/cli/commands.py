@@ -26,46 +26,133 @@ Budget = Annotated[
 TrustCode = Annotated[
     bool, Option("--trust-code", help="Let the run import a Python file that it names.")
 ]
+Devices = Annotated[
+    int | None, Option(min=1, help="Start a process for each of so many GPUs, or on the CPU.")
+]
+PerImage = Annotated[int | None, Option(min=1, help="So many devices share each image.")]
 
 
 @app.command()
-def fit(config: ConfigFile, overrides: Overrides = None) -> None:
-    """Train a model on the images of a table."""
+def init(
+    source: Annotated[Path, Argument(metavar="TABLE_OR_FOLDER")],
+    output: Annotated[Path, Option(help="The config to write.")] = Path("config.yaml"),
+) -> None:
+    """Write a commented config for a table, or for a folder of images."""
+    from gigatrain.runs import init as starting
+
+    starting.init(source, output)
+
+
+@app.command()
+def check(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    output: Annotated[
+        Path | None, Option(help="The folder for thumbnails. Default: checks/<config name>.")
+    ] = None,
+    quick: Annotated[bool, Option("--quick", help="Decode only some tiles of each file.")] = False,
+) -> None:
+    """List every problem in the data, and draw what the network will see."""
     from gigatrain.config.files import load_config
 
     settings = load_config(config, overrides or ())
-    from gigatrain.runs import fit as training
+    from gigatrain.runs import check as checking
 
-    best = training.best(training.fit(settings))
-    print(f"Best: {training.describe(best)}\nThe model is in {settings.output}")
+    checking.check(settings, output or Path("checks", config.stem), quick)
+
+
+@app.command()
+def fit(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    devices: Devices = None,
+    devices_per_image: PerImage = None,
+) -> None:
+    """Train a model on the images of a table, or go on from the run's last checkpoint."""
+    from gigatrain.config.files import load_config
+    from gigatrain.runs import launch
+
+    settings, per_image = load_config(config, overrides or ()), devices_per_image or 1
+    count = launch.process_count(devices, devices_per_image)
+    launch.check_occupied(settings.train.images_per_step, count, per_image)
+    launch.launch(count)
+    from gigatrain.runs import fit as training
+    from gigatrain.runs.job import joined
+
+    with joined(per_image) as job:
+        best = training.fit(settings, job)
+        print(f"Best: {training.describe(best)}\nThe model is in {settings.output}")
 
 
 @app.command()
 def predict(
-    images: Annotated[list[Path], Argument(metavar="IMAGE...")],
+    images: Annotated[list[Path], Argument(metavar="IMAGE...", help="Files, folders or tables.")],
     model: Annotated[
         Path | None, Option(help="A run folder. Default: the only one under runs/.")
     ] = None,
     output: Annotated[Path, Option(help="The folder for the results.")] = Path("predictions"),
     memory: Budget = None,
     source_mpp: Annotated[float | None, Option(help="The files' true µm per pixel.")] = None,
+    source_spacing: Annotated[
+        str | None, Option(help="The same in mm, for all axes or for each: 2.5x0.7x0.7.")
+    ] = None,
     foreground: Annotated[
         str | None, Option(help="The masks, if the model was trained with some: masks/{stem}.png.")
     ] = None,
+    devices: Devices = None,
+    devices_per_image: PerImage = None,
     trust_code: TrustCode = False,
 ) -> None:
-    """Write probabilities and a heatmap for each image."""
+    """Write the result and a preview for each image. Those that are done are skipped."""
     from gigatrain.errors import Error
-    from gigatrain.runs.folder import only_run
-    from gigatrain.runs.predict import predict_files
+    from gigatrain.runs import launch
+    from gigatrain.units import parse_spacing
+
+    count = launch.process_count(devices, devices_per_image)
+    spacing = parse_spacing(source_spacing) if source_spacing else None
+    launch.launch(count)
+    from gigatrain.runs import finding, folder
+    from gigatrain.runs.job import joined
+    from gigatrain.runs.predict import Options, predict_files
     from gigatrain.runs.trained import load
 
-    trained = load(model or only_run(), memory=memory, trust_code=trust_code)
-    if failures := predict_files(trained, images, output, source_mpp, foreground):
-        if len(images) == 1:
-            raise typer.Exit(1)  # it has been named already
-        raise Error(f"{failures} of {len(images)} images failed. See {output / 'predictions.csv'}.")
-    print(f"Results are in {output}")
+    run = model or folder.only_run()
+    folder.read_card(run)
+    inputs = finding.find_inputs(images, run, output)
+    with joined(devices_per_image or launch.sharing(count, len(inputs))) as job:
+        trained = load(run, memory=memory, trust_code=trust_code)
+        options = Options(source_mpp, spacing, foreground)
+        if not (failures := predict_files(trained, inputs, output, options, job)):
+            print(f"Results are in {output}")
+    if failures and len(inputs) == 1:
+        raise typer.Exit(1)  # it has been named already
+    if failures:
+        raise Error(f"{failures} of {len(inputs)} images failed. See {output / 'predictions.csv'}.")
+
+
+@app.command()
+def evaluate(
+    run: Annotated[Path, Argument(metavar="RUN", help="A run folder.")],
+    overrides: Overrides = None,
+    data: Annotated[Path | None, Option(help="Another table, with the same columns.")] = None,
+    split: Annotated[
+        Literal["train", "val", "test"] | None,
+        Option(help="Default: test, or else val; of another table, every row."),
+    ] = None,
+    output: Annotated[Path | None, Option(help="Default: a folder under RUN/evaluation.")] = None,
+    devices: Devices = None,
+    devices_per_image: PerImage = None,
+    trust_code: TrustCode = False,
+) -> None:
+    """Score a run, with bootstrap intervals and a row for each case."""
+    from gigatrain.runs import launch
+
+    launch.launch(launch.process_count(devices, devices_per_image))
+    from gigatrain.runs import evaluate as scoring
+    from gigatrain.runs.job import joined
+
+    with joined(devices_per_image or 1) as job:
+        scoring.evaluate(run, data, split, overrides or (), output, trust_code, job)
 
 
 @app.command()
@@ -82,6 +169,10 @@ def estimate_memory(
     probe: Annotated[
         bool, Option("--probe", help="Measure the speed here, and give times.")
     ] = False,
+    devices: Annotated[int | None, Option(min=1, help="Plan for so many on one image.")] = None,
+    devices_per_image: Annotated[
+        int | None, Option(min=1, help="Or for so many of them on each image.")
+    ] = None,
     trust_code: TrustCode = False,
     json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
@@ -96,6 +187,7 @@ def estimate_memory(
         Path(given.pop(0)) if given and ("=" not in given[0] or Path(given[0]).exists()) else None
     )
     request = estimate.Request(path, given, model, size, memory, device, probe, trust_code)
+    request.per_image = devices_per_image or devices or 1
     result = estimate.estimate(request)
     print(estimate_text.as_json(result) if json else estimate_text.as_text(result))
 
@@ -113,11 +205,16 @@ def verify(config: ConfigFile, overrides: Overrides = None) -> None:
 
 @app.command()
 def demo(
-    folder: Annotated[Path, Argument(metavar="[DIR]")] = Path("demo"), overrides: Overrides = None
+    folder: Annotated[Path | None, Argument(metavar="[DIR]", help="Default: demo.")] = None,
+    overrides: Overrides = None,
+    task: Annotated[
+        Literal["classification", "regression", "segmentation", "translation"],
+        Option(help="What to learn."),
+    ] = "classification",
 ) -> None:
     """Make synthetic slides and their config, train on them, and predict."""
     from gigatrain.runs import demo as showing
 
-    if "=" in str(folder):
-        folder, overrides = Path("demo"), [str(folder), *(overrides or ())]
-    showing.demo(folder, overrides or ())
+    if folder and "=" in str(folder):
+        folder, overrides = None, [str(folder), *(overrides or ())]
+    showing.demo(folder or Path("demo"), task, overrides or ())

@@ -3,6 +3,7 @@
 import difflib
 import os
 import re
+import typing
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,17 @@ from gigatrain.config.schema import Config, Model, Section
 from gigatrain.errors import Error
 from gigatrain.text import as_path, read_text
 
+_MOST_VALUES = 100_000
+# Overrides of these are text, however they look.
+_VERBATIM = (
+    "output data.table data.image data.mask data.target data.foreground data.patient_pattern"
+)
+
 
 class _Loader(yaml.SafeLoader):
     """Reads scalars as people mean them: `1e-4` is a number, `no` and `0012` are text."""
 
-    yaml_implicit_resolvers: Any = {}  # noqa: RUF012
+    yaml_implicit_resolvers: Any = {}
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         seen = set()
@@ -29,6 +36,12 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+class _Dumper(yaml.SafeDumper):
+    """Quotes the text that `_Loader` would take for something else."""
+
+    yaml_implicit_resolvers: Any = {}
+
+
 for _tag, _pattern in {
     "null": r"~|null|Null|NULL|None|",
     "bool": r"true|True|TRUE|false|False|FALSE",
@@ -36,12 +49,31 @@ for _tag, _pattern in {
     "float": r"[-+]?(\d+\.\d*|\.\d+|\d+(?=[eE]))([eE][-+]?\d+)?",
     "merge": r"<<",
 }.items():
-    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"({_pattern})$"), None)
+    for _kind in (_Loader, _Dumper):
+        _kind.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"({_pattern})$"), None)
+
+
+def _check_size(root: yaml.Node | None, where: str) -> None:
+    """Aliases of aliases can make a few lines stand for billions of values."""
+    pending = [root]
+    for _ in range(_MOST_VALUES):
+        if not pending:
+            return
+        if isinstance(node := pending.pop(), yaml.SequenceNode):
+            pending += node.value
+        elif isinstance(node, yaml.MappingNode):
+            pending += [part for pair in node.value for part in pair]
+        if len(pending) > _MOST_VALUES:
+            break
+    raise Error(f"{where} stands for more than {_MOST_VALUES} values. Use fewer YAML aliases.")
 
 
 def _parse(text: str, where: str) -> Any:
     try:
+        _check_size(yaml.compose(text, _Loader), where)
         return yaml.load(text, _Loader)
+    except RecursionError:
+        raise Error(f"{where} is nested too deeply. Is it a config?") from None
     except yaml.YAMLError as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
         line = f", line {mark.line + 1}" if mark else ""
@@ -72,11 +104,7 @@ def apply_override(given: dict, override: str) -> None:
     if not equals:
         raise Error(f"'{override}' is not an override. Write key=value, as in train.epochs=5.")
     key = {"data": "data.table", "model": "model.name"}.get(key, key)
-    value = (
-        text
-        if key in ("output", "data.table", "data.image", "data.foreground")
-        else _parse(text, override)
-    )
+    value = text if key in _VERBATIM.split() else _parse(text, override)
     is_path = key in ("output", "data.table", "memory.scratch", "model.pretrained")
     if is_path and isinstance(value, str) and value.lower() not in ("yes", "no", "on", "off"):
         value = str(as_path(value).absolute())
@@ -84,7 +112,8 @@ def apply_override(given: dict, override: str) -> None:
         value = str(as_path(text).absolute())
     *sections, last = key.split(".")
     for section in sections:
-        given[section] = given.get(section) or {}
+        if given.get(section) in (None, True):  # as in `augment: true`
+            given[section] = {}
         if not isinstance(given := given[section], dict):
             raise Error(f"'{override}': {section} has no keys under it.")
     given[last] = value
@@ -98,7 +127,7 @@ def validate(schema: Any, given: Any, where: str, folder: Path) -> Any:
         problems = error.errors()
         unknown = [problem for problem in problems if problem["type"] == "extra_forbidden"]
         found = {}  # a union reports each of its choices
-        for problem in unknown or problems:
+        for problem in unknown or sorted(problems, key=lambda p: p["type"] == "bool_type"):
             key, text = _describe(problem)
             found.setdefault(key, text)
         raise Error(f"{where}: " + "\n  ".join(found.values())) from None
@@ -109,13 +138,16 @@ def keys(section: type[Section] = Config, prefix: str = "") -> dict[str, Any]:
     found = {}
     for name, field in section.model_fields.items():
         found[prefix + name] = field
-        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
-            found |= keys(field.annotation, f"{prefix}{name}.")
+        for kind in (field.annotation, *typing.get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, Section):
+                found |= keys(kind, f"{prefix}{name}.")
     return found
 
 
 def _describe(problem: Any) -> tuple[str, str]:
-    known, key = keys(), ".".join(map(str, problem["loc"]))
+    # A union names the section that it tried.
+    path = (str(part) for part in problem["loc"] if "Augment" not in str(part))
+    known, key = keys(), ".".join(path)
     if problem["type"] == "extra_forbidden":
         name = str(problem["loc"][-1]).lower()
 
@@ -134,12 +166,22 @@ def _describe(problem: Any) -> tuple[str, str]:
         .replace("Input should", "It should")
         .rstrip(".")
     )
+    if not key:
+        return key, f"{reason}."
     value = "" if isinstance(problem["input"], dict) else f" cannot be {problem['input']!r}"
     return key, f"'{key}'{value}: {reason}."
 
 
 def dump_config(config: Config, folder: Path) -> str:
-    """YAML for a file in `folder`, with all defaults filled in and paths relative to it."""
+    return dump(portable_settings(config, folder))
+
+
+def dump(settings: Any) -> str:
+    return yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)
+
+
+def portable_settings(config: Config, folder: Path) -> dict[str, Any]:
+    """For a file in `folder`: all defaults filled in, and paths relative to it."""
 
     def portable(value: Any) -> Any:
         if isinstance(value, dict):
@@ -150,7 +192,7 @@ def dump_config(config: Config, folder: Path) -> str:
 
     settings = portable(config.model_dump())
     settings["model"]["name"] = portable_name(config.model, folder)
-    return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+    return settings
 
 
 def relative(path: Path, folder: Path) -> str:

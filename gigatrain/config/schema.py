@@ -37,6 +37,37 @@ def _number(value: Any) -> Any:
     return value
 
 
+def _text(value: Any) -> Any:
+    return value if isinstance(value, (dict, list)) else "" if value is None else str(value)
+
+
+def _pattern(text: str) -> str:
+    try:
+        re.compile(text)
+    except re.error as error:
+        raise ValueError(f"It is no regular expression: {error}") from None
+    return text
+
+
+def _window(limits: tuple[float, float]) -> tuple[float, float]:
+    if not limits[0] < limits[1]:
+        raise ValueError("Give the lower limit first")
+    return limits
+
+
+BUILT_IN = "tiny", "unet", "generator"
+TaskName = Literal["classification", "regression", "segmentation", "translation"]
+DEFAULT_MODELS = {"segmentation": "unet", "translation": "generator"}
+
+Text = Annotated[str, BeforeValidator(_text)]
+Columns = Annotated[
+    tuple[str, ...],
+    Field(min_length=1),
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+]
+Window = Annotated[tuple[float, float], AfterValidator(_window)]
+Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_number)]
+Weight = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
 Location = Annotated[Path, AfterValidator(_beside_config)]
 Switch = Annotated[bool | Location, Field(union_mode="left_to_right")]
 Size = Annotated[str, AfterValidator(_size)]
@@ -57,54 +88,104 @@ class Section(pydantic.BaseModel):
         return {k: v for k, v in given.items() if v is not None or k not in cls.model_fields}
 
 
+class Augment(Section):
+    """What is left out depends on the kind of image."""
+
+    flip: bool | tuple[int, ...] | None = None
+    """Mirror at random: `true` along any axis, or along those listed, counted from 0."""
+    turn: bool | None = None
+    """Quarter turns, within the plane of the last two axes."""
+    rotate: Annotated[float, Field(ge=0, le=180)] | None = None
+    """The largest rotation in that plane, in degrees."""
+    scale: Share | None = None
+    """The largest change of size, as a share."""
+    stain: Share | None = None
+    """The largest change of haematoxylin and of eosin, as a share."""
+    colour: Share | None = None
+    """The largest change of saturation and tint, as a share."""
+    gamma: Share | None = None
+    """The largest change of gamma, as a share."""
+
+
 class Data(Section):
     table: Location
-    """A CSV or TSV file with one case a row."""
+    """A CSV, TSV or xlsx file with one case a row."""
     image: str = "image"
     """The column of image paths, or a template such as `"images/{id}.tiff"`."""
-    label: str = "label"
-    """The column of classes."""
+    label: str | Columns = "label"
+    """The column of classes or numbers. A list of columns means multi-label, or several numbers."""
+    mask: str = "mask"
+    """For segmentation: the column or template of label images or annotation files."""
+    target: str = "target"
+    """For translation: the column or template of the images to translate into."""
+    labels: Annotated[dict[Text, Text], Field(min_length=1)] | None = None
+    """A map from labels, mask values or annotation names to classes, or to `ignore`. Later annotations are painted over earlier ones."""
+    outside: Literal["background", "ignore"] = "background"
+    """What a pixel is where no annotation is drawn."""
+    where: dict[Text, Text | list[Text]] = {}
+    """Use only rows whose column has this value, or one of these. `*` stands for any text."""
+    repeats: Literal["refuse", "highest"] = "refuse"
+    """What to do if the rows of one image have different labels."""
     patient: str | None = None
     """The column of patient ids; `patient` if there is one. No patient is on both sides of a split."""
+    patient_pattern: Annotated[str, AfterValidator(_pattern)] | None = None
+    """A regular expression that finds the patient id within that column, or else within the image's path."""
+    score_by: Columns | None = None
+    """Columns whose equal rows are scored as one, by their mean prediction: a patient, or a breast."""
     split: str | None = None
     """The column that says `train`, `val` or `test`; `split` if there is one."""
     val_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.2
     """The share of each class's patients held out for validation, if the table names none."""
+    folds: Annotated[int, Field(ge=2)] | None = None
+    """Instead, deal all patients but those in `test` into this many folds."""
+    fold: Annotated[int, Field(ge=0)] = 0
+    """The fold to validate on, counted from 0."""
     mpp: Positive | None = None
     """The resolution to train at, in µm per pixel. By default, level 0 as stored."""
     spacing: Positive | tuple[Positive, ...] | None = None
-    """The same in mm: one number, or one per axis."""
-    source_mpp: Positive | None = None
-    """The true resolution of level 0 of every image, whatever the files claim."""
+    """The same in mm: one number, or one per axis. Volumes go from foot to head first, then from back to front."""
+    source_mpp: Annotated[Positive | str, Field(union_mode="left_to_right")] | None = None
+    """The true resolution of level 0, whatever the files claim: a number, or a column."""
+    source_spacing: Positive | tuple[Positive, ...] | str | Columns | None = None
+    """The same in mm: a number or a column, or one for each of the file's axes."""
+    intensity: Literal["auto", "display", "percentiles", "zscore"] | Window = "auto"
+    """How values are scaled. Two numbers are a window, such as `[-1000, 400]` for CT."""
     background: Literal["auto", "skip", "keep"] = "auto"
-    """`skip` sets glass, or air, to a constant and never reads it. `auto` does so on brightfield slides."""
+    """`skip` sets glass, or air, to a constant and never reads it. `auto` does so on brightfield slides, except for translation."""
     foreground: str | None = None
     """A column or template of your own masks, at any resolution. Where one is zero is background."""
-    augment: bool = True
-    """Flip and turn each training image at random, anew each epoch."""
+    crop: Count | tuple[Count, ...] | None = None
+    """Train on one random crop of this size per image and epoch. Validation takes whole images."""
+    augment: bool | Augment = True
+    """`true`, `false`, or the settings below. Drawn anew for each image and epoch."""
 
     @pydantic.model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.mpp and self.spacing:
-            raise ValueError("Give either mpp or spacing, not both.")
+        for prefix in ("", "source_"):
+            if getattr(self, f"{prefix}mpp") and getattr(self, f"{prefix}spacing"):
+                raise ValueError(f"Give either {prefix}mpp or {prefix}spacing, not both.")
         if self.foreground and self.background == "keep":
             raise ValueError("With background: keep, the foreground masks would do nothing.")
+        if self.fold >= (self.folds or 1):
+            raise ValueError("Set folds to more than fold, which counts from 0.")
         return self
 
 
 class Model(Section):
     name: str = "resnet18"
-    """A timm or torchvision CNN, the built-in `tiny`, `file.py:factory` or `package.module:factory`."""
+    """A timm or torchvision CNN, `file.py:factory`, `package.module:factory`, or built in: `tiny`, `unet` (the default for segmentation) or `generator` (for translation)."""
     args: dict[str, Any] = {}
-    """Keyword arguments for the factory or backbone."""
+    """Keyword arguments for the factory, the backbone or the built-in network."""
     pretrained: Switch | None = None
     """`true`, `false` or a weights file. By default, true for a timm or torchvision backbone."""
     pooling: Literal["attention", "mean", "max"] = "attention"
     """How a backbone's feature map becomes one vector."""
     pool_background: bool = False
-    """Whether skipped background takes part in the pooling."""
+    """Whether skipped background takes part in the pooling. With z-scores it always does."""
     batchnorm: Literal["frozen", "train"] | None = None
     """`frozen` keeps the stored statistics, the default with pretrained weights. `train` uses the whole image's."""
+    norm: Literal["instance", "layer", "batch", "none"] | None = None
+    """In a U-Net or generator. By default `instance` for whole volumes and for translation; else `layer`, which is over each pixel's channels."""
 
     @property
     def is_factory(self) -> bool:
@@ -112,7 +193,7 @@ class Model(Section):
 
     @pydantic.model_validator(mode="after")
     def _settle(self, info: ValidationInfo) -> Self:
-        has_weights = not self.is_factory and self.name != "tiny"
+        has_weights = not self.is_factory and self.name not in BUILT_IN
         if self.pretrained is True and not has_weights:
             raise ValueError(
                 f"{self.name} has no published weights. Set pretrained to a file, or false."
@@ -129,15 +210,48 @@ class Train(Section):
     epochs: Count = 10
     """Passes over the training images."""
     lr: Positive | None = None
-    """AdamW's learning rate. By default 1e-4 with pretrained weights, else 1e-3."""
+    """The highest learning rate. By default 1e-4 with pretrained weights, 2e-4 with a critic, else 1e-3; for SGD, ten times that."""
+    optimizer: Literal["adamw", "sgd"] = "adamw"
+    """SGD has a momentum of 0.9."""
+    weight_decay: Weight | None = None
+    """By default 0.01 for AdamW and 1e-4 for SGD."""
+    schedule: Literal["constant", "cosine"] = "constant"
+    """`cosine` lowers the learning rate to zero by the last step."""
+    warmup: Weight = 0
+    """Epochs, or a part of one, over which the learning rate first rises from zero."""
+    clip: Positive | None = None
+    """The largest norm of a step's gradient."""
+    patience: Count | None = None
+    """Stop after this many epochs without a better validation result."""
+    freeze_epochs: Annotated[int, Field(ge=0)] = 0
+    """For this many epochs the backbone is not trained, and needs no backward pass."""
+    balance: bool = False
+    """Draw each epoch's images so that the classes are equally likely."""
+    class_weights: dict[Text, Weight] = {}
+    """For segmentation: the weight of a class in the loss, where it is not 1."""
     images_per_step: Count = 1
-    """Images whose gradients are averaged for one optimizer step."""
+    """Images whose gradients are averaged for one optimizer step, counted across all devices."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """Decides the split, the first weights, the order and the augmentation."""
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], BeforeValidator(_precision)] = (
         "auto"
     )
     """`auto` is bf16 on a GPU that has it, and fp32 elsewhere. Weights stay in float32."""
+    checkpoint_minutes: Weight = 15
+    """Besides at each epoch, save a checkpoint after the first step that ends this long after the last one."""
+
+
+class Translation(Section):
+    kind: Literal["paired", "unpaired", "reconstruction"] = "paired"
+    """`unpaired` trains a CycleGAN. `reconstruction` trains an autoencoder, and needs no targets."""
+    loss: Literal["l1", "mse"] = "l1"
+    """Between pixels."""
+    adversarial: Weight | None = None
+    """The weight of a PatchGAN beside that loss. By default 0.1 if unpaired, else 0; pix2pix has 0.01."""
+    identity: Weight = 0.5
+    """If unpaired: the weight of leaving an image alone that is in the wanted style already."""
+    critic_width: Count = 64
+    """Channels of the PatchGAN's first layer."""
 
 
 class Memory(Section):
@@ -152,11 +266,35 @@ class Memory(Section):
 
 
 class Config(Section):
-    task: Literal["classification"]
-    """What to learn."""
+    task: TaskName
+    """`classification`, `regression`, `segmentation` or `translation`."""
     data: Data
     model: Model = Field({}, validate_default=True)
     train: Train = Train()
+    translation: Translation = Translation()
     memory: Memory = Memory()
     output: Location
     """The run folder. By default `runs/<config name>`, under the current folder."""
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _model_for_task(cls, given: Any) -> Any:
+        model = given.get("model") or {}
+        if isinstance(model, dict) and not model.get("name"):
+            return given | {"model": model | {"name": DEFAULT_MODELS.get(str(given.get("task")))}}
+        return given
+
+    @pydantic.model_validator(mode="after")
+    def _no_idle_keys(self) -> Self:
+        pooled = self.task in ("classification", "regression")
+        idle = {
+            "translation": self.translation != Translation() and self.task != "translation",
+            "train.class_weights": self.train.class_weights and self.task != "segmentation",
+            "train.balance": self.train.balance and not pooled,
+            "data.score_by": self.data.score_by and not pooled,
+            "data.labels": self.data.labels and self.task == "translation",
+            "model.norm": self.model.norm and pooled,
+        }
+        for key in filter(idle.get, idle):
+            raise ValueError(f"{key} would do nothing in {self.task}. Leave it out")
+        return self

@@ -1,134 +1,247 @@
-"""The cases of a table, each with its image, label, patient and side of the split."""
+"""The cases of a table, each with its files, labels, patient and side of the split."""
 
+import logging
 import os
 import re
-from collections import Counter, defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 
-from gigatrain.config.schema import Data
-from gigatrain.data.table import Row, read_table
+from gigatrain.config.schema import Config, Data, Translation
+from gigatrain.data.problems import Problems
+from gigatrain.data.table import Row, column_key, read_table
 from gigatrain.errors import Error
-from gigatrain.text import as_path
+from gigatrain.text import as_number, as_path, natural
 
+log = logging.getLogger("gigatrain")
+
+IGNORE = "ignore"  # the class of what is not to be learnt from
 _FIELD = re.compile(r"\{([^{}]+)\}")
 _WHOLE = re.compile(r"([-+]?\d+)[.,]0+")
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 _SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
-_LISTED = 10  # problems in one message
+_FINDINGS = {"1": "1", "true": "1", "yes": "1", "0": "0", "false": "0", "no": "0"}
+_FINDINGS |= dict.fromkeys(("", "-1", "na", "nan"), IGNORE)
 
 
 @dataclass(frozen=True)
 class Case:
     line: int
-    image: Path
-    label: str
-    patient: str
-    split: str  # train, val or test
+    image: Path | None  # none only in a row that adds a target to unpaired translation
+    labels: tuple[str, ...] = ()
+    patient: str = ""
+    split: str = "train"  # or val or test
+    mask: Path | None = None
+    target: Path | None = None
     foreground: Path | None = None
+    group: tuple[str, ...] = ()  # scored as one
+    source_spacing: float | tuple[float, ...] | None = None
 
 
-def report(table: Path, problems: Sequence[tuple[int, str]]) -> None:
-    """Raise one error for all the problems, each given with its line, if there are any."""
-    lines = [f"{table}, line {line}: {problem}" for line, problem in problems[:_LISTED]]
-    if len(problems) > _LISTED:
-        lines.append(f"... and {len(problems) - _LISTED} more.")
-    if lines:
-        raise Error("\n".join(lines))
+def plain(label: str) -> str:
+    """`1.0` and `1` are one label."""
+    whole = _WHOLE.fullmatch(label)
+    return whole[1] if whole else label
 
 
-def read_cases(data: Data, seed: int) -> list[Case]:
-    given = filter(None, (data.image, data.foreground))
-    templates = [text if _FIELD.search(text) else f"{{{text}}}" for text in given]
-    patient, split = data.patient or "patient", data.split or "split"
-    needed = [*_FIELD.findall("".join(templates)), data.label]
-    table = read_table(
-        data.table, [*needed, *filter(None, (data.patient, data.split))], (patient, split)
-    )
-    needed += [name for name in (patient, split) if any(row[name] for row in table.rows)]
-    problems = [
-        (row.line, f"'{name}' is empty. Fill it in, or remove the row.")
-        for row in table.rows
-        for name in needed
-        if not row[name]
-    ]
-    problems += [
-        (row.line, f"'{row[split]}' is not a split. Write train, val or test.")
-        for row in table.rows
-        if row[split] and row[split].casefold() not in _SPLITS
-    ]
-    report(data.table, sorted(problems))
-
-    def case(row: Row) -> Case:
-        texts = (_FIELD.sub(lambda match: row[match[1]], template) for template in templates)
-        image, *mask = (Path(os.path.normpath(data.table.parent / as_path(text))) for text in texts)
-        whole = _WHOLE.fullmatch(row[data.label])
-        label = whole[1] if whole else row[data.label]
-        side = _SPLITS.get(row[split].casefold(), "train")
-        return Case(row.line, image, label, row[patient], side, *mask)
-
-    cases = list(map(case, table.rows))
-    report(data.table, _near_twins(cases))
-    if not any(case.split == "val" for case in cases):
-        cases = _hold_out(cases, data.val_fraction, seed)
-    report(data.table, _leaks(cases))
-    return cases
+def _template(text: str) -> str:
+    return text if _FIELD.search(text) else f"{{{text}}}"
 
 
-def _near_twins(cases: list[Case]) -> list[tuple[int, str]]:
+def _several(value: object) -> tuple:
+    return () if value is None else value if isinstance(value, tuple) else (value,)
+
+
+def label_columns(config: Config) -> tuple[str, ...]:
+    return _several(config.data.label) if config.task in ("classification", "regression") else ()
+
+
+class _Reader:
+    """Makes a case of a row, or raises what is wrong with it."""
+
+    def __init__(self, config: Config) -> None:
+        self.data: Data = config.data
+        data, kind = config.data, config.translation.kind
+        self.numbers, self.label_columns = config.task == "regression", label_columns(config)
+        self.multiple = isinstance(data.label, tuple)
+        self.unpaired = config.task == "translation" and kind == "unpaired"
+        paths = {"image": data.image, "foreground": data.foreground}
+        if config.task == "segmentation":
+            paths["mask"] = data.mask
+        if config.task == "translation" and kind != "reconstruction":
+            paths["target"] = data.target
+        self.templates = {name: _template(text) for name, text in paths.items() if text}
+        self.spacings = _several(data.source_mpp or data.source_spacing)
+        self.classes = {plain(k).casefold(): plain(v) for k, v in (data.labels or {}).items()}
+        self.patient, self.split = data.patient or "patient", data.split or "split"
+        self.required = [
+            *_FIELD.findall("".join(self.templates.values())),
+            *self.label_columns,
+            *data.where,
+            *(data.score_by or ()),
+            *(name for name in self.spacings if isinstance(name, str)),
+            *filter(None, (data.patient, data.split)),
+        ]
+        self.filled: list[str] = []  # columns in which no cell may be empty
+
+    def wanted(self, row: Row) -> bool:
+        return all(
+            any(
+                fnmatchcase(plain(row[column]).casefold(), plain(pattern).casefold())
+                for pattern in ([patterns] if isinstance(patterns, str) else patterns)
+            )
+            for column, patterns in self.data.where.items()
+        )
+
+    def case(self, row: Row) -> Case:
+        for column in self.filled:
+            self._cell(row, column)
+        if row[self.split] and row[self.split].casefold() not in _SPLITS:
+            raise Error(f"'{row[self.split]}' is not a split. Write train, val or test.")
+        paths = {name: self._path(row, name) for name in self.templates}
+        if not paths["image"] and not paths.get("target"):
+            raise Error("there is neither an image nor a target. Fill one in, or remove the row.")
+        return Case(
+            line=row.line,
+            labels=tuple(self._label(row, column) for column in self.label_columns),
+            patient=self._patient(row),
+            split=_SPLITS.get(row[self.split].casefold(), "train"),
+            group=tuple(row[column] for column in self.data.score_by or ()),
+            source_spacing=self._spacing(row),
+            **paths,
+        )
+
+    def _cell(self, row: Row, column: str) -> str:
+        if not row[column]:
+            raise Error(f"'{column}' is empty. Fill it in, or remove the row.")
+        return row[column]
+
+    def _text(self, row: Row, name: str) -> str:
+        return _FIELD.sub(lambda match: self._cell(row, match[1]), self.templates[name])
+
+    def _path(self, row: Row, name: str) -> Path | None:
+        # A slide with nothing on it has no annotation file.
+        optional = name == "mask" or (self.unpaired and name != "foreground")
+        if optional and not all(row[column] for column in _FIELD.findall(self.templates[name])):
+            return None
+        return Path(os.path.normpath(self.data.table.parent / as_path(self._text(row, name))))
+
+    def _patient(self, row: Row) -> str:
+        if self.data.patient_pattern is None:
+            return row[self.patient]
+        text = row[self.patient] or self._text(row, "image")
+        found = re.search(self.data.patient_pattern, text)
+        if found is None:
+            raise Error(f"data.patient_pattern finds no patient in '{text}'. Mend one of them.")
+        return found[min(found.re.groups, 1)]
+
+    def _label(self, row: Row, column: str) -> str:
+        text = plain(row[column])
+        label = self.classes.get(text.casefold())
+        if label is None and self.multiple and not self.numbers:
+            if (label := _FINDINGS.get(text.casefold())) is None:
+                raise Error(f"'{column}' is '{text}'. Write 1, 0 or nothing, or use data.labels.")
+        elif label is None:
+            label = plain(self._cell(row, column))
+            if self.classes:
+                raise Error(f"the label '{text}' is not in data.labels. Add it, or correct it.")
+        if self.multiple and not self.numbers and label not in ("0", "1", IGNORE):
+            raise Error(f"data.labels makes '{text}' into '{label}'. Map it to 1, 0 or {IGNORE}.")
+        if self.numbers and label != IGNORE:
+            if (number := as_number(label)) is None:
+                raise Error(f"'{column}' is '{label}', no number. Correct it, or use data.labels.")
+            return plain(repr(number))
+        return label
+
+    def _spacing(self, row: Row) -> float | tuple[float, ...] | None:
+        values = []
+        for given in self.spacings:
+            if isinstance(given, str) and not row[given]:
+                return None  # the file's own
+            number = as_number(row[given]) if isinstance(given, str) else given
+            if number is None or number <= 0:
+                raise Error(f"'{given}' is '{row[given]}'. Write a number above zero.")
+            values.append(number / 1000 if self.data.source_mpp else number)
+        return values[0] if len(values) == 1 else tuple(values) or None
+
+
+def read_cases(config: Config, problems: Problems) -> list[Case]:
+    """With the splits that the table gives. See `splits.assign` for the rest."""
+    reader, path = _Reader(config), config.data.table
+    table = read_table(path, reader.required, (reader.patient, reader.split))
+    rows = list(filter(reader.wanted, table.rows))
+    if not rows:
+        raise Error(f"No row of {path} passes data.where. Check its values.")
+    if len(rows) < len(table.rows):
+        log.info(
+            "data.where leaves out %d of %d rows", len(table.rows) - len(rows), len(table.rows)
+        )
+    reader.filled = [c for c in (reader.patient, reader.split) if any(row[c] for row in rows)]
+    cases = []
+    for row in rows:
+        try:
+            cases.append(reader.case(row))
+        except Error as error:
+            problems.add(row.line, str(error))
+    if not reader.multiple and (ignored := sum(case.labels == (IGNORE,) for case in cases)):
+        log.info("data.labels leaves out %d rows", ignored)
+        cases = [case for case in cases if case.labels != (IGNORE,)]
+    _check_spelling(cases, problems)
+    return cases if config.task == "translation" else _merged(cases, config.data, problems)
+
+
+def _check_spelling(cases: list[Case], problems: Problems) -> None:
     first: dict[str, str] = {}
-    return [
-        (case.line, f"the label '{case.label}' is also written '{other}'. Use one spelling.")
-        for case in cases
-        if (other := first.setdefault(case.label.casefold(), case.label)) != case.label
-    ]
-
-
-def _owner(case: Case) -> str:
-    return case.patient or str(case.image)
-
-
-def _leaks(cases: list[Case]) -> list[tuple[int, str]]:
-    first: dict[str, Case] = {}
-    problems = []
     for case in cases:
-        for name in (f"patient '{case.patient}'" if case.patient else None, f"image {case.image}"):
-            if name and (other := first.setdefault(name, case)).split != case.split:
-                where = f"is in {case.split} here and in {other.split} on line {other.line}"
-                problems.append(
-                    (case.line, f"{name} {where}. Keep it to one patient and one side.")
-                )
-                break
-    return problems
+        for label in case.labels:
+            if (other := first.setdefault(label.casefold(), label)) != label:
+                problem = f"the label '{label}' is also written '{other}'. Use one spelling."
+                problems.add(case.line, problem)
 
 
-def _hold_out(cases: list[Case], fraction: float, seed: int) -> list[Case]:
-    """Move a share of each class's training patients to validation, but never the last one."""
-    from sklearn.model_selection import train_test_split
-
-    training = [case for case in cases if case.split == "train"]
-    counts = Counter(case.label for case in training)
-    # A patient with several labels counts for the rarest.
-    by_rarity = sorted(training, key=lambda case: (-counts[case.label], case.label))
-    groups = defaultdict(list)
-    for owner, label in {_owner(case): case.label for case in by_rarity}.items():
-        groups[label].append(owner)
-    held = set()
-    for owners in groups.values():
-        if fraction and len(owners) > 1:
-            count = min(max(round(fraction * len(owners)), 1), len(owners) - 1)
-            held.update(train_test_split(sorted(owners), test_size=count, random_state=seed)[1])
-    return [
-        replace(case, split="val") if case.split == "train" and _owner(case) in held else case
-        for case in cases
-    ]
+def _merged(cases: list[Case], data: Data, problems: Problems) -> list[Case]:
+    """One case for each image. Rows on different sides stay apart, to be reported as a leak."""
+    found: dict[tuple, Case] = {}
+    for case in cases:
+        first = found.setdefault(key := (case.image, case.split, case.patient), case)
+        again = f"{case.image} is on line {first.line} too, with another"
+        if case.mask != first.mask:
+            problems.add(case.line, f"{again} mask. Join the two masks into one file.")
+        elif case.labels != first.labels and data.repeats == "refuse":
+            problems.add(case.line, f"{again} label. Remove a row, or set data.repeats: highest.")
+        else:
+            pairs = zip(case.labels, first.labels, strict=True)
+            found[key] = replace(first, labels=tuple(max(pair, key=_height) for pair in pairs))
+    if len(found) < len(cases) and not problems.found:
+        log.info("%d rows repeat an image, and are merged", len(cases) - len(found))
+    return list(found.values())
 
 
-def class_names(cases: Sequence[Case]) -> list[str]:
-    """In natural order, so that 2 comes before 10."""
+def _height(label: str) -> tuple:
+    return label != IGNORE, natural(label)
 
-    def parts(label: str) -> list[str | int]:
-        return [int(p) if i % 2 else p.casefold() for i, p in enumerate(re.split(r"(\d+)", label))]
 
-    return sorted({case.label for case in cases}, key=lambda label: (parts(label), label))
+def read_inputs(config: Config) -> list[Case]:
+    """The rows of a table that need have nothing but images."""
+    data, problems = config.data, Problems(config.data.table)
+    columns = set(map(column_key, read_table(data.table, (), ("image",)).columns))
+
+    def there(template: object) -> bool:
+        names = [
+            n
+            for part in _several(template)
+            if isinstance(part, str)
+            for n in _FIELD.findall(_template(part))
+        ]
+        return set(map(column_key, names)) <= columns
+
+    kept = {
+        key: getattr(data, key) for key in ("image", "foreground", "source_mpp", "source_spacing")
+    }
+    kept = {key: value for key, value in kept.items() if there(value)}
+    where = {column: wanted for column, wanted in data.where.items() if there(column)}
+    bare = {"data": Data(table=data.table, where=where, **kept), "task": "translation"}
+    config = config.model_copy(update=bare | {"translation": Translation(kind="reconstruction")})
+    cases = read_cases(config, problems)
+    problems.stop_if_any()
+    return cases

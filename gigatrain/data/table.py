@@ -1,17 +1,23 @@
-"""Reads a CSV or TSV file into rows of text."""
+"""Reads a CSV, TSV or xlsx file into rows of text."""
 
+import contextlib
 import csv
 import io
 import re
+import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from gigatrain.errors import Error
-from gigatrain.text import read_text
+from gigatrain.text import as_text, read_text
 
 _DELIMITERS = ",;\t|"
 _TITLE_ROWS = 20  # at most, above the header
+_LARGEST_WORKBOOK = 2**30
+
+Records = list[tuple[int, list[str]]]  # the cells of each line that has any
 
 
 def column_key(name: str) -> str:
@@ -30,11 +36,11 @@ class Row:
 
 @dataclass
 class Table:
-    columns: list[str]  # as `column_key`s
+    columns: list[str]  # as written
     rows: list[Row]
 
 
-def _records(path: Path, text: str, delimiter: str) -> list[tuple[int, list[str]]]:
+def _records(path: Path, text: str, delimiter: str) -> Records:
     reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
     try:
         records = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
@@ -43,12 +49,55 @@ def _records(path: Path, text: str, delimiter: str) -> list[tuple[int, list[str]
     return [(line, cells) for line, cells in records if any(cells)]
 
 
+def _sheets(path: Path) -> list[Records]:
+    import openpyxl
+
+    def text(value: object) -> str:
+        whole = isinstance(value, float) and value.is_integer()
+        return "" if value is None else f"{value:.0f}" if whole else str(value).strip()
+
+    def shown(cell: Any) -> str:
+        # Excel keeps the id 007 as the number 7, with a format that pads it.
+        padded = isinstance(cell.value, int) and re.fullmatch("0+", cell.number_format or "")
+        return text(cell.value).zfill(len(padded[0]) if padded else 0)
+
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if sum(member.file_size for member in archive.infolist()) > _LARGEST_WORKBOOK:
+                raise Error(f"{path} unpacks to more than 1 GiB. Save the table as CSV.")
+        with path.open("rb") as file:
+            sheets = []
+            for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
+                sheet.reset_dimensions()  # some programs write wrong ones
+                rows = enumerate(([*map(shown, row)] for row in sheet.iter_rows()), start=1)
+                sheets.append([(line, cells) for line, cells in rows if any(cells)])
+            return sheets
+    except Error:
+        raise
+    except Exception:  # of the archive, its XML or the workbook
+        raise Error(f"{path} is damaged, or no xlsx workbook. Save it again, or as CSV.") from None
+
+
+def _readings(path: Path) -> list[Records]:
+    """Each sheet of a workbook, or a text as each delimiter would cut it."""
+    if path.is_file() and path.stat().st_size and _starts_like_zip(path):
+        return _sheets(path)
+    text = read_text(path)
+    return [_records(path, text, delimiter) for delimiter in _DELIMITERS]
+
+
+def _starts_like_zip(path: Path) -> bool:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return file.read(4) == b"PK\3\4"
+    return False
+
+
 def read_table(path: Path, required: Sequence[str], optional: Sequence[str] = ()) -> Table:
     """The header is the first row that has the `required` columns, with whatever delimiter."""
-    text, wanted = read_text(path), set(map(column_key, required))
+    wanted = set(map(column_key, required))
     candidates = [
         (len(wanted & set(map(column_key, cells))), len(list(filter(None, cells))), -at, records)
-        for records in (_records(path, text, delimiter) for delimiter in _DELIMITERS)
+        for records in _readings(path)
         for at, (_, cells) in enumerate(records[:_TITLE_ROWS])
     ]
     if not candidates:
@@ -60,8 +109,9 @@ def read_table(path: Path, required: Sequence[str], optional: Sequence[str] = ()
     (_, header), *body = records[-minus_at:]
     columns = list(map(column_key, header))
     if missing := [name for name in required if column_key(name) not in columns]:
+        there = ", ".join(filter(None, header))
         raise Error(
-            f"{path} has no column '{missing[0]}'. Its columns are: {', '.join(filter(None, header))}. "
+            f"{path} has no column '{missing[0]}'. Its columns are: {there}. "
             "Rename one, or name yours in the config, as in 'data.label: diagnosis'."
         )
     if twice := [name for name in (*required, *optional) if columns.count(column_key(name)) > 1]:
@@ -73,10 +123,10 @@ def read_table(path: Path, required: Sequence[str], optional: Sequence[str] = ()
                 "Put quotes round a value that contains the delimiter."
             )
     rows = [
-        Row(line, dict(zip(columns, cells, strict=False)))
+        Row(line, dict(zip(columns, map(as_text, cells), strict=False)))
         for line, cells in body
         if cells != header
     ]
     if not rows:
         raise Error(f"{path} has no rows under its header. Add one for each image.")
-    return Table(columns, rows)
+    return Table(header, rows)

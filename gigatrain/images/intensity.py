@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -140,6 +141,7 @@ class Normalized(View):
         super().__init__(stored, (channels, *stored.shape[1:]), np.float32)
         self.stored, self._jitter, self._pyramid = stored, jitter, None
         self._tones = tones or _display(stored, stored._pyramid)
+        self.identity = Path(self._name).name, jitter  # nodes may mount a file in other places
         self._mean, self._std = mean + np.zeros(channels), std
 
     def _standardised(self, values: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -174,14 +174,3 @@ class Relabelled(View):
         """The class of each value, and whether it has one."""
         places = np.searchsorted(self._values, values).clip(None, len(self._values) - 1)
         return self._classes[places], self._values[places] == values
-
-
-def usual_mapping(values: Iterable[int]) -> dict[int, int]:
-    """For the values of all masks of a data set: 0 and 255 alone are two classes.
-
-    One mask cannot tell, since in a set with other labels its 255 means ignored.
-    """
-    values = set(values)
-    if values <= {0, IGNORED}:
-        return {0: 0, IGNORED: 1}
-    return {value: value if value >= 0 else IGNORED for value in values if value <= IGNORED}

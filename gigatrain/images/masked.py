@@ -68,3 +68,10 @@ class Masked(View):
                 halves = (lo, (lo + hi) // 2), ((lo + hi) // 2, hi)
                 pending += [(*part[:axis], half, *part[axis + 1 :]) for half in halves]
         return out
+
+
+def masked_like(image: Image, other: Image, constant: float) -> Image:
+    """`other`, on the grid of `image`, with `constant` wherever that one has its own."""
+    if not isinstance(image, Masked):
+        return other
+    return Masked(other, _unpacked(image._bits, image._cells)[0], 0, constant)

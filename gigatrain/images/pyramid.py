@@ -57,6 +57,7 @@ class Pyramid:
     affine: np.ndarray | None = None  # from the index of a voxel of level 0 to RAS, in mm
     bounds: tuple[int, ...] = (0, 0)  # (y, x) of the scanned area in level 0
     display: Tones | None = None  # the file's own window and polarity
+    ijk: bool = False  # its axes are i, j, k, where most formats have them the other way round
     override: tuple[float, ...] | None = None
 
     @property

@@ -50,19 +50,36 @@ def _library(name: str) -> str:
 
 
 def make_backbone(
-    name: str, args: dict[str, Any], channels: int, download: bool, library: str | None = None
+    name: str,
+    args: dict[str, Any],
+    channels: int,
+    rank: int,
+    download: bool,
+    library: str | None = None,
+    all_maps: bool = False,
 ) -> Backbone:
-    """`library` pins a stored model to where its name was first found."""
+    """`library` pins a stored model to where its name was first found.
+
+    With `all_maps`, it gives a map for each resolution, as a U-Net needs.
+    """
     library = library or _library(name)
+    if rank != 2 and library != "gigatrain":
+        raise Error(
+            f"{name} takes 2D images. For volumes, set model.name to tiny or unet, or to a 3D "
+            "network of your own, as file.py:factory."
+        )
+    if all_maps and library != "timm":
+        raise Error(f"{name} cannot be a U-Net's encoder. Set model.name to unet or a timm CNN.")
     try:
         if library == "gigatrain":
-            return Backbone(tiny(channels, **args), library)
+            return Backbone(tiny(channels, rank, **args), library)
         if library == "timm":
             import timm
 
-            net: Any = timm.create_model(name, download, num_classes=0, in_chans=channels, **args)
+            args = args | ({"features_only": True} if all_maps else {"num_classes": 0})
+            net: Any = timm.create_model(name, download, in_chans=channels, **args)
             statistics = tuple(net.pretrained_cfg["mean"]), tuple(net.pretrained_cfg["std"])
-            return Backbone(_TimmFeatures(net), library, statistics)
+            return Backbone(net if all_maps else _TimmFeatures(net), library, statistics)
         import torchvision
 
         net = torchvision.models.get_model(name, weights="DEFAULT" if download else None, **args)
@@ -77,18 +94,17 @@ def make_backbone(
     return Backbone(nn.Sequential(OrderedDict(parts)), library)
 
 
-def probe(backbone: nn.Module, name: str, channels: int) -> tuple[int, int]:
+def probe(backbone: nn.Module, name: str, channels: int, rank: int) -> tuple[int, int]:
     """The channels and the stride of its feature map."""
+    sizes = [(1, channels, *[128 if rank == 2 else 8] * (rank - 1), side) for side in (128, 256)]
     try:
         with torch.no_grad():
-            shapes = [
-                backbone.eval()(torch.zeros(1, channels, 128, side)).shape for side in (128, 256)
-            ]
+            short, long = (backbone.eval()(torch.zeros(size)).shape for size in sizes)
     except (RuntimeError, AssertionError) as error:
         raise Error(
             f"The model {name} cannot take {channels}-channel images of any size ({error}). "
             "Choose a convolutional network from timm."
         ) from None
-    if len(shapes[0]) != 4 or shapes[0][:3] != shapes[1][:3] or shapes[0] == shapes[1]:
+    if len(short) != rank + 2 or short[:-1] != long[:-1] or short == long:
         raise Error(f"The model {name} gives no feature map. Choose a convolutional network.")
-    return shapes[0][1], max(round(128 / (shapes[1][3] - shapes[0][3])), 1)
+    return short[1], max(round(128 / (long[-1] - short[-1])), 1)

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from gigatrain.models.layers import function, layer
+
 # Attention scores level off at ± this. Their exponentials then need no maximum taken off first,
 # so pooling takes one pass over the image, and the feature map is never kept.
 _SCORE_LIMIT = 30
@@ -15,11 +17,11 @@ _NEVER_LARGEST = -1e4
 class GatedAttention(nn.Module):
     """A positive weight for each position, after Ilse, Tomczak and Welling (2018)."""
 
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: int, rank: int) -> None:
         super().__init__()
-        hidden = min(channels, 128)
-        self.value, self.gate = nn.Conv2d(channels, hidden, 1), nn.Conv2d(channels, hidden, 1)
-        self.score = nn.Conv2d(hidden, 1, 1, bias=False)
+        hidden, conv = min(channels, 128), layer("Conv", rank)
+        self.value, self.gate = conv(channels, hidden, 1), conv(channels, hidden, 1)
+        self.score = conv(hidden, 1, 1, bias=False)
 
     def forward(self, features: Tensor) -> Tensor:
         score = self.score(self.value(features).tanh() * self.gate(features).sigmoid())
@@ -37,11 +39,10 @@ class Foreground(nn.Module):
     def forward(self, x: Tensor, features: Tensor) -> Tensor:
         # The constant is black or white, so no other colour has its sum.
         distance = (x.detach().sum(1, keepdim=True) - self.level).abs()
-        cells = F.max_pool2d(distance, [min(self.stride, n) for n in x.shape[2:]], ceil_mode=True)
-        rows, columns = (a - b for a, b in zip(features.shape[2:], cells.shape[2:], strict=True))
-        return (
-            F.pad(cells, (columns // 2, columns - columns // 2, rows // 2, rows - rows // 2)) > 1e-5
-        )
+        window = [min(self.stride, n) for n in x.shape[2:]]
+        cells = function("max_pool", len(window))(distance, window, ceil_mode=True)
+        gaps = [a - b for a, b in zip(features.shape[2:], cells.shape[2:], strict=True)]
+        return F.pad(cells, [n for gap in gaps[::-1] for n in (gap // 2, gap - gap // 2)]) > 1e-5
 
 
 class Classifier(nn.Module):
@@ -52,16 +53,17 @@ class Classifier(nn.Module):
         classes: int,
         pooling: str,
         foreground: Foreground | None = None,
+        rank: int = 2,
     ) -> None:
         super().__init__()
         self.backbone, self.pooling, self.foreground = backbone, pooling, foreground
-        self.attention = GatedAttention(channels) if pooling == "attention" else None
+        self.attention = GatedAttention(channels, rank) if pooling == "attention" else None
         self.head = nn.Linear(channels, classes)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.head(self._pool(x, self.backbone(x))[0])
 
-    def explain(self, x: Tensor, cells: int) -> tuple[Tensor, Tensor, tuple[float, float]]:
+    def explain(self, x: Tensor, cells: int) -> tuple[Tensor, Tensor, list[float]]:
         """The logits, a map at most `cells` a side, and how many of its cells the image spans.
 
         With attention, the map has one channel: the weight of a place over the average weight.
@@ -70,16 +72,17 @@ class Classifier(nn.Module):
         """
         features = self.backbone(x)
         pooled, weights, counted = self._pool(x, features)
-        height, width = features.shape[2:]
-        step = -(-max(height, width) // cells)
-        window = min(step, height), min(step, width)
+        extent = features.shape[2:]
+        window = [min(-(-max(extent) // cells), size) for size in extent]
         if self.attention is None:
-            heat = F.conv2d(features, self.head.weight[:, :, None, None], self.head.bias) * counted
+            heat = self.head(features.movedim(1, -1)).movedim(-1, 1) * counted
             average: Tensor | float = 1.0
         else:
             heat, average = weights, weights.mean() / counted.mean()
-        heat, counted = (F.avg_pool2d(t, window, ceil_mode=True) for t in (heat, counted))
-        return self.head(pooled), heat / counted / average, (height / window[0], width / window[1])
+        shrunk = function("avg_pool", len(extent))
+        heat, counted = (shrunk(t, window, ceil_mode=True) for t in (heat, counted))
+        spans = [size / side for size, side in zip(extent, window, strict=True)]
+        return self.head(pooled), heat / counted / average, spans
 
     def _pool(self, x: Tensor, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The pooled vector, each place's weight, and whether each place counts, as 0 or 1."""
@@ -90,7 +93,8 @@ class Classifier(nn.Module):
             counted = self.foreground(x, features).to(dtype)
         if self.pooling == "max":
             kept = features.masked_fill(counted == 0, _NEVER_LARGEST)
-            return F.adaptive_max_pool2d(kept, 1).flatten(1), counted, counted
+            return function("adaptive_max_pool", x.ndim - 2)(kept, 1).flatten(1), counted, counted
         weights = counted if self.attention is None else counted * self.attention(features)
-        total = weights.mean((2, 3))
-        return (features * weights).mean((2, 3)) / (total + (total == 0)), weights, counted
+        space = tuple(range(2, x.ndim))
+        total = weights.mean(space)
+        return (features * weights).mean(space) / (total + (total == 0)), weights, counted

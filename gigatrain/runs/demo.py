@@ -6,51 +6,65 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gigatrain.config.files import load_config
-from gigatrain.data.cases import read_cases
 from gigatrain.errors import Error
 from gigatrain.runs import synthetic
-from gigatrain.runs.fit import best, describe, fit
-from gigatrain.runs.predict import predict_files
+from gigatrain.runs.finding import Input
+from gigatrain.runs.fit import describe, fit
+from gigatrain.runs.job import Job
+from gigatrain.runs.predict import Options, predict_files
 from gigatrain.runs.trained import load
 from gigatrain.text import write_text
 
 log = logging.getLogger("gigatrain")
 
-_SLIDES = 80
 _MARK = "# Written by `gigatrain demo`. The slides are synthetic."
-_CONFIG = f"""{_MARK}
-task: classification
-data:
-  table: slides.csv
-  val_fraction: 0.3
-model:
-  name: tiny
-train:
-  epochs: 4
-  lr: 1e-3
-memory:
-  device: 32MiB  # too little for a whole slide, so that they are tiled
-"""
+_MEMORY = "memory:\n  device: {}  # too little for a whole slide, so that they are tiled\n"
+# By task: how many slides, and the rest of the config.
+_DEMOS = {
+    "classification": (
+        80,
+        "  val_fraction: 0.3\nmodel: tiny\ntrain: {epochs: 4, lr: 1e-3}\n"
+        + _MEMORY.format("32MiB"),
+    ),
+    "regression": (
+        80,
+        "  label: grade\nmodel: {name: tiny, pooling: mean}\n"
+        "train: {epochs: 4, schedule: cosine}\n" + _MEMORY.format("32MiB"),
+    ),
+    "segmentation": (
+        16,
+        "  labels: {1: tissue, 2: nucleus}\n  crop: 256\n"
+        "model: {name: unet, args: {widths: [8, 16, 32]}}\n"
+        "train: {epochs: 12, lr: 5e-3, schedule: cosine}\n" + _MEMORY.format("64MiB"),
+    ),
+    "translation": (
+        16,
+        "  crop: 256\nmodel: {name: generator, args: {width: 8, blocks: 1}}\n"
+        "train: {epochs: 12, lr: 5e-3, schedule: cosine}\n" + _MEMORY.format("64MiB"),
+    ),
+}
 
 
-def demo(folder: Path, overrides: Sequence[str] = ()) -> None:
+def demo(folder: Path, task: str, overrides: Sequence[str] = ()) -> None:
     """A second demo in one folder uses the same slides, and gets a run folder of its own."""
-    path = folder / "demo.yaml"
-    ours = path.is_file() and path.read_text(errors="replace").startswith(_MARK)
-    if not ours:
-        if folder.is_file() or any(folder.glob("*")):
-            raise Error(f"{folder} is in use. Name a new or empty folder for the demo.")
-        write_text(path, _CONFIG)
+    ours = any(path.read_text(errors="replace").startswith(_MARK) for path in folder.glob("*.yaml"))
+    if not ours and (folder.is_file() or any(folder.glob("*"))):
+        raise Error(f"{folder} is in use. Name a new or empty folder for the demo.")
+    name = "demo" if task == "classification" else task
+    (count, settings), path = _DEMOS[task], folder / f"{name}.yaml"
+    if not path.exists():
+        write_text(path, f"{_MARK}\ntask: {task}\ndata:\n  table: {task}.csv\n{settings}")
     print("The demo's slides are synthetic, and its model is of no medical use.", flush=True)
-    names = itertools.chain(["demo"], (f"demo-{n}" for n in itertools.count(2)))
+    names = itertools.chain([name], (f"{name}-{n}" for n in itertools.count(2)))
     run = next(run for name in names if not (run := folder / "runs" / name).exists())
     config = load_config(path, [f"output={run}", *overrides])
-    if not (folder / "slides.csv").exists():
-        log.info("Drawing %d slides in %s", _SLIDES + 2, folder / "slides")
-        synthetic.write_slides(folder, _SLIDES)
-    print(f"Best: {describe(best(fit(config)))}")
-    unseen = [case.image for case in read_cases(config.data, 0) if case.split == "test"]
+    if not (folder / f"{task}.csv").exists():
+        log.info("Drawing %d slides in %s", count + 2, folder / task)
+        synthetic.write_slides(folder, task, count)
+    print(f"Best: {describe(fit(config))}")
+    unseen = [Input(folder / synthetic.slide_name(task, number)) for number in (count, count + 1)]
     output = folder / "predictions" / config.output.name
-    if predict_files(load(config.output, memory=config.memory.device), unseen, output):
+    model = load(config.output, memory=config.memory.device)
+    if predict_files(model, unseen, output, Options(), Job()):
         raise Error(f"Prediction failed. See {output / 'predictions.csv'}.")
-    print(f"The run is in {run}. For a heatmap, open {output / unseen[-1].stem / 'preview.png'}")
+    print(f"The run is in {run}. Now open {output / unseen[-1].path.stem / 'preview.png'}")

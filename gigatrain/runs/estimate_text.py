@@ -36,9 +36,11 @@ def as_text(report: Report) -> str:
     budget = {name: format_bytes(size) for name, size in report["budget"].items()}
     lines += [
         "",
-        f"A training step of {report['model']} in {report['precision']}, planned for {report['planned_for']}",
-        f"  budgets: {budget['device']} on the device, {budget['host']} of host RAM, {budget['scratch']} of scratch",
+        "A training step of {model} in {precision}, planned for {planned_for}".format(**report),
+        "  budgets: {device} on the device, {host} of RAM, {scratch} of scratch".format(**budget),
     ]
+    if (count := report["devices_per_image"]) > 1:
+        lines += [f"  for each of {count} devices that share an image: --devices-per-image {count}"]
     cases = {"largest": report, "median": report["median"]} if report["median"] else {"": report}
     lines += ["", *_table(_rows(cases))]
     if report["sweeps"]:
@@ -47,10 +49,8 @@ def as_text(report: Report) -> str:
         lines += ["", "It fits whole, and runs as plain PyTorch."]
     lines += [f"  A feature map is gathered whole for {why}" for why in report["gathered"]]
     if "epoch_seconds" in report:
-        lines += [
-            "",
-            f"An epoch takes about {tqdm.format_interval(report['epoch_seconds'])} (measured on a probe, then scaled)",
-        ]
+        time = tqdm.format_interval(report["epoch_seconds"])
+        lines += ["", f"An epoch takes about {time} (measured on a probe, then scaled)"]
     return "\n".join(lines)
 
 

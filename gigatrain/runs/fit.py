@@ -1,4 +1,4 @@
-"""The training loop."""
+"""The one training loop."""
 
 import logging
 import math
@@ -8,198 +8,234 @@ from collections import Counter
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from gigatrain.config.schema import Config
-from gigatrain.data.augment import augmented
-from gigatrain.data.cases import Case
-from gigatrain.engine.devices import default_device
+from gigatrain.data.augment import Augmenter
+from gigatrain.data.problems import Problems
+from gigatrain.data.samples import Sample
+from gigatrain.data.splits import strata
 from gigatrain.engine.rehearsal import buffers_restored
-from gigatrain.errors import Error
-from gigatrain.images.image import Image
-from gigatrain.models.build import set_training
-from gigatrain.runs import folder
+from gigatrain.models.build import backbone_of, set_training
+from gigatrain.runs import briefing, checkpoint, folder
+from gigatrain.runs.job import Job
 from gigatrain.runs.progress import Progress
+from gigatrain.runs.scoring import Judge
 from gigatrain.runs.setup import (
-    Setup,
     autocast,
     autocast_dtype,
     blamed_on,
-    foresee,
-    set_up,
+    make_network,
+    open_study,
+    optimizer_bytes,
     streamed,
+    work,
 )
-from gigatrain.text import write_csv
-from gigatrain.units import format_bytes, format_shape
+from gigatrain.runs.updates import Updater
+from gigatrain.tasks.task import mean_of_known
 
 log = logging.getLogger("gigatrain")
+
+Row = dict[str, float]
+Draw = tuple[int, int]  # a training case, and how often it came before in this epoch
 
 _TRAINING_WORK = 4  # forward, recomputation and backward, in forward passes
 
 
-def fit(config: Config) -> list[dict[str, float]]:
-    """Train, keep the best epoch in the run folder, and return the metrics of each."""
-    folder.check_unused(config.output)
-    trainer = _Trainer(set_up(config))
+def fit(config: Config, job: Job | None = None) -> Row:
+    """Train, or go on training, and return the metrics of the best epoch."""
+    job = job or Job()
+    job.world.from_first(lambda: folder.check_usable(config.output))
+    trainer = _Trainer(config, job)
     trainer.rehearse()
-    folder.begin(trainer.setup)
-    return trainer.run()
+    with folder.locked(config.output, job.leads):
+        trainer.resume()
+        return trainer.run()
 
 
 class _Trainer:
-    def __init__(self, setup: Setup) -> None:
-        self.setup, self.config, self.device = setup, setup.config, default_device()
-        self.module = setup.module.to(self.device)
-        self.net = streamed(self.module, self.config.memory, training=True)
-        self.dtype = autocast_dtype(self.config.train.precision, self.device.type)
-        self.training, self.validation = setup.of_split("train"), setup.of_split("val")
-        self.parameters = [p for p in self.module.parameters() if p.requires_grad]
-        if not self.parameters:
-            raise Error(f"{self.config.model.name} has no weights to train. Unfreeze some.")
-        lr = self.config.train.lr or (1e-4 if self.config.model.pretrained else 1e-3)
-        self.optimizer = torch.optim.AdamW(self.parameters, lr, fused=True)
-        self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)
+    def __init__(self, config: Config, job: Job) -> None:
+        self.config, self.job, self.settings = config, job, config.train
+        self.cases, study = open_study(config, Problems(config.data.table), job.world, "some")
+        self.study, self.network = study, make_network(config, study.task, study.how, True)
+        study.prepare()
+        self.training, self.validation = map(study.dataset.of_split, ("train", "val"))
+        samples = (study.sample(case) for case in study.dataset.cases if case.split == "train")
+        self.targets = [sample.target for sample in samples if sample.target]
+        self.augmenter = Augmenter.of(config, study.how.kind, study.how.rank)
+        self.objective = self.network.objective.to(job.device)
+        self.frozen: list[torch.Tensor] = []  # for the first epochs
+        if self.settings.freeze_epochs:
+            backbone = backbone_of(self.network.module, config.model)
+            self.frozen = [p for p in backbone.parameters() if p.requires_grad]
+        self.net = streamed(self.objective, config.memory, job.team)
+        self.net._reserved = optimizer_bytes(self.objective, self.settings.optimizer)
+        job.team.on_failure = job.watch.fail if job.watch else None
+        dtype = autocast_dtype(self.settings.precision, job.device.type)
+        self.judge = Judge(study, self.net, job, dtype)
+        self.updater = Updater(self.objective, config, job, dtype == torch.float16)
+        self.identity = folder.identity(config, self.cases)
+        self.position, self.saved = checkpoint.Position(), time.monotonic()
 
     def rehearse(self) -> None:
         """Plan the extreme cases, so that what cannot work fails now, and say what will happen."""
-        setup = self.setup
-        with autocast(self.device, self.dtype):
-            self.module.eval()
-            with torch.no_grad():
-                for case in dict.fromkeys(setup.by_size("val")[:1] + setup.by_size("val")[-1:]):
-                    foresee(setup, self.net, case)
-            set_training(self.module, self.config.model)
-            smallest, *_, largest = setup.by_size("train")
-            forecast = foresee(setup, self.net, largest)
-            foresee(setup, self.net, smallest)
-        for split, cases in (("Training", self.training), ("Validation", self.validation)):
-            counts = Counter(case.label for case in cases)
-            classes = ", ".join(f"{counts[name]} '{name}'" for name in setup.task.classes)
-            log.info("%s images: %s", split, classes)
-        if not self.validation:
-            log.warning("No patient can be spared for validation, so the last epoch is kept.")
-        for image in map(setup.image, setup.pyramids):
-            if setup.preprocessing.warn_of_scale(image):
-                break
-        if detector := setup.preprocessing.background:
-            kept = sum(map(setup.work, setup.pyramids)) / sum(map(setup.pixels, setup.pyramids))
-            log.info(
-                "Background (%s) is skipped; %.0f%% of the pixels are kept",
-                detector.kind,
-                100 * kept,
-            )
-        size, how = format_shape(setup.image(largest).shape[1:]), "so it runs whole"
-        if plan := forecast.plan:
-            tiles = sum(sweep.tiles for sweep in plan.sweeps)
-            how = (
-                f"and takes {format_bytes(plan.device_bytes + self.net._reserved)} in {tiles} tiles"
-            )
-        need = format_bytes(forecast.untiled.total + self.net._reserved)
-        log.info("The largest (%s) needs %s untiled, %s, on %s", size, need, how, self.device)
+        study, numbers = self.study, {case: n for n, case in enumerate(self.training)}
+        for split in ("val", "train"):
+            set_training(self.objective, self.config.model) if split == "train" else self.net.eval()
+            for case in dict.fromkeys(study.by_size(split)[:1] + study.by_size(split)[-1:]):
+                sample = (
+                    self._drawn(0, (numbers[case], 0))
+                    if case in numbers
+                    else self.judge.whole(case)
+                )
+                with (
+                    torch.set_grad_enabled(split == "train"),
+                    autocast(self.job.device, self.judge.dtype),
+                    blamed_on(case.image),
+                ):
+                    forecast = self.net._foresee(*study.task.arguments(sample, study.how))
+                if forecast.untiled.complete:
+                    study.task.check_output(forecast.untiled.output_shapes)
+        briefing.brief(study, sample.source.image, forecast, self.net._reserved, self.job)
 
-    def run(self) -> list[dict[str, float]]:
-        setup, epochs = self.setup, self.config.train.epochs
-        work = _TRAINING_WORK * sum(map(setup.work, self.training))
-        work += sum(map(setup.work, self.validation))
-        history: list[dict[str, float]] = []
-        with Progress(epochs * work) as progress:
+    def resume(self) -> None:
+        run, world = self.config.output, self.job.world
+        if saved := world.from_first(lambda: checkpoint.read(run)):
+            self.position = checkpoint.restore(run, saved, self.updater, self.identity)
+            done = len(self.position.history), len(self.position.losses)
+            log.info("Going on from the checkpoint after %d epochs and %d images", *done)
+        if self.job.leads:
+            folder.begin(self.config, self.cases)
+            folder.write_metrics(run, self.position.history)
+
+    def _standing(self, row: Row) -> tuple:
+        """By the task's measure, and among equals by the validation loss."""
+        return tuple(np.nan_to_num((self.study.task.merit(row), -row["val_loss"]), nan=-np.inf))
+
+    def best(self) -> Row:
+        """The latest of equals, which without validation is the last."""
+        return max(reversed(self.position.history), key=self._standing)
+
+    def _stalled(self) -> bool:
+        history, patience = self.position.history, self.settings.patience
+        if not (history and patience and self.validation):
+            return False
+        return len(history) - max(history, key=self._standing)["epoch"] >= patience
+
+    def run(self) -> Row:
+        history, epochs, leads = self.position.history, self.settings.epochs, self.job.leads
+        sizes = [work(self.study.sample(case).source.image) for case in self.validation]
+        total = sum(sizes) * max(epochs - len(history), 0) + _TRAINING_WORK * sum(
+            self._work(number)
+            for epoch in range(len(history) + 1, epochs + 1)
+            for number, _ in self._remaining(epoch)
+        )
+        if len(history) >= epochs:
+            log.info("This run is finished. To train it further, raise train.epochs.")
+        with Progress(total, leads) as progress:
             self.net._on_tile = progress.on_tile
-            for epoch in range(1, epochs + 1):
-                start = time.monotonic()
-                row = {"epoch": epoch, "train_loss": self._train(epoch, progress)}
-                history.append(row | self._validate(epoch, progress))
-                if best(history) is history[-1]:
-                    folder.save_model(setup, epoch)
-                rows = [{k: "" if math.isnan(v) else v for k, v in row.items()} for row in history]
-                write_csv(self.config.output / "metrics.csv", rows)
+            while len(history) < epochs and not self._stalled():
+                epoch, start = len(history) + 1, time.monotonic()
+                self._train(epoch, progress)
+                label = f"epoch {epoch}/{epochs}, validating"
+                losses, records = self.judge.score(self.validation, progress, label)
+                found = {"loss": mean_of_known(losses)}
+                found |= self.study.task.metrics(self.validation, records)
+                row = {"epoch": epoch, "train_loss": float(np.mean(self.position.losses))}
+                history.append(row | {f"val_{name}": value for name, value in found.items()})
+                self.position.losses = []
+                if leads:
+                    if self.best() is history[-1]:
+                        folder.save_model(self.config, self.study, self.network, epoch)
+                    self._save()
+                    folder.write_metrics(self.config.output, history)
                 progress.write(f"{describe(history[-1])}  ({time.monotonic() - start:.0f} s)")
-        return history
+        if len(history) < epochs:
+            log.info("Stopped early: no better result for %d epochs", self.settings.patience)
+        return self.best()
 
-    def _forward(self, case: Case, image: Image) -> tuple[Tensor, Tensor]:
-        with blamed_on(case.image), autocast(self.device, self.dtype):
-            logits = self.setup.task.logits(self.net(self.setup.normalized(image)))
-        loss = self.setup.task.loss(logits, case)
-        if not torch.isfinite(logits).all():
-            raise Error(
-                f"{case.image}: the model's output is not finite. Lower train.lr, or set "
-                "train.precision to fp32. The best epoch so far is kept."
-            )
-        return logits, loss
+    def _save(self) -> None:
+        checkpoint.save(self.config.output, self.updater, self.position, self.identity)
+        self.saved = time.monotonic()
 
-    def _train(self, epoch: int, progress: Progress) -> float:
-        settings, cases = self.config.train, self.training
-        set_training(self.module, self.config.model)
-        order = np.random.default_rng([settings.seed, epoch]).permutation(len(cases)).tolist()
-        losses: list[float] = []
-        for first in range(0, len(order), settings.images_per_step):
-            group = order[first : first + settings.images_per_step]
-            for number in group:
-                case = cases[number]
-                label = f"epoch {epoch}/{settings.epochs}, image {len(losses) + 1}/{len(cases)}"
-                progress.start(label, _TRAINING_WORK * self.setup.work(case))
-                losses.append(self._accumulate(epoch, number, 1 / len(group)))
-            self.scaler.step(self.optimizer)
-            self.scaler.update()
-            self.optimizer.zero_grad()
-        return float(np.mean(losses))
+    def _remaining(self, epoch: int) -> list[Draw]:
+        """An epoch's draws that are not yet done. They depend on the seed, not on the devices."""
+        generator, count = np.random.default_rng([self.settings.seed, epoch]), len(self.training)
+        order = generator.permutation(count)
+        if self.settings.balance:
+            kinds = strata(self.config, self.training)
+            sizes = Counter(kinds)
+            order = generator.choice(count, count, p=[1 / sizes[k] / len(sizes) for k in kinds])
+        seen: Counter[int] = Counter()
+        draws = []
+        for number in order.tolist():
+            draws.append((number, seen[number]))
+            seen[number] += 1
+        current = epoch == len(self.position.history) + 1
+        return draws[len(self.position.losses) * current :]
 
-    def _accumulate(self, epoch: int, number: int, weight: float) -> float:
+    def _work(self, number: int) -> float:
+        image, crop = self.study.sample(self.training[number]).source.image, self.augmenter.crop
+        return min(work(image), math.prod(crop)) if crop else work(image)
+
+    def _drawn(self, epoch: int, draw: Draw) -> Sample:
+        generator = np.random.default_rng([self.settings.seed, epoch, *draw, 1])
+        sample = self.study.sample(self.training[draw[0]])
+        return self.augmenter(self.study.task.partnered(sample, self.targets, generator), generator)
+
+    def _train(self, epoch: int, progress: Progress) -> None:
+        settings, job, count = self.settings, self.job, len(self.training)
+        set_training(self.objective, self.config.model)
+        for parameter in self.frozen:
+            parameter.requires_grad_(epoch > settings.freeze_epochs)
+        draws, losses = self._remaining(epoch), self.position.losses
+        for first in range(0, len(draws), settings.images_per_step):
+            step, own = draws[first : first + settings.images_per_step], {}
+            sizes = [_TRAINING_WORK * self._work(number) for number, _ in step]
+            mine = job.deal(sizes)
+            self.updater.begin()
+            for done, at in enumerate(mine):
+                image = len(losses) + done * job.teams + 1
+                share = sizes[at] * sum(sizes) / sum(sizes[i] for i in mine)
+                progress.start(f"epoch {epoch}/{settings.epochs}, image {image}/{count}", share)
+                own[at] = self._accumulate(epoch, step[at], 1 / len(step))
+            start = epoch - 1 + len(losses) / count
+            self.updater.step(start, start + len(step) / count, len(step))
+            found = {k: v for part in job.world.gather(own) for k, v in part.items()}
+            losses += [found[at] for at in range(len(step))]
+            if job.leads and time.monotonic() - self.saved > 60 * settings.checkpoint_minutes:
+                self._save()
+
+    def _accumulate(self, epoch: int, draw: Draw, weight: float) -> float:
         """Add one image's gradients, all or none of them, and return its loss."""
-        case, seed = self.training[number], self.config.train.seed
-        image = self.setup.image(case)
-        if self.config.data.augment:
-            image = augmented(image, seed, epoch, number)
+        case, sample = self.training[draw[0]], self._drawn(epoch, draw)
         while True:
-            _seed_all(seed, epoch, number)
+            _seed_all(self.settings.seed, epoch, *draw)
             with blamed_on(case.image):
                 try:
-                    with buffers_restored(self.module):
-                        loss = self._forward(case, image)[1]
-                        scaled = self.scaler.scale(loss * weight)
-                        found = torch.autograd.grad(scaled, self.parameters, allow_unused=True)
+                    with buffers_restored(self.objective):
+                        loss = self.judge(case, sample)[0]
+                        found = self.updater.gradients(loss * weight)
                     break
                 except RuntimeError as error:  # plain PyTorch's backward cannot be split
                     if not self.net._learn_from(error):
                         raise
-            loss = scaled = None  # type: ignore[assignment]  # they hold the failed graph
-        for parameter, gradient in zip(self.parameters, found, strict=True):
-            if gradient is not None:
-                before = parameter.grad
-                parameter.grad = (torch.zeros_like(parameter) if before is None else before).add_(
-                    gradient
-                )
+            loss = None  # type: ignore[assignment]  # it holds the failed graph
+        self.updater.add(found)
         return loss.item()
-
-    @torch.no_grad()
-    def _validate(self, epoch: int, progress: Progress) -> dict[str, float]:
-        cases, results = self.validation, []
-        if not cases:
-            return dict.fromkeys(("val_loss", "val_auc", "val_accuracy"), math.nan)
-        self.module.eval()
-        for number, case in enumerate(cases, start=1):
-            label = f"epoch {epoch}/{self.config.train.epochs}, validating {number}/{len(cases)}"
-            progress.start(label, self.setup.work(case))
-            results.append(self._forward(case, self.setup.image(case)))
-        logits, losses = zip(*results, strict=True)
-        metrics = {"loss": torch.stack(losses).mean().item()} | self.setup.task.metrics(
-            cases, logits
-        )
-        return {f"val_{name}": value for name, value in metrics.items()}
 
 
 def _seed_all(*key: int) -> None:
     """A model's own random draws depend on the case, not on what ran before it."""
-    seed = int(np.random.SeedSequence([*key, 1]).generate_state(1)[0])
+    seed = int(np.random.SeedSequence([*key, 2]).generate_state(1)[0])
     torch.manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed)
 
 
-def best(history: list[dict[str, float]]) -> dict[str, float]:
-    """The highest validation AUC; among equals the lowest validation loss, then the latest."""
-    return max(history, key=lambda r: (*np.nan_to_num([r["val_auc"], -r["val_loss"]]), r["epoch"]))
-
-
-def describe(row: dict[str, float]) -> str:
-    figures = (f"{k} {v:.4f}" for k, v in row.items() if k != "epoch" and not math.isnan(v))
+def describe(row: Row) -> str:
+    """Without the figures by class, which are in metrics.csv."""
+    shown = {
+        k: v for k, v in row.items() if not k.startswith(("val_auc_", "val_dice_", "val_iou_"))
+    }
+    figures = (f"{k} {v:.4f}" for k, v in shown.items() if k != "epoch" and not math.isnan(v))
     return "  ".join((f"epoch {row['epoch']}", *figures))

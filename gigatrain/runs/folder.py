@@ -1,27 +1,37 @@
 """The files of a run folder."""
 
+import fcntl
 import hashlib
 import json
+import math
 import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import pydantic
 import safetensors.torch
 import torch
 from torch import nn
 
-from gigatrain.config.files import dump_config, portable_name, relative, validate
-from gigatrain.config.schema import Model
+from gigatrain.config.files import dump_config, portable_name, portable_settings, relative, validate
+from gigatrain.config.schema import Config, Model, TaskName
+from gigatrain.data.cases import Case
 from gigatrain.data.reading import Preprocessing
 from gigatrain.errors import Error
 from gigatrain.models.build import build
-from gigatrain.runs.setup import Setup
-from gigatrain.text import read_text, replacing, write_csv, write_text
+from gigatrain.runs import checkpoint
+from gigatrain.runs.setup import Network, Study, need_of
+from gigatrain.tasks import TASKS, Task
+from gigatrain.text import read_text, write_csv, write_text
 
 FORMAT = 1
 CARD, WEIGHTS = Path("model", "model.json"), Path("model", "model.safetensors")
+_OURS = {"config.yaml", "splits.csv", "metrics.csv", "checkpoints", "model"}
+# These may change when a run goes on.
+_FREE = "output memory. data.table train.epochs train.patience train.checkpoint_minutes"
 
 
 class Card(pydantic.BaseModel):
@@ -29,55 +39,104 @@ class Card(pydantic.BaseModel):
 
     format: int
     gigatrain: str  # the version that wrote it
-    task: Literal["classification"]
+    task: TaskName
     classes: list[str]
+    targets: dict[str, Any]  # the task's other fields
     model: Model
     library: str | None
     preprocessing: Preprocessing
     epoch: int
 
+    def make_task(self) -> Task:
+        return TASKS[self.task](classes=self.classes, **self.targets)
 
-def check_unused(run: Path) -> None:
-    """A run that stopped before its first epoch ended has left nothing worth keeping."""
+
+def check_usable(run: Path) -> None:
+    """It must be new, or have a checkpoint, or have stopped before it had anything to keep."""
     if run.is_file():
         raise Error(f"{run} is a file. Set output to a folder.")
-    found = {path.name for path in run.glob("*")}
-    if found and found != {"config.yaml", "splits.csv"}:
-        what = "a trained model" if (run / WEIGHTS).exists() else "other files"
-        raise Error(
-            f"{run} already holds {what}. Choose another folder, as in output={run}-2, or delete it."
-        )
+    found = {path.name for path in run.glob("[!.]*")}
+    if found and not (run / checkpoint.LAST).exists():
+        metrics = run / "metrics.csv"
+        trained = metrics.is_file() and len(read_text(metrics).splitlines()) > 1
+        if trained or not found <= _OURS or "checkpoints" not in found:
+            what = "a trained model" if (run / WEIGHTS).exists() else "other files"
+            raise Error(f"{run} already holds {what}. Choose another folder, as in output={run}-2.")
 
 
-def begin(setup: Setup) -> None:
-    run = setup.config.output
-    write_text(run / "config.yaml", dump_config(setup.config, run))
-    rows = (
-        {"image": relative(c.image, run), "label": c.label, "patient": c.patient, "split": c.split}
-        for c in setup.cases
-    )
-    write_csv(run / "splits.csv", rows)
-    if setup.config.model.is_factory:
-        trust(setup.config.model)
+@contextmanager
+def locked(run: Path, writer: bool) -> Iterator[None]:
+    """The system lets go of the lock when the process ends, however it ends."""
+    if not writer:
+        yield
+        return
+    try:
+        (run / checkpoint.LAST).parent.mkdir(parents=True, exist_ok=True)
+        lock = (run / checkpoint.LAST).with_name(".lock").open("w")
+    except OSError as error:
+        raise Error(f"{run} cannot be written: {error.strerror}. Choose another output.") from None
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise Error(
+                f"Another fit is running in {run}. Wait, or choose another output."
+            ) from None
+        except OSError:
+            pass  # some network file systems have no locks
+        yield
 
 
-def save_model(setup: Setup, epoch: int) -> None:
-    run, model = setup.config.output, setup.config.model
+def _split_rows(config: Config, cases: Sequence[Case]) -> list[dict[str, str]]:
+    rows = []
+    for case in cases:
+        files = {name: getattr(case, name) for name in ("image", "mask", "target")}
+        row = {name: relative(path, config.output) for name, path in files.items() if path}
+        labels = {"label": ";".join(case.labels)} if case.labels else {}
+        rows.append(row | labels | {"patient": case.patient, "split": case.split})
+    return rows
+
+
+def identity(config: Config, cases: Sequence[Case]) -> dict[str, Any]:
+    """What must stay as it is for a run to go on. Its folder and its data may move."""
+    settings, found = portable_settings(config, config.data.table.parent), {}
+    for section, keys in settings.items():
+        parts = keys.items() if isinstance(keys, dict) else [("", keys)]
+        found |= {f"{section}.{key}".rstrip("."): value for key, value in parts}
+    found = {key: value for key, value in found.items() if not key.startswith(tuple(_FREE.split()))}
+    beside_table = config.model_copy(update={"output": config.data.table.parent})
+    rows = [", ".join(filter(None, row.values())) for row in _split_rows(beside_table, cases)]
+    return found | {f"case {number}": row for number, row in enumerate(rows, start=1)}
+
+
+def begin(config: Config, cases: Sequence[Case]) -> None:
+    write_text(config.output / "config.yaml", dump_config(config, config.output))
+    write_csv(config.output / "splits.csv", _split_rows(config, cases))
+    if config.model.is_factory:
+        trust(config.model)
+
+
+def write_metrics(run: Path, history: Sequence[dict[str, float]]) -> None:
+    if history:
+        rows = [{k: "" if math.isnan(v) else v for k, v in row.items()} for row in history]
+        write_csv(run / "metrics.csv", rows)
+
+
+def save_model(config: Config, study: Study, network: Network, epoch: int) -> None:
     card = Card(
         format=FORMAT,
         gigatrain=version("gigatrain"),
-        task=setup.config.task,
-        classes=setup.task.classes,
-        model=model.model_copy(update={"name": portable_name(model, run), "pretrained": False}),
-        library=setup.library,
-        preprocessing=setup.preprocessing,
+        task=config.task,
+        classes=study.task.classes,
+        targets=study.task.model_dump(mode="json", exclude={"classes"}),
+        model=network.model,
+        library=network.library,
+        preprocessing=study.how,
         epoch=epoch,
-    )
-    # Copies, since safetensors refuses tensors that share memory, as tied weights do.
-    state = {k: v.detach().cpu().contiguous().clone() for k, v in setup.module.state_dict().items()}
-    with replacing(run / WEIGHTS) as partial:
-        partial.write_bytes(safetensors.torch.save(state))
-    write_text(run / CARD, card.model_dump_json(indent=2, exclude={"model": {"pretrained"}}) + "\n")
+    ).model_dump(mode="json", exclude={"model": {"pretrained"}})
+    card["model"]["name"] = portable_name(network.model, config.output)
+    checkpoint.write_tensors(config.output / WEIGHTS, network.module.state_dict(), None)
+    write_text(config.output / CARD, json.dumps(card, indent=2, ensure_ascii=False) + "\n")
 
 
 def read_card(run: Path) -> Card:
@@ -101,10 +160,9 @@ def read_network(run: Path, trust_code: bool) -> tuple[Card, nn.Module]:
     card = read_card(run)
     if not trust_code:
         check_trusted(run, card.model)
-    channels, detector = card.preprocessing.channels, card.preprocessing.background
-    background = detector and detector.constant
+    need = need_of(card.make_task(), card.preprocessing)
     with torch.random.fork_rng([]):  # the first weights are thrown away
-        built = build(card.model, channels, len(card.classes), background, False, card.library)
+        built = build(card.model, need, False, card.library)
     return card, built.module
 
 
@@ -120,7 +178,7 @@ def load_state(run: Path, module: nn.Module) -> None:
     except RuntimeError as error:
         cause = str(error).splitlines()[-1].strip()[:200]
         raise Error(
-            f"{run / WEIGHTS} does not fit the network: {cause} Restore the code it was trained with."
+            f"{run / WEIGHTS} does not fit the network: {cause} Restore the code as it was."
         ) from None
 
 
@@ -137,11 +195,9 @@ def _trust_mark(model: Model) -> Path:
 
 def trust(model: Model) -> None:
     """Note that this user has chosen to run this factory, so that loading need not ask."""
-    try:
+    with suppress(OSError):  # a read-only home: loading will ask
         _trust_mark(model).parent.mkdir(parents=True, exist_ok=True)
         _trust_mark(model).touch()
-    except OSError:
-        pass  # a read-only home: loading will ask
 
 
 def check_trusted(run: Path, model: Model) -> None:

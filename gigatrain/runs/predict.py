@@ -3,76 +3,143 @@
 import csv
 import io
 import itertools
+import json
 import logging
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from gigatrain.config.files import relative
 from gigatrain.errors import Error
-from gigatrain.images import preview
-from gigatrain.images.opening import open_pyramid
-from gigatrain.images.pyramid import Pyramid
+from gigatrain.runs.finding import Input
+from gigatrain.runs.job import Job, connect
 from gigatrain.runs.progress import Progress
 from gigatrain.runs.trained import Trained
-from gigatrain.text import as_text, read_text, replacing, write_csv, write_text
+from gigatrain.text import as_text, read_text, write_csv, write_text
 
 log = logging.getLogger("gigatrain")
 
-_THUMBNAIL = 1024
+Row = dict[str, str]
+
+_STAMP = ".source"  # in an image's folder, written last: what the results were made from
+
+
+@dataclass
+class Options:
+    source_mpp: float | None = None
+    source_spacing: tuple[float, ...] | float | None = None
+    foreground: str | None = None  # a path, with {stem} for the image's name
+
+
+class _Board:
+    """Hands out the images to the teams as they come free, and collects their rows."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._numbers = job, itertools.count()
+        self._store, self._read = connect() if job.teams > 1 else None, 0
+        self._rows: list[Row] = []
+
+    def take(self) -> int:
+        store = self._store
+        return self._job.team.from_first(
+            lambda: store.add("next", 1) - 1 if store else next(self._numbers)
+        )
+
+    def post(self, row: Row) -> None:
+        if self._store is None:
+            self._rows.append(row)
+        elif self._job.team.rank == 0:
+            self._store.set(f"row{self._store.add('rows', 1)}", json.dumps(row))
+
+    def news(self) -> list[Row]:
+        rows, self._rows = self._rows, []
+        while self._store and self._store.check([key := f"row{self._read + 1}"]):
+            rows.append(json.loads(self._store.get(key)))
+            self._read += 1
+        return rows
 
 
 def predict_files(
-    model: Trained,
-    paths: Sequence[Path],
-    output: Path,
-    source_mpp: float | None = None,
-    foreground: str | None = None,
+    model: Trained, inputs: Sequence[Input], output: Path, options: Options, job: Job
 ) -> int:
-    """Add a row to predictions.csv and write a preview for each file. Returns how many failed."""
-    table = output / "predictions.csv"
-    rows, failures = _earlier_rows(model, output, table), 0
-    with Progress(len(paths)) as progress:
-        model._on_tile = progress.on_tile
-        for number, path in enumerate(paths, start=1):
-            progress.start(f"image {number}/{len(paths)}", 1)
-            image = relative(path.absolute(), output.absolute())
-            name = rows[image]["id"] if image in rows else _new_id(path, rows)
-            row = {"id": name, "image": image, "status": "ok", "prediction": ""}
-            row |= {f"prob_{label}": "" for label in model.classes}
-            mask = Path(foreground.replace("{stem}", path.stem)) if foreground else None
-            try:
-                pyramid, picture = open_pyramid(path, source_mpp), output / name / "preview.png"
-                row |= _predict(model, path, pyramid, mask, picture, progress)
-            except Error as error:
-                log.error("%s", error)
-                failures, row["status"] = failures + 1, f"failed: {error}"
-            if row["status"] == "ok" or rows.get(image, row)["status"] != "ok":
-                rows[image] = row
-            write_csv(table, rows.values())
+    """Add a row to predictions.csv and write the results of each input. Returns how many failed."""
+    table, board, model._team = output / "predictions.csv", _Board(job), job.team
+    rows = job.world.from_first(lambda: _earlier_rows(model, output, table))
+    taken, pending, failed = {row["id"].casefold() for row in rows.values()}, [], []
+    for given in inputs:
+        image = relative(given.path.absolute(), output.absolute())
+        row = rows.get(image) or {"id": _new_id(given.path, taken), "image": image, "status": ""}
+        stamp = output / row["id"] / _STAMP
+        if (
+            row["status"] != "ok"
+            or not stamp.is_file()
+            or read_text(stamp) != _stamp(given, options)
+        ):
+            pending.append((given, row))
+    pending = job.world.from_first(lambda: pending)
+    if len(pending) < len(inputs):
+        log.info("%d of %d images are done already", len(inputs) - len(pending), len(inputs))
+
+    def record() -> None:
+        for row in board.news() if job.leads else ():
+            name = Path(row["image"]).name
+            if row["status"] == "ok":
+                figures = (f"{k} {float(v):.6g}" for k, v in list(row.items())[4:])
+                progress.write(
+                    f"{name}: {row['prediction'] or 'done'}  {'  '.join(figures)}".strip()
+                )
+            else:
+                log.error("%s", row["status"].removeprefix("failed: "))
+                failed.append(name)
+            # An earlier result outlasts a failure.
+            if row["status"] == "ok" or rows.get(row["image"], row)["status"] != "ok":
+                rows[row["image"]] = row
             write_text(output / ".model", model._fingerprint)
-    return failures
+            write_csv(table, rows.values())
+
+    with Progress(len(pending), job.leads) as progress:
+        model._on_tile = progress.on_tile
+        while (number := board.take()) < len(pending):
+            progress.start(f"image {number + 1}/{len(pending)}", job.teams)
+            given, old = pending[number]
+            row = {"id": old["id"], "image": old["image"], "status": "ok", "prediction": ""}
+            try:
+                row |= _predict(model, given, output / row["id"], options, job)
+            except Error as error:
+                row["status"] = f"failed: {error}"
+            board.post(row)
+            record()
+        job.world.gather(None)
+        record()
+    return len(failed)
 
 
-def _predict(
-    model: Trained,
-    path: Path,
-    pyramid: Pyramid,
-    mask: Path | None,
-    picture: Path,
-    progress: Progress,
-) -> dict[str, str]:
-    result, heat = model._explain(pyramid, mask)
-    verdict = f"{result.prediction} ({result.probabilities[result.prediction]:.3f})"
-    thumbnail, title = pyramid.thumbnail(_THUMBNAIL), f"{path.name}: {verdict}"
-    with replacing(picture) as partial:
-        preview.draw(thumbnail, heat.values, heat.covered, heat.limits, title, heat.meaning).save(
-            partial
-        )
-    shares = ", ".join(f"{label} {share:.4f}" for label, share in result.probabilities.items())
-    progress.write(f"{path}: {result.prediction} ({shares})")
-    columns = {f"prob_{label}": f"{share:.8g}" for label, share in result.probabilities.items()}
-    return {"prediction": result.prediction} | columns
+def _stamp(given: Input, options: Options) -> str:
+    try:
+        status = given.path.stat()
+    except OSError:
+        return ""
+    return repr(
+        (status.st_size, int(status.st_mtime), given.source_spacing, *vars(options).values())
+    )
+
+
+def _predict(model: Trained, given: Input, folder: Path, options: Options, job: Job) -> Row:
+    mask, spacing = given.foreground, options.source_spacing
+    if options.foreground:
+        mask = Path(options.foreground.replace("{stem}", given.path.stem))
+    if not spacing and not options.source_mpp:
+        spacing = given.source_spacing  # type: ignore[assignment]
+    subject = job.team.each(lambda: model._subject(given.path, options.source_mpp, spacing, mask))
+    result, write = model._predict(subject, files=True)
+
+    def finish() -> None:
+        write(folder)
+        write_text(folder / _STAMP, _stamp(given, options))
+
+    job.team.from_first(finish)
+    return result._cells()
 
 
 def _earlier_rows(model: Trained, output: Path, table: Path) -> dict[str, dict[str, str]]:
@@ -97,9 +164,10 @@ def _safe(name: str) -> str:
     return re.sub(r"[^\w.()+ -]", "_", name).strip(". ").lstrip("+-") or "image"
 
 
-def _new_id(path: Path, rows: dict[str, dict[str, str]]) -> str:
+def _new_id(path: Path, taken: set[str]) -> str:
     """The file's name, numbered if another has it: names repeat across folders."""
-    stem = _safe(path.absolute().stem.removesuffix(".ome"))
-    taken = {row["id"].casefold() for row in rows.values()} | {"predictions.csv"}
+    stem = _safe(path.absolute().stem.removesuffix(".ome").removesuffix(".nii"))
     names = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
-    return next(name for name in names if name.casefold() not in taken)
+    name = next(n for n in names if n.casefold() not in taken and n.casefold() != "predictions.csv")
+    taken.add(name.casefold())
+    return name

@@ -15,12 +15,17 @@ _LOG_EVERY = 30  # seconds
 class Progress:
     """Work is counted in any unit that grows in step with time, such as pixels."""
 
-    def __init__(self, total: float) -> None:
+    def __init__(self, total: float, shown: bool = True) -> None:
         self._total, self._done, self._work, self._label = total, 0.0, 0.0, ""
         self._start = self._logged = time.monotonic()
         style = "{percentage:3.0f}% |{bar:16}| {desc}"
         self._bar = tqdm(
-            total=total, bar_format=style, leave=False, dynamic_ncols=True, disable=None, miniters=0
+            total=total,
+            bar_format=style,
+            leave=False,
+            dynamic_ncols=True,
+            disable=None if shown else True,
+            miniters=0,
         )
 
     def __enter__(self) -> Self:
@@ -39,8 +44,8 @@ class Progress:
 
     def write(self, line: str) -> None:
         """A result, on standard output."""
-        self._bar.write(line, file=sys.stdout)
-        sys.stdout.flush()
+        with self._bar.external_write_mode(sys.stderr):
+            print(line, flush=True)
 
     def _show(self, share: float, tiles: str) -> None:
         done, now = min(self._done + share * self._work, self._total), time.monotonic()

@@ -3,95 +3,135 @@
 import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import torch
 from torch import nn
 
-from gigatrain.config.schema import Config, Memory
-from gigatrain.data import reading
+from gigatrain.config.schema import Config, Memory, Model
+from gigatrain.data import splits
 from gigatrain.data.cases import Case, read_cases
+from gigatrain.data.dataset import Dataset
+from gigatrain.data.problems import Problems
+from gigatrain.data.reading import Preprocessing
+from gigatrain.data.samples import Sample
 from gigatrain.engine.devices import is_out_of_memory
-from gigatrain.engine.stream import Forecast, Streamed
+from gigatrain.engine.ranks import Ranks
+from gigatrain.engine.stream import Streamed
 from gigatrain.errors import Error
-from gigatrain.images.background import choose_detector
 from gigatrain.images.image import Image
-from gigatrain.images.pyramid import Pyramid
-from gigatrain.models.build import build
+from gigatrain.models.build import Need, build
 from gigatrain.models.factories import describe_failure
-from gigatrain.tasks.classification import Classification
+from gigatrain.tasks import TASKS, Task
+
+_BOTTLENECK = 8  # channels of an autoencoder, at a quarter of the resolution
 
 
 @dataclass
-class Setup:
-    config: Config
-    cases: list[Case]
-    pyramids: dict[Case, Pyramid]  # of the cases for training and validation
-    task: Classification
-    preprocessing: reading.Preprocessing
-    module: nn.Module
-    library: str | None
-    _images: dict[Case, Image] = field(default_factory=dict)
+class Study:
+    """The data of a run, as its task sees them."""
 
-    def of_split(self, split: str) -> list[Case]:
-        return [case for case in self.cases if case.split == split]
+    dataset: Dataset
+    task: Task
+    how: Preprocessing
+    _samples: dict[Case, Sample] = field(default_factory=dict)
+
+    def sample(self, case: Case) -> Sample:
+        """Its background is found only once."""
+        if case not in self._samples:
+            self._samples[case] = self.task.sample(self.dataset, case, self.how)
+        return self._samples[case]
+
+    def prepare(self) -> None:
+        self._samples = self.dataset.for_each("Preparing images", self.sample)
 
     def pixels(self, case: Case) -> int:
-        return math.prod(self.preprocessing.view(self.pyramids[case]).shape[1:])
-
-    def work(self, case: Case) -> float:
-        """The pixels that are computed."""
-        return self.pixels(case) * self.image(case)._foreground_share
+        return math.prod(self.how.view(self.dataset.image(case)).shape[1:])
 
     def by_size(self, split: str) -> list[Case]:
-        return sorted(self.of_split(split), key=self.pixels)
-
-    def image(self, case: Case) -> Image:
-        """As the model sees it, but not yet normalised. Its background is found only once."""
-        if case not in self._images:
-            self._images[case] = self.preprocessing.masked(self.pyramids[case], case.foreground)
-        return self._images[case]
-
-    def normalized(self, image: Image) -> Image:
-        return image.normalized(self.preprocessing.mean, self.preprocessing.std)
+        return sorted(self.dataset.of_split(split), key=self.pixels)
 
 
-def set_up(config: Config, quick: bool = False) -> Setup:
-    """If `quick`, the images are not tested and no weights are fetched."""
-    data = config.data
-    cases = read_cases(data, config.train.seed)
-    task = Classification.of(cases, data.table)
-    used = [case for case in cases if case.split != "test"]
-    opened = reading.open_cases(data, used, decode=not quick)
-    pyramids, spacing = list(opened.values()), reading.wanted_spacing(data)
-    channels = reading.channel_count(pyramids)
-    detector = choose_detector("skip" if data.foreground else data.background, pyramids)
+def work(image: Image) -> float:
+    """The pixels that are computed."""
+    return math.prod(image.shape[1:]) * image._foreground_share
+
+
+def open_study(
+    config: Config,
+    problems: Problems,
+    ranks: Ranks,
+    decode: Literal["none", "some", "all"] = "none",
+) -> tuple[list[Case], Study]:
+    """All cases, and a study of those that are used: for `check`, that includes the test set."""
+    cases = read_cases(config, problems)
+    problems.stop_if_any()
+    cases = splits.assign(config, cases, problems)
+    problems.stop_if_any()
+    dataset = Dataset([c for c in cases if c.split != "test" or problems.tolerant], problems, ranks)
+    if decode != "none":
+        dataset.decode(config.data, everything=decode == "all")
+    if not dataset.of_split("train"):
+        raise Error(f"{config.data.table} has no usable row for training. Add some.")
+    how = Preprocessing.of(config, list(map(dataset.image, dataset.of_split("train"))))
+    dataset.for_each("Opening images", lambda c: c.image and how.view(dataset.image(c)).shape)
+    task = TASKS[config.task].of(config, dataset, how)
+    task.check(cases, problems)
+    problems.stop_if_any()
+    return cases, Study(dataset, task, how)
+
+
+@dataclass
+class Network:
+    model: Model  # with what depends on the data filled in
+    module: nn.Module  # what is kept and predicts
+    objective: nn.Module  # that, with the loss and whatever else is trained
+    library: str | None
+
+
+def need_of(task: Task, how: Preprocessing) -> Need:
+    # Z-scores put the background's constant at another value in each image.
+    skipped = how.background if how.intensity.kind != "zscore" else None
+    constant = skipped.constant if skipped else None
+    return Need(how.channels, task.outputs, how.rank, task.per_pixel, how.usual_spacing, constant)
+
+
+def make_network(config: Config, task: Task, how: Preprocessing, weights: bool) -> Network:
+    """Also settles the channels and the statistics in `how`."""
+    model, translates = config.model.model_copy(), config.task == "translation"
+    copies = translates and config.translation.kind == "reconstruction"
+    if task.per_pixel and not model.norm:
+        whole = (how.rank == 3 or translates) and not copies and not config.data.crop
+        model.norm = "instance" if whole else "layer"
+    if copies and model.name == "generator":
+        model.args = {"bottleneck": _BOTTLENECK} | model.args
     torch.manual_seed(config.train.seed)
-    built = build(
-        config.model, channels, len(task.classes), detector and detector.constant, not quick
+    need = need_of(task, how)
+    built = build(model, need, weights)
+    how.channels, (how.mean, how.std) = built.channels, built.statistics
+    if how.intensity.kind == "zscore" or (translates and not model.pretrained):
+        centre, spread = (0, 1) if how.intensity.kind == "zscore" else (0.5, 0.5)
+        how.mean, how.std = (centre,) * how.channels, (spread,) * how.channels
+
+    def make(channels: int, outputs: int) -> nn.Module:
+        return build(model, replace(need, channels=channels, outputs=outputs), weights).module
+
+    return Network(
+        model, built.module, task.objective(built.module, make, config, how), built.library
     )
-    preprocessing = reading.Preprocessing(
-        channels=channels,
-        spacing=spacing,
-        usual_spacing=None if spacing else reading.usual_spacing(pyramids),
-        mean=built.mean,
-        std=built.std,
-        background=detector,
-        own_masks=bool(data.foreground),
+
+
+def optimizer_bytes(module: nn.Module, optimizer: str) -> int:
+    """AdamW has two averages, and SGD one."""
+    return (1 + (optimizer == "adamw")) * sum(
+        p.nbytes for p in module.parameters() if p.requires_grad
     )
-    setup = Setup(config, cases, opened, task, preprocessing, built.module, built.library)
-    reading.for_each(data.table, used, "Finding tissue", setup.pixels if quick else setup.image)
-    return setup
 
 
-def optimizer_bytes(module: nn.Module) -> int:
-    """AdamW's two averages."""
-    return 2 * sum(p.nbytes for p in module.parameters() if p.requires_grad)
-
-
-def streamed(module: nn.Module, memory: Memory, training: bool = False) -> Streamed:
+def streamed(module: nn.Module, memory: Memory, team: Ranks | None = None) -> Streamed:
     net = Streamed(module, memory.device, memory.host, memory.scratch, memory.tile)
-    net._reserved = optimizer_bytes(module) if training else 0
+    net._ranks = team or net._ranks
     return net
 
 
@@ -124,11 +164,3 @@ def blamed_on(name: object) -> Iterator[None]:
             f"{name}: the model failed with {describe_failure(error).rstrip('.')}. "
             "Check that it takes images of this size and with these channels."
         ) from error
-
-
-def foresee(setup: Setup, net: Streamed, case: Case) -> Forecast:
-    with blamed_on(case.image):
-        forecast = net._foresee(setup.normalized(setup.image(case)))
-    if forecast.untiled.complete:
-        setup.task.check_output(forecast.untiled.output_shapes)
-    return forecast

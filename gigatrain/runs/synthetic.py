@@ -1,7 +1,9 @@
 """Synthetic slides whose label shows only at full resolution.
 
 Every slide has the same kind of tissue and nuclei. In a 'textured' slide, the nuclei of one patch
-have a fine pattern of two-pixel checks, which leaves their mean colour as it was.
+have a fine pattern of two-pixel checks, which leaves their mean colour as it was. For the
+other tasks, the grade is how crowded the nuclei are, the mask has tissue and nuclei, and the
+target is the slide in other colours.
 """
 
 from pathlib import Path
@@ -23,7 +25,10 @@ def _smooth(generator: np.random.Generator, shape: tuple[int, int], cells: int) 
     return np.asarray(coarse.resize(shape[::-1], PIL.Image.Resampling.BICUBIC))
 
 
-def draw_slide(generator: np.random.Generator, textured: bool) -> np.ndarray:
+def draw_slide(
+    generator: np.random.Generator, textured: bool, crowding: float = 1
+) -> tuple[np.ndarray, np.ndarray]:
+    """The picture and its mask."""
     height, width = map(int, generator.integers(640, 900, 2))
     y, x = np.mgrid[:height, :width]
     radius = np.hypot(y / height - 0.5, x / width - 0.5)
@@ -34,7 +39,7 @@ def draw_slide(generator: np.random.Generator, textured: bool) -> np.ndarray:
     picture = np.where(tissue[..., None], stain, _GLASS)
 
     centres = np.argwhere(tissue)[
-        generator.integers(tissue.sum(), size=int(tissue.sum() * _NUCLEI))
+        generator.integers(tissue.sum(), size=int(tissue.sum() * _NUCLEI * crowding))
     ]
     nuclei, patch = np.zeros((2, height, width), bool)
     focus = centres[np.argmin(radius[tuple(centres[:5].T)])]
@@ -51,8 +56,18 @@ def draw_slide(generator: np.random.Generator, textured: bool) -> np.ndarray:
         whole = patch[: 4 * h, : 4 * w].reshape(h, 4, w, 4).all((1, 3)).repeat(4, 0).repeat(4, 1)
         checks = _CONTRAST * ((y // 2 + x // 2) % 2 * 2 - 1)[: 4 * h, : 4 * w]
         picture[: 4 * h, : 4 * w] += (whole * checks)[..., None]
+    picture = (picture + generator.normal(0, 2, (height, width, 1))).round().clip(0, 255)
+    return picture.astype(np.uint8), np.where(nuclei, 2, tissue).astype(np.uint8)
+
+
+def recoloured(picture: np.ndarray) -> np.ndarray:
+    """From pink and purple to browns, by mixing optical densities. White stays white."""
+    mixing = np.array([(0.5, 0.1, 0.0), (0.3, 0.5, 0.1), (0.1, 0.9, 0.3)])
     return (
-        (picture + generator.normal(0, 2, (height, width, 1))).round().clip(0, 255).astype(np.uint8)
+        (256 * np.exp(np.log((picture + 1.0) / 256) @ mixing.T) - 1)
+        .round()
+        .clip(0)
+        .astype(np.uint8)
     )
 
 
@@ -73,15 +88,32 @@ def write_pyramid(path: Path, picture: np.ndarray) -> None:
             )
 
 
-def write_slides(folder: Path, count: int) -> None:
-    """slides.csv, with two slides for each patient. The last two slides are for testing."""
+def slide_name(task: str, number: int) -> str:
+    return f"{task}/synthetic_{number:03}.tiff"
+
+
+def write_slides(folder: Path, task: str, count: int) -> None:
+    """And a table named after the task, with two slides a patient. The last two are for testing."""
     rows = []
     for number in range(count + 2):
-        label = ("plain", "textured")[number // 2 % 2 if number < count else number % 2]
-        name = f"slides/synthetic_{number:03}.tiff"
-        write_pyramid(folder / name, draw_slide(np.random.default_rng(number), label == "textured"))
-        split = "train" if number < count else "test"
+        kind, name = number // 2 if number < count else number, slide_name(task, number)
+        textured, grade = task == "classification" and kind % 2 == 1, kind % 4
+        crowding = 0.5 + grade if task == "regression" else 1
+        picture, mask = draw_slide(np.random.default_rng(number), textured, crowding)
+        write_pyramid(folder / name, picture)
+        row: dict[str, object] = {"image": name}
+        if task == "classification":
+            row["label"] = "textured" if textured else "plain"
+        elif task == "regression":
+            row["grade"] = grade
+        elif task == "segmentation":
+            row["mask"] = name = name.replace(".tiff", "_mask.png")
+            with replacing(folder / name) as partial:
+                PIL.Image.fromarray(mask).save(partial)
+        else:
+            row["target"] = name = name.replace(".tiff", "_target.tiff")
+            write_pyramid(folder / name, recoloured(picture))
         rows.append(
-            {"image": name, "label": label, "patient": f"P{number // 2:03}", "split": split}
+            row | {"patient": f"P{number // 2:03}", "split": "train" if number < count else "test"}
         )
-    write_csv(folder / "slides.csv", rows)
+    write_csv(folder / f"{task}.csv", rows)

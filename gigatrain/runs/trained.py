@@ -2,28 +2,20 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from gigatrain.config.schema import Memory
-from gigatrain.engine.devices import default_device
-from gigatrain.errors import Error
-from gigatrain.images.image import Image
-from gigatrain.images.opening import open_pyramid
-from gigatrain.images.pyramid import Pyramid
+from gigatrain.engine.devices import default_device, scratch_folder
+from gigatrain.engine.ranks import Ranks
+from gigatrain.images.arrays import OnDisk
+from gigatrain.images.opening import Spacing, open_pyramid
 from gigatrain.runs import folder
 from gigatrain.runs.setup import blamed_on, streamed
-from gigatrain.tasks.classification import Classification, Heatmap
-
-
-@dataclass(frozen=True)
-class Prediction:
-    prediction: str  # the likeliest class
-    probabilities: dict[str, float]
+from gigatrain.tasks.task import Prediction, Subject, Writer
 
 
 class Trained:
@@ -34,12 +26,10 @@ class Trained:
         classes: the names of its outputs, in order.
     """
 
-    def __init__(
-        self, card: folder.Card, module: nn.Module, memory: Memory, fingerprint: str
-    ) -> None:
+    def __init__(self, card: folder.Card, module: nn.Module, memory: Memory, run: Path) -> None:
         self.module, self.classes = module, card.classes
-        self._card, self._task, self._memory = card, Classification(card.classes), memory
-        self._fingerprint = fingerprint
+        self._card, self._task, self._memory = card, card.make_task(), memory
+        self._fingerprint, self._team = folder.fingerprint(run), Ranks()
         self._on_tile: Callable[[int, int, float], None] | None = None
 
     def predict(
@@ -47,40 +37,36 @@ class Trained:
         path: str | os.PathLike,
         *,
         source_mpp: float | None = None,
+        source_spacing: Spacing | None = None,
         foreground: str | os.PathLike | None = None,
     ) -> Prediction:
-        """Classify an image, read as in training.
+        """Predict an image, read as in training.
 
-        `source_mpp` overrides the file's resolution. `foreground` is the image's mask, for a
-        model that was trained with masks.
+        The result has `prediction` and, by task, `probabilities`, `values` or a lazy `image`.
+        `source_mpp` or `source_spacing` overrides the file's resolution. `foreground` is the
+        image's mask, for a model that was trained with masks.
         """
-        with torch.no_grad(), blamed_on(path):
-            image = self._view(open_pyramid(Path(path), source_mpp), foreground)
-            return self._prediction(self._task.logits(self._stream(self.module)(image)))
+        mask = Path(foreground) if foreground else None
+        return self._predict(self._subject(Path(path), source_mpp, source_spacing, mask), False)[0]
 
-    def _explain(self, pyramid: Pyramid, foreground: Path | None) -> tuple[Prediction, Heatmap]:
-        with torch.no_grad(), blamed_on(pyramid.levels[0]._name):
-            image = self._view(pyramid, foreground)
-            logits, heatmap = self._task.explain(self.module, self._stream, image)
-            return self._prediction(logits), heatmap
+    def _subject(
+        self, path: Path, mpp: float | None, spacing: Spacing | None, foreground: Path | None
+    ) -> Subject:
+        how, pyramid = self._card.preprocessing, open_pyramid(path, mpp, spacing)
+        picture = how.picture(pyramid, foreground)
+        how.warn_of_scale(picture.image)
+        return Subject(path.name, pyramid, picture, how)
 
-    def _view(self, pyramid: Pyramid, foreground: str | os.PathLike | None) -> Image:
-        image = self._card.preprocessing.masked(pyramid, Path(foreground) if foreground else None)
-        self._card.preprocessing.warn_of_scale(image)
-        return image
+    def _predict(self, subject: Subject, files: bool) -> tuple[Prediction, Writer]:
+        with torch.no_grad(), blamed_on(subject.pyramid.levels[0]._name):
+            return self._task.predict(self.module, self._stream, subject, files)
 
-    def _stream(self, module: nn.Module) -> Callable[[Image], Any]:
-        net, how = streamed(module, self._memory), self._card.preprocessing
+    def _stream(self, module: nn.Module) -> nn.Module:
+        net = streamed(module, self._memory, self._team)
         net._on_tile = self._on_tile
-        return lambda image: net(image.normalized(how.mean, how.std))
-
-    def _prediction(self, logits: Tensor) -> Prediction:
-        if not torch.isfinite(logits).all():
-            raise Error("The model's output is not finite. Look for NaN values in the image.")
-        shares = logits[0].double().softmax(0).tolist()
-        return Prediction(
-            self.classes[int(logits.argmax())], dict(zip(self.classes, shares, strict=True))
-        )
+        if self._task.per_pixel:
+            net._sink = partial(OnDisk, folder=scratch_folder(self._memory.scratch or None))
+        return net
 
 
 def load(
@@ -99,4 +85,4 @@ def load(
     card, module = folder.read_network(run, trust_code)
     folder.load_state(run, module)
     budget = Memory.model_construct(device=memory)  # type: ignore[arg-type]
-    return Trained(card, module.to(default_device()).eval(), budget, folder.fingerprint(run))
+    return Trained(card, module.to(default_device()).eval(), budget, run)

@@ -1,51 +1,60 @@
 """`verify`: the user's model on a crop of the user's data, streamed against plain PyTorch."""
 
+import itertools
 import math
 
 import numpy as np
 import torch
 
 from gigatrain.config.schema import Config
+from gigatrain.data.problems import Problems
 from gigatrain.engine import oracle
 from gigatrain.engine.devices import default_device
+from gigatrain.engine.ranks import Ranks
 from gigatrain.errors import Error
 from gigatrain.images.image import Image
 from gigatrain.models.build import set_training
-from gigatrain.runs.setup import blamed_on, set_up
+from gigatrain.runs.setup import blamed_on, make_network, open_study
 from gigatrain.units import format_shape
 
-_CROP = 301, 437  # no multiple of any stride
-_TILES = 3  # along the shorter side
+_CROPS = {2: (301, 437), 3: (43, 53, 61)}  # no multiple of any stride
+_TILES = 3  # along the shortest side
+_TRIES = 5  # places along each axis
 
 
-def _busiest_crop(image: Image, thumbnail: Image) -> tuple[slice, ...]:
-    """Round the place with most contrast, since a crop of glass would prove little."""
-    grey = thumbnail[:].mean(0)
-    contrast = np.abs(grey - np.median(grey))
-    place = np.unravel_index(contrast.argmax(), grey.shape)
-    starts = [
-        min(max(int((at + 0.5) / cells * length) - side // 2, 0), max(length - side, 0))
-        for at, cells, length, side in zip(place, grey.shape, image.shape[1:], _CROP, strict=True)
+def _busiest_crop(image: Image) -> tuple[slice, ...]:
+    """Where there is most contrast, since a crop of glass would prove little."""
+    axes = [
+        [
+            slice(at, at + side)
+            for at in np.unique(np.linspace(0, max(size - side, 0), _TRIES, dtype=int))
+        ]
+        for size, side in zip(image.shape[1:], _CROPS[len(image.shape) - 1], strict=True)
     ]
-    return slice(None), *(slice(at, at + side) for at, side in zip(starts, _CROP, strict=True))
+    crops = ((slice(None), *parts) for parts in itertools.product(*axes))
+    return max(crops, key=lambda crop: image[crop][0].std())
 
 
 def verify(config: Config) -> None:
-    """Print the errors in float64, as in training and as in prediction. Raise if any is too large."""
-    setup, device = set_up(config), default_device()
-    case = setup.by_size("train")[-1]
-    path, image = case.image, setup.normalized(setup.image(case))
-    crop = _busiest_crop(image, setup.pyramids[case].thumbnail(32))
-    x = torch.from_numpy(image[crop])[None].to(device, torch.float64)
-    module, tile = setup.module.to(device, torch.float64), math.ceil(min(x.shape[2:]) / _TILES)
-    print(
-        f"{config.model.name} on a {format_shape(x.shape[2:])} crop of {path}, in float64 on {device}"
+    """Print the errors in float64, in training and in prediction. Raise if any is too large."""
+    study, device = open_study(config, Problems(config.data.table), Ranks())[1], default_device()
+    module = make_network(config, study.task, study.how, True).objective.to(device, torch.float64)
+    case = study.by_size("train")[-1]
+    path, images = case.image, study.task.arguments(study.sample(case), study.how)
+    crop = _busiest_crop(images[0])
+    parts = (
+        image[crop if image.shape[1:] == images[0].shape[1:] else _busiest_crop(image)]
+        for image in images
     )
+    inputs = tuple(torch.from_numpy(part)[None].to(device, torch.float64) for part in parts)
+    extent = inputs[0].shape[2:]
+    tile = math.ceil(min(size for size in extent if size >= max(extent) / 4) / _TILES)
+    print(f"{config.model.name} on a {format_shape(extent)} crop of {path}, in float64 on {device}")
     worst = 0.0
     for mode in ("training", "prediction"):
         set_training(module, config.model) if mode == "training" else module.eval()
         with blamed_on(path), torch.set_grad_enabled(mode == "training"):
-            comparison = oracle.compare(module, (x,), tile=tile)
+            comparison = oracle.compare(module, inputs, tile=tile)
         worst = max(worst, comparison.error)
         print(_describe(mode, comparison))
     if worst > oracle.TOLERANCE:

@@ -1,123 +1,96 @@
-"""One class for each image."""
+"""One class for each image, or any number of findings."""
 
-import itertools
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Self
 
 import numpy as np
-import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from gigatrain.data.cases import Case, class_names, report
-from gigatrain.engine import trees
+from gigatrain.config.schema import Config
+from gigatrain.data.cases import IGNORE, Case
+from gigatrain.data.dataset import Dataset
+from gigatrain.data.problems import Problems
+from gigatrain.data.reading import Preprocessing
 from gigatrain.errors import Error
-from gigatrain.images.image import Image
-from gigatrain.images.views import Cropped
-from gigatrain.models.classifier import Classifier
-
-_CELLS = 256  # along the longer side of a heatmap
-_WINDOWS, _SMALLEST_WINDOW = 24, 256  # likewise, and in pixels, where windows are scored alone
+from gigatrain.tasks.pooled import Pooled
+from gigatrain.tasks.task import Prediction, mean_of_known
+from gigatrain.text import natural
 
 
-@dataclass
-class Heatmap:
-    values: np.ndarray
-    covered: tuple[float, float]  # the image's height and width, in cells
-    limits: tuple[float, float]
-    meaning: str
+class Classification(Pooled):
+    multilabel: bool = False
 
-
-class _Explained(nn.Module):
-    def __init__(self, classifier: Classifier) -> None:
-        super().__init__()
-        self.classifier = classifier
-
-    def forward(self, x: Tensor) -> Any:
-        return self.classifier.explain(x, _CELLS)
-
-
-@dataclass
-class Classification:
-    classes: list[str]
-
-    @staticmethod
-    def of(cases: Sequence[Case], table: Path) -> "Classification":
-        trained = [case for case in cases if case.split == "train"]
-        classes = class_names(trained)
+    @classmethod
+    def of(cls, config: Config, dataset: Dataset, how: Preprocessing) -> Self:
+        if isinstance(config.data.label, tuple):
+            return cls(classes=list(config.data.label), multilabel=True)
+        classes = sorted({case.labels[0] for case in dataset.of_split("train")}, key=natural)
         if len(classes) < 2:
-            found = f"only the class '{classes[0]}'" if classes else "no rows"
-            raise Error(f"{table} has {found} for training. Add images of at least two classes.")
-        unseen = "no training image has the label '{}'. Correct it, or move one to train."
-        report(table, [(c.line, unseen.format(c.label)) for c in cases if c.label not in classes])
-        return Classification(classes)
-
-    def check_output(self, shapes: Sequence[tuple[int, ...]]) -> None:
-        count = len(self.classes)
-        if not shapes or shapes[0] not in ((1, count), *[(1, 1)] * (count == 2)):
             raise Error(
-                f"The model returns {f'the shape {shapes[0]}' if shapes else 'no tensor'} for one "
-                f"image, and there are {count} classes. It must return logits of shape (1, {count}); "
-                "name num_classes among the factory's arguments to be given that number."
+                f"{config.data.table} has only the class '{classes[0]}' for training. "
+                "Add images of at least two classes."
             )
+        return cls(classes=classes)
 
-    def logits(self, output: Any) -> Tensor:
-        """The first tensor that a model returns. One logit alone is that of the second class."""
-        found = trees.tensors(output)
-        self.check_output([tuple(tensor.shape) for tensor in found])
-        return F.pad(found[0].float(), (len(self.classes) - found[0].shape[1], 0))
+    def check(self, cases: Sequence[Case], problems: Problems) -> None:
+        for case in cases:
+            if not self.multilabel and (label := case.labels[0]) not in self.classes:
+                problem = f"no training image has the label '{label}'. Correct it, or add one."
+                problems.add(case.line, problem)
 
-    def loss(self, logits: Tensor, case: Case) -> Tensor:
-        target = torch.tensor([self.classes.index(case.label)], device=logits.device)
-        return F.cross_entropy(logits, target)
+    def shapes(self) -> list[tuple[int, ...]]:
+        return super().shapes() + [(1, 1)] * (self.outputs == 2 and not self.multilabel)
 
-    def metrics(self, cases: Sequence[Case], logits: Sequence[Tensor]) -> dict[str, float]:
-        """AUC is the mean, over the classes present, of each against the rest."""
-        from sklearn.metrics import accuracy_score, roc_auc_score
+    def truth(self, case: Case) -> np.ndarray:
+        if self.multilabel:
+            return np.array([np.nan if label == IGNORE else int(label) for label in case.labels])
+        return np.array([float(name == case.labels[0]) for name in self.classes])
 
-        truth = np.array([self.classes.index(case.label) for case in cases])
-        # Logarithms keep the order of scores whose probabilities would both round to one.
-        scores = torch.cat(list(logits)).double().log_softmax(1).cpu().numpy()
-        present = np.unique(truth)
-        areas = [roc_auc_score(truth == k, scores[:, k]) for k in present if len(present) > 1]
-        return {
-            "auc": float(np.mean(areas)) if areas else math.nan,
-            "accuracy": float(accuracy_score(truth, scores.argmax(1))),
-        }
+    def scores(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid() if self.multilabel else logits.softmax(0)
 
-    def explain(
-        self, module: nn.Module, stream: Callable[[nn.Module], Callable], image: Image
-    ) -> tuple[Tensor, Heatmap]:
-        """The logits and a heatmap. `stream` wraps a module, which then takes images."""
-        if not isinstance(module, Classifier):
-            return self._by_windows(stream(module), image)
-        logits, heat, covered = stream(_Explained(module))(image)
-        if module.pooling == "attention":
-            values = heat[0, 0].float().cpu().numpy()
-            meaning = "Attention, not probability; 1 is the average weight"
-            return logits.float(), Heatmap(
-                values, covered, (0, np.fmax.reduce(values, None, initial=2)), meaning
-            )
-        best = int(logits.argmax())
-        values = heat[0].float().softmax(0)[best].cpu().numpy()
-        meaning = f"Probability of '{self.classes[best]}' from each place alone"
-        return logits.float(), Heatmap(values, covered, (0, 1), meaning)
+    def judge(self, output: Any, case: Case) -> tuple[Tensor, Tensor]:
+        logits = self.logits(output)
+        truth = logits.new_tensor(self.truth(case))
+        if self.multilabel:
+            each = F.binary_cross_entropy_with_logits(logits, truth.nan_to_num(), reduction="none")
+            loss = (each * truth.isfinite()).mean()
+        else:
+            loss = F.cross_entropy(logits, truth.argmax())
+        return loss, self.scores(logits.double())
 
-    def _by_windows(self, net: Callable, image: Image) -> tuple[Tensor, Heatmap]:
-        """For a network whose insides we do not know."""
-        logits = self.logits(net(image))
-        best, extent = int(logits.argmax()), image.shape[1:]
-        side = max(max(extent) / _WINDOWS, _SMALLEST_WINDOW)
-        counts = [max(int(length / side), 1) for length in extent]
-        values = np.empty(counts)
-        for cell in itertools.product(*map(range, counts)):
-            region = [
-                (i * n // c, i * n // c + n // c)
-                for i, n, c in zip(cell, extent, counts, strict=True)
-            ]
-            values[cell] = self.logits(net(Cropped(image, tuple(region)))).softmax(1)[0, best]
-        meaning = f"Probability of '{self.classes[best]}' from each window alone"
-        return logits, Heatmap(values, (counts[0], counts[1]), (0, 1), meaning)
+    def metrics(self, cases: Sequence[Case], records: Sequence[np.ndarray]) -> dict[str, float]:
+        """AUC is the mean, over the classes both present and absent, of each against the rest."""
+        truth, scores = self.grouped(cases, records)
+        if self.multilabel:
+            right = np.where(np.isnan(truth), np.nan, (scores > 0.5) == truth).ravel()
+        else:  # a group with several classes has the highest
+            highest = self.outputs - 1 - truth[:, ::-1].argmax(1)
+            truth, right = np.eye(self.outputs)[highest], scores.argmax(1) == highest
+        areas = list(map(_area_under_curve, truth.T, scores.T))
+        found = {"auc": mean_of_known(areas), "accuracy": mean_of_known(right)}
+        if self.multilabel or self.outputs > 2:
+            found |= {f"auc_{name}": area for name, area in zip(self.classes, areas, strict=True)}
+        return found
+
+    def merit(self, row: dict[str, float]) -> float:
+        return row["val_auc"]
+
+    def verdict(self, scores: np.ndarray) -> Prediction:
+        chosen = np.flatnonzero(scores > 0.5) if self.multilabel else [scores.argmax()]
+        shares = dict(zip(self.classes, scores.tolist(), strict=True))
+        return Prediction(";".join(self.classes[k] for k in chosen), shares)
+
+    def shown(self, scores: np.ndarray) -> tuple[int, str, tuple[float, float] | None]:
+        best = int(scores.argmax())
+        return best, f"Probability of '{self.classes[best]}'", (0, 1)
+
+
+def _area_under_curve(truth: np.ndarray, scores: np.ndarray) -> float:
+    from sklearn.metrics import roc_auc_score
+
+    known = ~np.isnan(truth)
+    if len(set(truth[known])) < 2:
+        return np.nan
+    return float(roc_auc_score(truth[known], scores[known]))

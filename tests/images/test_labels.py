@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 import gigatrain
 from gigatrain.images.arrays import InMemory
 from gigatrain.images.formats import read_pyramid
-from gigatrain.images.labels import Relabelled, label_counts, open_labels, usual_mapping
+from gigatrain.images.labels import Relabelled, label_counts, open_labels
 from tests.slides import noise, sample, write_nifti, write_slide
 
 COARSE = noise(20, 25) % 2 * 2
@@ -92,8 +92,3 @@ def test_relabelling(dtype):
     assert Relabelled(image, {0: 0, 7: 255, 255: 1})[:].tolist() == [[[0, 255, 1]]]
     with pytest.raises(gigatrain.Error, match="array has the value 7"):
         Relabelled(image, {0: 0, 255: 1})[:]
-
-
-def test_255_is_a_class_only_where_there_is_no_other():
-    assert usual_mapping([0, 255]) == {0: 0, 255: 1}
-    assert usual_mapping([-1, 0, 1, 255]) == {-1: 255, 0: 0, 1: 1, 255: 255}

@@ -1,22 +1,35 @@
 """Tables are read as people save them, and split by patient."""
 
+import zipfile
+
+import openpyxl
 import pytest
 
 import gigatrain
-from gigatrain.config.schema import Data
-from gigatrain.data.cases import class_names, read_cases
-from gigatrain.text import as_text, write_csv
+from gigatrain.config.schema import Config
+from gigatrain.data.cases import read_cases
+from gigatrain.data.problems import Problems
+from gigatrain.data.splits import assign
+from gigatrain.text import as_text, natural, write_csv
 
 CLEAN = "image,label,patient\nslides/é.svs,1,007\nslides/b.svs,0,7\nslides/c.svs,1,1e5\nslides/d.svs,0,NA\n"
 
 
-def read(tmp_path, text, encoding="utf-8", seed=0, **options):
-    (tmp_path / "t.csv").write_bytes(text.encode(encoding))
-    return read_cases(Data(table=tmp_path / "t.csv", **options), seed)
+def read(tmp_path, text, encoding="utf-8", seed=0, task="classification", **options):
+    if text is not None:
+        (tmp_path / "t.csv").write_bytes(text.encode(encoding))
+    data = {"table": tmp_path / "t.csv"} | options
+    config = Config.model_validate(
+        {"task": task, "data": data, "train": {"seed": seed}, "output": "."}
+    )
+    problems = Problems(config.data.table)
+    cases = assign(config, read_cases(config, problems), problems)
+    problems.stop_if_any()
+    return cases
 
 
 def essence(cases):
-    return [(case.image, case.label, case.patient, case.split) for case in cases]
+    return [(case.image, case.labels, case.patient, case.split) for case in cases]
 
 
 def test_ids_stay_text(tmp_path):
@@ -44,7 +57,7 @@ def test_templates_and_other_column_names(tmp_path):
     text = "Slide ID,grade\n01,10\n02,2\n"
     cases = read(tmp_path, text, image="images/{slide_id}.tiff", label="Grade")
     assert cases[0].image == tmp_path / "images" / "01.tiff"
-    assert class_names(cases) == ["2", "10"]
+    assert sorted((case.labels[0] for case in cases), key=natural) == ["2", "10"]
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -53,7 +66,7 @@ def test_the_split_is_by_patient_and_by_class(seed, tmp_path):
     cases = read(tmp_path, "image,label,patient\n" + rows, seed=seed)
     sides = [{c.patient for c in cases if c.split == side} for side in ("train", "val")]
     assert not sides[0] & sides[1] and list(map(len, sides)) == [15, 5]
-    assert {c.label for c in cases if c.split == "val"} == {"0", "1"}
+    assert {c.labels[0] for c in cases if c.split == "val"} == {"0", "1"}
 
 
 @pytest.mark.parametrize(
@@ -72,7 +85,9 @@ def test_the_split_is_by_patient_and_by_class(seed, tmp_path):
             "line 3: patient 'P' is in val here",
         ),
         ("image,label,split\na,1,train\n./a,1,test\n", "line 3: image .* is in test here"),
-        ("PK\3\4\0\0", "not a text file"),
+        ("image,label\na,1\nb,1\na,0\n", "line 4: .*on line 2 too, with another label"),
+        ("PK\3\4\0\0", "no xlsx workbook"),
+        ("\0\1\2", "not a text file"),
     ],
 )
 def test_mistakes_name_the_file_and_the_line(text, message, tmp_path):
@@ -89,3 +104,63 @@ def test_users_text_stays_text_in_a_spreadsheet(tmp_path):
         "-1",
         "",
     ]
+
+
+def test_a_workbook_reads_like_its_csv(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Notes"])
+    sheet = book.create_sheet()
+    for row in (["Cohort A"], [], *(line.split(",") for line in CLEAN.splitlines())):
+        sheet.append([float(cell) if cell.isdigit() else cell for cell in row])
+    sheet["C4"].value, sheet["C4"].number_format = 7, "000"
+    book.save(tmp_path / "t.xlsx")
+    assert essence(read(tmp_path, None, table=tmp_path / "t.xlsx")) == essence(
+        read(tmp_path, CLEAN)
+    )
+
+
+def test_a_workbook_that_unpacks_to_too_much(tmp_path, monkeypatch):
+    monkeypatch.setattr("gigatrain.data.table._LARGEST_WORKBOOK", 1000)
+    with zipfile.ZipFile(tmp_path / "t.csv", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("xl/workbook.xml", " " * 2000)
+    with pytest.raises(gigatrain.Error, match="unpacks to more"):
+        read(tmp_path, None)
+
+
+def test_every_patient_is_validated_in_exactly_one_fold(tmp_path):
+    text = "image,label,patient\n" + "".join(
+        f"{i}.svs,{int(i % 15 < 3)},{i % 15}\n" for i in range(30)
+    )
+    folds = [
+        [c for c in read(tmp_path, text, folds=3, fold=k) if c.split == "val"] for k in range(3)
+    ]
+    assert sorted(case.line for fold in folds for case in fold) == list(range(2, 32))
+    assert all([case.labels for case in fold].count(("1",)) == 2 for fold in folds)
+
+
+def test_filters_maps_patterns_and_repeats(tmp_path):
+    text = "image,label,site\np1_a,Pos,A\np1_a,neg,A\np2_a,neg,b\np3_a,?,A\np4_a,pos,C\n"
+    options = {"where": {"site": ["a", "B*"]}, "patient_pattern": r"p(\d)_", "repeats": "highest"}
+    cases = read(tmp_path, text, labels={"pos": 1, "neg": 0, "?": "ignore"}, **options)
+    assert [(c.image.name, c.labels, c.patient) for c in cases] == [
+        ("p1_a", ("1",), "1"),
+        ("p2_a", ("0",), "2"),
+    ]
+    with pytest.raises(gigatrain.Error, match=r"line 5: the label '\?' is not in data.labels"):
+        read(tmp_path, text, labels={"pos": 1, "neg": 0}, **options)
+
+
+def test_findings_may_be_unknown(tmp_path):
+    text = "image,a,b\nx,1.0,\ny,-1.0,0.0\n"
+    assert [c.labels for c in read(tmp_path, text, label=["a", "b"])] == [
+        ("1", "ignore"),
+        ("ignore", "0"),
+    ]
+    mapped = read(tmp_path, text, label=["a", "b"], labels={-1: 1, "": 0})
+    assert [c.labels for c in mapped] == [("1", "0"), ("1", "0")]
+
+
+def test_numbers_and_spacings_with_decimal_commas(tmp_path):
+    text = "image;label;mpp\nx;1,5;0,25\ny;2,0;\n"
+    cases = read(tmp_path, text, task="regression", source_mpp="mpp")
+    assert [(c.labels, c.source_spacing) for c in cases] == [(("1.5",), 0.00025), (("2",), None)]

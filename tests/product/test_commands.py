@@ -1,8 +1,6 @@
 """The commands, as a user types them."""
 
-import csv
 import json
-import logging
 import re
 import shutil
 import subprocess
@@ -12,82 +10,15 @@ from pathlib import Path
 import numpy as np
 import PIL.Image
 import pytest
-import safetensors.torch
 import torch
 import torchvision
 from torch.testing import assert_close
 
 import gigatrain
-from gigatrain import cli
 from gigatrain.engine import geometry
 from gigatrain.runs import demo, synthetic
+from tests.product.conftest import rows, weights
 from tests.slides import noise, sample, write_slide
-
-NETS = """
-import torch
-from torch import nn
-
-class Net(nn.Module):
-    def __init__(self, in_channels, num_classes, trouble=None):
-        super().__init__()
-        self.stem = nn.Sequential(nn.Conv2d(in_channels, 4, 3, 2), nn.BatchNorm2d(4), nn.ReLU())
-        self.middle, self.head = Middle(trouble), nn.Linear(4, 5 if trouble == "shape" else num_classes)
-
-    def forward(self, x):
-        return self.head(self.middle(self.stem(x)).mean((2, 3)))
-
-class Middle(nn.Module):
-    def __init__(self, trouble):
-        super().__init__()
-        self.trouble = trouble
-
-    def forward(self, x):
-        if self.trouble == "branch" and x.max() > 0:
-            return -x
-        return x.missing if self.trouble == "bug" else x * float("nan") if self.trouble == "nan" else x
-
-def volumes(in_channels):
-    return nn.Sequential(nn.Conv3d(in_channels, 8, 3), nn.AdaptiveAvgPool3d(1), nn.Flatten())
-"""
-
-
-@pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    """Runs a command in a folder with six slides and a config. Returns its stdout, or stderr."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    log = logging.getLogger("gigatrain")
-    for name in ("handlers", "propagate", "level"):
-        monkeypatch.setattr(log, name, getattr(log, name))
-    for i in range(6):
-        picture = np.full((150 + 31 * i, 260 - 17 * i, 3), 242, np.uint8)
-        picture[20:110, 30:130] = 80 + 60 * (i % 2) + noise(90, 100, 3, seed=i) // 8
-        write_slide(tmp_path / f"{i}.tiff", picture, factors=(1, 2))
-    Path("slides.csv").write_text(
-        "image,label\n" + "".join(f"{i}.tiff,{'ab'[i % 2]}\n" for i in range(6))
-    )
-    Path("run.yaml").write_text(
-        "task: classification\ndata: slides.csv\nmodel: tiny\ntrain: {epochs: 1}\n"
-    )
-    Path("nets.py").write_text(NETS)
-
-    def command(line, fails=False):
-        monkeypatch.setattr(sys, "argv", ["gigatrain", *line.split()])
-        with pytest.raises(SystemExit) as ending:
-            cli.main()
-        out, err = capsys.readouterr()
-        assert bool(ending.value.code) == fails, err
-        return err if fails else out
-
-    return command
-
-
-def rows(path):
-    return list(csv.DictReader(Path(path).read_text().splitlines()))
-
-
-def weights(folder):
-    return safetensors.torch.load_file(f"{folder}/model/model.safetensors")
 
 
 def test_help_does_not_import_torch():
@@ -276,6 +207,9 @@ def test_a_non_finite_output_names_its_image(run):
 
 def test_nothing_is_overwritten(run):
     run("fit run.yaml")
+    assert "train.lr was None, and is 0.1" in run("fit run.yaml train.lr=0.1", fails=True)
+    assert "already holds other files" in run("fit run.yaml output=.", fails=True)
+    shutil.rmtree("runs/run/checkpoints")
     assert "already holds a trained model" in run("fit run.yaml", fails=True)
     Path("other").mkdir()
     shutil.copy("1.tiff", "other/0.tiff")
@@ -320,6 +254,11 @@ def test_estimates(run):
     )
     assert {"host_bytes", "scratch_bytes", "process_bytes"} <= found.keys()
     assert "1024×1024×1024" in run("estimate-memory --model nets.py:volumes --size 1024x1024x1024")
+    volume = "estimate-memory --model unet --size 300x300x300 --memory 2GB --json"
+    one, two = (json.loads(run(f"{volume} --devices {count}")) for count in (1, 2))
+    assert (two["host_bytes"] + two["scratch_bytes"]) < 0.8 * (
+        one["host_bytes"] + one["scratch_bytes"]
+    )
     assert "takes 2D images" in run("estimate-memory --size 9x9x9", fails=True)
     probed = json.loads(run("estimate-memory run.yaml memory.tile=64 --probe --json"))
     assert probed["epoch_seconds"] > probed["median"]["step_seconds"] > 0
@@ -341,16 +280,17 @@ def test_verify_passes_and_can_fail(run, monkeypatch):
     assert "is off by" in run("verify run.yaml", fails=True)
 
 
-def test_the_demo_runs_and_says_what_it_is(run, monkeypatch):
-    monkeypatch.setattr(demo, "_SLIDES", 8)
-    assert "synthetic" in run("demo train.epochs=1")
-    assert len(list(Path("demo/predictions/demo").glob("*/preview.png"))) == 2
+@pytest.mark.parametrize("task", list(demo._DEMOS))
+def test_the_demo_runs_and_says_what_it_is(task, run, monkeypatch):
+    monkeypatch.setitem(demo._DEMOS, task, (4, demo._DEMOS[task][1]))
+    assert "synthetic" in run(f"demo --task {task} train.epochs=1")
+    assert len(list(Path("demo/predictions").glob("*/*/preview.png"))) == 2
     assert "is in use" in run("demo .", fails=True)
 
 
 def test_the_demos_label_shows_only_at_full_resolution():
     plain, textured = (
-        PIL.Image.fromarray(synthetic.draw_slide(np.random.default_rng(0), t))
+        PIL.Image.fromarray(synthetic.draw_slide(np.random.default_rng(0), t)[0])
         for t in (False, True)
     )
     gaps = [

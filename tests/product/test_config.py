@@ -69,9 +69,20 @@ def test_overrides(tmp_path):
         (LEAST + "memory: {device: 24}", "Add a unit"),
         (LEAST + "memory: {device: lots}", "not a memory size"),
         (LEAST + "model: {name: tiny, pretrained: true}", "no published weights"),
+        (LEAST + "train: {class_weights: {a: 2}}", "class_weights would do nothing"),
+        (LEAST[:-11] + "{table: a.csv, augment: {rotat: 5}}", "Did you mean 'data.augment.rotate'"),
+        (LEAST[:-11] + "{table: a.csv, augment: {scale: 5}}", "'data.augment.scale' cannot be 5"),
+        (LEAST[:-11] + "{table: a.csv, patient_pattern: '('}", "no regular expression"),
+        (
+            "a0: &a0 x\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n" for i in range(12)),
+            "aliases",
+        ),
+        ("a: &a [*a]", "aliases"),
+        ("a: " + "[" * 5000, "nested too deeply"),
         ("task: classification", "'data' is missing"),
         ("", "holds no settings"),
     ],
+    ids=lambda text: text[-30:],
 )
 def test_mistakes_name_the_file_and_the_fix(text, message, tmp_path):
     with pytest.raises(gigatrain.Error, match=f"run.yaml.*{message}"):
@@ -93,7 +104,7 @@ def test_a_saved_config_reads_back_the_same(tmp_path):
     "path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.name
 )
 def test_the_example_configs_are_valid(path):
-    assert load_config(path).task == "classification"
+    assert f"task: {load_config(path).task}" in path.read_text()
 
 
 def test_the_config_page_is_current():

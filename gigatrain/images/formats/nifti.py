@@ -1,6 +1,7 @@
 """NIfTI-1 and NIfTI-2, gzipped or not. Axes stay I, J, K; any further ones are channels."""
 
 import gzip
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -48,4 +49,4 @@ def read(path: Path) -> Pyramid:
         steps = np.linalg.norm(affine[:3, :rank], axis=0)
         if steps.all() and not np.allclose(steps, spacing, rtol=1e-4, atol=0):
             spacing = steps
-    return placed(level, spacing, affine)
+    return replace(placed(level, spacing, affine), ijk=True)

@@ -1,0 +1,53 @@
+"""Layers for two or three axes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+def layer(name: str, rank: int) -> Any:
+    """As in `layer("Conv", 3)` for `nn.Conv3d`."""
+    return getattr(nn, f"{name}{rank}d")
+
+
+def function(name: str, rank: int) -> Any:
+    return getattr(F, f"{name}{rank}d")
+
+
+class ChannelNorm(nn.LayerNorm):
+    """Over the channels of each pixel, so that no pixel depends on the far end of the image."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.movedim(1, -1)).movedim(-1, 1)
+
+
+def normalisation(name: str, channels: int, rank: int) -> nn.Module:
+    if name == "instance":
+        return layer("InstanceNorm", rank)(channels, affine=True)
+    if name == "batch":
+        return layer("BatchNorm", rank)(channels)
+    return ChannelNorm(channels) if name == "layer" else nn.Identity()
+
+
+def block(
+    before: int, after: int, norm: str, rank: int, kernel: Any = 3, **options: Any
+) -> nn.Module:
+    """A convolution that keeps the size, but for its stride; a normalisation; and an activation."""
+    sizes = [kernel] * rank if isinstance(kernel, int) else kernel
+    options = {
+        "padding": [size // 2 for size in sizes],
+        "bias": norm in ("layer", "none"),
+    } | options
+    return nn.Sequential(
+        layer("Conv", rank)(before, after, sizes, **options),
+        normalisation(norm, after, rank),
+        nn.LeakyReLU(0.1, inplace=True),
+    )
+
+
+def fitted(x: Tensor, extent: Sequence[int]) -> Tensor:
+    """Cropped or padded at the far end of each axis, which is where strides round."""
+    changes = [want - have for want, have in zip(extent, x.shape[2:], strict=True)]
+    return F.pad(x, [n for change in changes[::-1] for n in (0, change)]) if any(changes) else x

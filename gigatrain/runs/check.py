@@ -1,0 +1,116 @@
+"""`check`: every problem in the data, what the data are like, and pictures of them."""
+
+import statistics
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+import PIL.Image
+
+from gigatrain.config.schema import Config
+from gigatrain.data.augment import Augmenter
+from gigatrain.data.cases import Case
+from gigatrain.data.problems import Problems
+from gigatrain.engine.ranks import Ranks
+from gigatrain.errors import Error
+from gigatrain.images import preview
+from gigatrain.images.arrays import InMemory
+from gigatrain.images.labels import IGNORED, label_counts
+from gigatrain.images.masked import masked_like
+from gigatrain.runs.briefing import census
+from gigatrain.runs.setup import Study, open_study, work
+from gigatrain.text import replacing
+from gigatrain.units import format_shape
+
+_SIDE, _COLUMNS, _PER_SHEET = 256, 6, 48
+
+
+def check(config: Config, output: Path, quick: bool) -> None:
+    """Raises with the list of problems, if there are any."""
+    problems = Problems(config.data.table, tolerant=True)
+    try:
+        study = open_study(config, problems, Ranks(), "some" if quick else "all")[1]
+        Augmenter.of(config, study.how.kind, study.how.rank)
+        study.prepare()
+        counts = study.dataset.for_each("Counting labels", lambda case: _labels(study, case))
+        _print_summary(study, counts)
+        _draw(study, output)
+    except Error as error:  # of the whole table, often because of the rows' problems
+        raise Error("\n".join([*problems.lines(), str(error)])) from None
+    if lines := problems.lines():
+        raise Error(f"{len(lines)} problem{'s' * (len(lines) > 1)}:\n" + "\n".join(lines))
+    print("No problems found.")
+
+
+def _labels(study: Study, case: Case) -> dict[int, int]:
+    labels = study.sample(case).labels
+    return label_counts(labels) if labels else {}
+
+
+def _spread(values: Sequence, key: Callable, show: Callable) -> str:
+    ordered = sorted(values, key=key)
+    low, middle, high = map(show, (ordered[0], ordered[(len(ordered) - 1) // 2], ordered[-1]))
+    return low if low == high else f"{low} to {high}, median {middle}"
+
+
+def _print_summary(study: Study, counts: dict[Case, dict[int, int]]) -> None:
+    dataset, how = study.dataset, study.how
+    for split in filter(dataset.of_split, ("train", "val", "test")):
+        cases = dataset.of_split(split)
+        patients = len({case.patient for case in cases} - {""})
+        print(
+            f"{split}: {census(study.task, cases)} images"
+            + f", {patients} patients" * bool(patients)
+        )
+        pixels = sum((Counter(counts[case]) for case in cases), Counter())
+        for number, total in sorted(pixels.items()):
+            name = "ignored or skipped" if number == IGNORED else study.task.classes[number]
+            images = sum(number in counts[case] for case in cases)
+            print(
+                f"  {name}: {100 * total / pixels.total():.3g}% of the pixels, in {images} images"
+            )
+    cases = [case for case in dataset.cases if case.image]
+    if not cases:
+        return
+    pyramids, views = list(map(dataset.image, cases)), [study.sample(c).source.image for c in cases]
+    kinds = Counter(f"{p.kind}, {p.levels[0].shape[0]}×{p.levels[0].dtype}" for p in pyramids)
+    print("Kinds: " + "; ".join(f"{count} {kind}" for kind, count in kinds.most_common()))
+    print(
+        "Sizes as trained on: " + _spread([view.shape[1:] for view in views], np.prod, format_shape)
+    )
+    unit, factor = ("µm", 1000) if how.kind == "slide" else ("mm", 1)
+    if known := [spacing for p in pyramids if (spacing := p.view(None).spacing)]:
+        text = _spread(known, np.prod, lambda sizes: "×".join(f"{n * factor:.3g}" for n in sizes))
+        print(f"Stored resolution in {unit}: {text}")
+    if len(known) < len(cases):
+        print(f"Without a plausible resolution: {len(cases) - len(known)} images")
+    print(f"Intensity: {how.intensity.kind}", *how.intensity.limits or ())
+    if how.background:
+        share = statistics.mean(work(view) / np.prod(view.shape[1:]) for view in views)
+        print(f"Background ({how.background.kind}) is skipped: {1 - share:.0%} of an average image")
+    any(map(how.warn_of_scale, views))
+
+
+def _thumbnail(study: Study, case: Case) -> tuple[str, PIL.Image.Image]:
+    sample = study.sample(case)
+    view, tones = sample.source.image, sample.source.tones
+    zeros = InMemory(np.broadcast_to(np.uint8(0), (1, *view.shape[1:])))
+    labels = sample.labels or zeros
+    depth = preview.busiest_plane(labels)
+    backdrop = preview.Backdrop(study.dataset.image(case), view, tones, depth, _SIDE)
+    caption = " ".join((f"{case.line}: {case.split}", *case.labels[:1], Path(view._name).name))
+    return caption, backdrop.with_labels(labels, masked_like(view, zeros, 1))
+
+
+def _draw(study: Study, output: Path) -> None:
+    found = study.dataset.for_each("Drawing", lambda case: case.image and _thumbnail(study, case))
+    pictures = [picture for picture in found.values() if isinstance(picture, tuple)]
+    classes = study.task.classes if study.task.per_pixel else []
+    for old in output.glob("thumbnails-*.png"):
+        old.unlink()
+    for sheet, first in enumerate(range(0, len(pictures), _PER_SHEET), start=1):
+        with replacing(output / f"thumbnails-{sheet}.png") as partial:
+            part = pictures[first : first + _PER_SHEET]
+            preview.contact_sheet(part, _SIDE, _COLUMNS, classes).save(partial)
+    print(f"Thumbnails are in {output}. Skipped background is dark, and ignored pixels are grey.")

@@ -1,0 +1,114 @@
+"""`evaluate`: a run's metrics on a split or another table, with intervals and a row per case."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from gigatrain.config.files import load_config, relative
+from gigatrain.config.schema import Config
+from gigatrain.data import splits
+from gigatrain.data.cases import Case, read_cases
+from gigatrain.data.dataset import Dataset
+from gigatrain.data.problems import Problems
+from gigatrain.data.table import read_table
+from gigatrain.errors import Error
+from gigatrain.runs.job import Job
+from gigatrain.runs.progress import Progress
+from gigatrain.runs.scoring import Judge
+from gigatrain.runs.setup import Study, streamed, work
+from gigatrain.runs.trained import load
+from gigatrain.tasks import Task
+from gigatrain.text import write_csv
+
+_RESAMPLES = 1000
+
+
+def _cases(run: Path, config: Config, outside: bool, split: str | None) -> tuple[list[Case], str]:
+    problems = Problems(config.data.table)
+    cases = [case for case in read_cases(config, problems) if case.image]
+    problems.stop_if_any()
+    if not outside:  # as it was split, whatever has been added to the table since
+        sides = {
+            row["image"]: row["split"] for row in read_table(run / "splits.csv", ["split"]).rows
+        }
+        cases = [replace(c, split=sides.get(relative(c.image, run.absolute()), "")) for c in cases]  # type: ignore[arg-type]
+        split = split or ("test" if "test" in sides.values() else "val")
+    chosen = [case for case in cases if split in (None, case.split)]
+    if not chosen:
+        raise Error(
+            f"{config.data.table} has no '{split}' case. Choose another --split, or --data."
+        )
+    return chosen, "-".join(filter(None, (config.data.table.stem * outside, split)))
+
+
+def evaluate(
+    run: Path,
+    table: Path | None,
+    split: str | None,
+    overrides: Sequence[str],
+    output: Path | None,
+    trust_code: bool,
+    job: Job,
+) -> None:
+    trained = load(run, trust_code=trust_code)
+    task, how = trained._task, trained._card.preprocessing
+    config = load_config(run / "config.yaml", [*[f"data.table={table}"] * bool(table), *overrides])
+    if config.task == "translation":
+        if config.translation.kind == "unpaired":
+            raise Error(
+                f"{run} was trained without pairs, so there is nothing to compare with. "
+                "Give a table of pairs with --data, and translation.kind=paired."
+            )
+        task = task.model_copy(update={"kind": config.translation.kind})
+    cases, name = _cases(run, config, table is not None, split)
+    problems = Problems(config.data.table)
+    task.check(cases, problems)
+    study = Study(Dataset(cases, problems, job.world), task, how)
+    study.prepare()
+    objective = task.objective(trained.module, lambda *_: trained.module, config, how)
+    judge = Judge(study, streamed(objective.to(job.device), config.memory, job.team), job, None)
+    with Progress(sum(work(study.sample(c).source.image) for c in cases), job.leads) as progress:
+        judge.net._on_tile = progress.on_tile
+        records = judge.score(cases, progress, "image")[1]
+    if not job.leads:
+        return
+    output = output or run / "evaluation" / name
+    rows = [
+        {"image": relative(case.image, output.absolute()), "patient": case.patient}  # type: ignore[arg-type]
+        | task.describe(case, record)
+        for case, record in zip(cases, records, strict=True)
+    ]
+    summary = _summary(task, cases, records)
+    for file, lines in (("cases.csv", rows), ("metrics.csv", summary)):
+        write_csv(
+            output / file, [{k: "" if v != v else v for k, v in line.items()} for line in lines]
+        )
+    print(f"{len(cases)} images of {name}; 95% intervals from resampled patients")
+    for line in summary:
+        figure = "{value:.4f}  [{low:.4f}, {high:.4f}]".format(**line)
+        print(f"  {line['metric']:<20}{'not defined' if math.isnan(line['value']) else figure}")
+    print(f"Each case is in {output / 'cases.csv'}")
+
+
+def _summary(task: Task, cases: list[Case], records: list[np.ndarray]) -> list[dict]:
+    """Patients are drawn, not images, since one patient's images are alike."""
+    patients = defaultdict(list)
+    for number, case in enumerate(cases):
+        patients[case.patient or case.group or splits.owner(case)].append(number)
+    members, generator, draws = list(patients.values()), np.random.default_rng(0), []
+    for _ in range(_RESAMPLES):
+        drawn = enumerate(generator.integers(len(members), size=len(members)))
+        # A patient who is drawn twice makes two groups.
+        picks = [(str(copy), number) for copy, at in drawn for number in members[at]]
+        again = [replace(cases[n], group=cases[n].group and (*cases[n].group, c)) for c, n in picks]
+        draws.append(task.metrics(again, [records[n] for _, n in picks]))
+    summary = []
+    for name, value in task.metrics(cases, records).items():
+        known = [draw[name] for draw in draws if not math.isnan(draw[name])]
+        low, high = np.percentile(known, (2.5, 97.5)).tolist() if known else (math.nan, math.nan)
+        summary.append({"metric": name, "value": value, "low": low, "high": high})
+    return summary

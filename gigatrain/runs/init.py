@@ -1,0 +1,153 @@
+"""`init`: a commented config, guessed from a table or from a folder of images."""
+
+import json
+import re
+from collections import Counter
+from pathlib import Path
+
+from gigatrain.config.files import relative
+from gigatrain.data.table import Table, column_key, read_table
+from gigatrain.errors import Error
+from gigatrain.images.annotations import is_annotation
+from gigatrain.runs.finding import images_in
+from gigatrain.text import as_number, as_path, write_csv, write_text
+
+_TRIED = 20  # rows, to see which column names files
+_MOST_CLASSES = 20
+_MASK = re.compile("mask|label|annot|seg|truth|^gt$", re.IGNORECASE)
+_LABEL = re.compile("label|class|grade|diagnos|patholog|cancer|stage|target", re.IGNORECASE)
+_PATIENT = re.compile("patient|subject", re.IGNORECASE)
+_ENDING = """\
+  # mpp: 1.0               # µm per pixel to train slides at; by default as stored
+  # spacing: [2, 1, 1]     # the same in mm, for X-rays and volumes
+# model:
+#   name: {model}
+train:
+  epochs: 10
+  images_per_step: 1       # gradients are averaged over this many images
+# memory:
+#   device: 20GB           # by default, a share of what is free
+"""
+
+
+def init(source: Path, path: Path) -> None:
+    if path.exists():
+        raise Error(f"{path} exists. Choose another name with --output.")
+    table_path = _tabulate(source, path.with_suffix(".csv")) if source.is_dir() else source
+    task, keys = _guess(table_path, read_table(table_path, ()))
+    keys = {"table": (relative(table_path.absolute(), path.absolute().parent), "")} | keys
+    lines = [
+        "# Guessed by `gigatrain init`. Read it, then run `gigatrain check` and `gigatrain fit`.",
+        f"task: {task}  # classification, regression, segmentation or translation",
+        "data:",
+    ]
+    for key, (value, note) in keys.items():
+        lines.append(
+            f"  {key}: {json.dumps(value, ensure_ascii=False)}" + f"  # {note}" * bool(note)
+        )
+    model = {"segmentation": "unet", "translation": "generator"}.get(task, "resnet18")
+    write_text(path, "\n".join(lines) + "\n" + _ENDING.format(model=model))
+    print(f"Wrote {path}, for {task}. Next: gigatrain check {path}")
+
+
+def _stem(path: Path) -> str:
+    """Without its extensions, or what sets a mask or a channel apart from its image."""
+    name = re.sub(r"(\.[A-Za-z]\w{0,6})+$", "", path.name)
+    return re.sub(r"[-_ ](mask|labels?|seg|0000)$", "", name, flags=re.IGNORECASE)
+
+
+def _tabulate(folder: Path, path: Path) -> Path:
+    """Images with masks of the same name; or else images in a folder for each class."""
+    if path.exists():
+        raise Error(f"{path} exists. Give that table, or choose another name with --output.")
+    images = list(images_in(folder))
+    texts = (p for p in sorted(folder.rglob("[!.]*")) if p.suffix in (".xml", ".json", ".geojson"))
+    masks = [p for p in images if _MASK.search(str(p.relative_to(folder)))]
+    plain = [image for image in images if image not in masks]
+    by_stem = {_stem(mask): mask for mask in [*filter(is_annotation, texts), *masks]}
+    if not images:
+        raise Error(f"There is no image in {folder}. Give a folder of images, or a table.")
+
+    def cell(file: Path | None) -> str:
+        return relative(file.absolute(), path.absolute().parent) if file else ""
+
+    if paired := [image for image in plain if _stem(image) in by_stem]:
+        rows = [{"image": cell(image), "mask": cell(by_stem[_stem(image)])} for image in paired]
+        if len(paired) < len(plain):
+            print(f"{len(plain) - len(paired)} images have no mask, and are left out.")
+    else:
+        places = [image.relative_to(folder).parts[:-1] for image in images]
+        splits = [
+            parts[0] if parts and parts[0].lower() in ("train", "val", "test") else ""
+            for parts in places
+        ]
+        labels = [
+            (*parts[bool(split) :], "")[0] for parts, split in zip(places, splits, strict=True)
+        ]
+        labels = labels if len(set(labels)) > 1 else [""] * len(labels)
+        rows = [
+            {"image": cell(image), "label": label} | ({"split": split} if all(splits) else {})
+            for image, label, split in zip(images, labels, splits, strict=True)
+        ]
+        if not all(labels):
+            print(f"Fill in the column 'label' of {path}.")
+    write_csv(path, rows)
+    print(f"Wrote {path}, with {len(rows)} images.")
+    return path
+
+
+def _template(
+    path: Path, column: str, cells: list[str], files: dict[str, list[Path]]
+) -> str | None:
+    """The column's name if it holds paths, or a template if it holds the names of files nearby."""
+    cells = list(filter(None, cells))[:_TRIED]
+    if not cells or 2 * len(set(cells)) <= len(cells):
+        return None
+    if any((path.parent / as_path(cell)).exists() for cell in cells):
+        return column
+    if not files:
+        for file in images_in(path.parent):
+            for key in {file.name, _stem(file)}:
+                files.setdefault(key, []).append(file)
+    found = Counter(
+        f"{{{column}}}".join(relative(file, path.parent).rsplit(cell, 1))
+        for cell in cells
+        for file in files.get(cell, ())
+    )
+    return min(found, key=lambda text: (-found[text], bool(_MASK.search(text))), default=None)
+
+
+def _guess(path: Path, table: Table) -> tuple[str, dict[str, tuple[str, str]]]:
+    columns = {name: [row[name] for row in table.rows] for name in table.columns if name}
+    nearby: dict[str, list[Path]] = {}
+    templates = {name: _template(path, name, cells, nearby) for name, cells in columns.items()}
+    files = {name: text for name, text in templates.items() if text}
+    image = next((name for name in files if not _MASK.search(name)), None)
+    keys = {
+        "image": (files[image], "a column, or a template")
+        if image
+        else ("image", "CHECK: no column names files that are here")
+    }
+    others = [name for name in columns if name != image and column_key(name) != "split"]
+    mask = next((n for n in others if templates[n] == n and _MASK.search(n)), None)
+    target = next((name for name in others if templates[name] == name), None)
+    patient = next((name for name in others if _PATIENT.search(name)), None)
+    if mask:
+        task, keys["mask"] = "segmentation", (mask, "name its classes with labels: {1: tumour}")
+    elif target:
+        task, keys["target"] = "translation", (target, "the images to translate into")
+    else:
+        kinds = {name: set(columns[name]) for name in others if name != patient}
+        label = min(
+            kinds,
+            key=lambda n: (not _LABEL.search(n), not 1 < len(kinds[n]) <= _MOST_CLASSES),
+            default="label",
+        )
+        values = kinds.get(label, set())
+        numbers = len(values) > _MOST_CLASSES and None not in map(as_number, values)
+        task = "regression" if numbers else "classification"
+        rest = ", ".join(" ".join(name.split()) for name in kinds if name != label)
+        keys["label"] = label, f"other columns: {rest}" * bool(rest)
+    if patient:
+        keys["patient"] = patient, "no patient is on both sides of the split"
+    return task, keys

@@ -1,0 +1,58 @@
+"""Runs cases through a streamed objective, without gradients."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gigatrain.data.cases import Case
+from gigatrain.data.samples import Sample
+from gigatrain.engine.stream import Streamed
+from gigatrain.errors import Error
+from gigatrain.runs.job import Job
+from gigatrain.runs.progress import Progress
+from gigatrain.runs.setup import Study, autocast, blamed_on, work
+
+
+@dataclass
+class Judge:
+    study: Study
+    net: Streamed
+    job: Job
+    dtype: torch.dtype | None  # for autocast
+
+    def __call__(self, case: Case, sample: Sample) -> tuple[Tensor, Tensor]:
+        """The loss and the record of one case."""
+        task = self.study.task
+        with blamed_on(case.image):
+            with autocast(self.job.device, self.dtype):
+                output = self.net(*task.arguments(sample, self.study.how))
+            loss, record = task.judge(output, case)
+        if not (loss.isfinite() and record.isfinite().all()):
+            raise Error(
+                f"{case.image}: the model's output is not finite. Lower train.lr, or set "
+                "train.precision to fp32. The best epoch so far is kept."
+            )
+        return loss, record
+
+    def whole(self, case: Case) -> Sample:
+        """As it is validated."""
+        return self.study.task.partnered(self.study.sample(case), (), None)
+
+    @torch.no_grad()
+    def score(
+        self, cases: Sequence[Case], progress: Progress, label: str
+    ) -> tuple[list[float], list[np.ndarray]]:
+        """The losses and records of all `cases`, each from exactly one team."""
+        self.net.eval()
+        sizes, own = [work(self.whole(case).source.image) for case in cases], {}
+        mine = self.job.deal(sizes)
+        for done, number in enumerate(mine):
+            share = sizes[number] * sum(sizes) / sum(sizes[i] for i in mine)
+            progress.start(f"{label} {done * self.job.teams + 1}/{len(cases)}", share)
+            loss, record = self(cases[number], self.whole(cases[number]))
+            own[number] = loss.item(), record.cpu().numpy()
+        found = {k: v for part in self.job.world.gather(own) for k, v in part.items()}
+        return [found[i][0] for i in sorted(found)], [found[i][1] for i in sorted(found)]

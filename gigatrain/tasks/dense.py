@@ -1,0 +1,53 @@
+"""What segmentation and translation share: a network that gives an image."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gigatrain.engine import trees
+from gigatrain.errors import Error
+from gigatrain.images.arrays import InMemory
+from gigatrain.images.image import Image
+from gigatrain.images.pyramid import Pyramid
+from gigatrain.images.writers import write_nifti
+from gigatrain.tasks.task import Subject
+
+
+def dense_output(output: Any, x: Tensor, channels: int) -> Tensor:
+    """The first tensor that a model returns for `x`, in float32 at least."""
+    found, wanted = trees.tensors(output), (len(x), channels, *x.shape[2:])
+    if not found or found[0].shape != wanted:
+        raise Error(
+            f"The model returns {f'the shape {tuple(found[0].shape)}' if found else 'no tensor'}. "
+            f"It must return {wanted}: the size of the image, and num_classes channels."
+        )
+    return found[0].to(torch.promote_types(found[0].dtype, torch.float32))
+
+
+def as_image(result: Tensor | Image, subject: Subject) -> Image:
+    """A result is a tensor if its call fitted whole, and otherwise on disk."""
+    image = InMemory(result[0].cpu().numpy()) if isinstance(result, Tensor) else result
+    image.spacing = subject.picture.image.spacing
+    return image
+
+
+def check_finite(total: Tensor) -> None:
+    if not total.isfinite():
+        raise Error("The model's output is not finite. Look for NaN values in the image.")
+
+
+def geometry(pyramid: Pyramid) -> tuple[np.ndarray, bool]:
+    """A volume's affine, and whether its axes are the reverse of i, j, k."""
+    steps = np.diag([*(pyramid.spacing or (1, 1, 1)), 1])
+    plain = steps if pyramid.ijk else steps[[2, 1, 0, 3]]
+    return plain if pyramid.affine is None else pyramid.affine, not pyramid.ijk
+
+
+def write_volume(path: Path, image: Image, subject: Subject, labels: bool) -> Image:
+    """As NIfTI on the input's own grid. Returns what was written."""
+    restored = subject.pyramid.restore(image, subject.how.spacing, labels)
+    write_nifti(path, restored, *geometry(subject.pyramid))
+    return restored

@@ -1,0 +1,96 @@
+"""`init`, `check`, and augmentation."""
+
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import PIL.Image
+import pytest
+
+from gigatrain.config.files import load_config
+from gigatrain.config.schema import Augment
+from gigatrain.data.augment import Augmenter
+from gigatrain.data.samples import Picture, Sample
+from gigatrain.images.arrays import InMemory
+from gigatrain.images.intensity import Tones
+from tests.product.conftest import rows
+from tests.product.files import write_volumes
+from tests.product.test_commands import damage
+
+
+def test_check_lists_every_problem_with_its_row(run):
+    assert "No problems found" in run("check run.yaml")
+    assert PIL.Image.open("checks/run/thumbnails-1.png").width > 1000
+    damage("3.tiff")
+    Path("empty.tiff").touch()
+    with Path("slides.csv").open("a") as table:
+        table.write("gone.tiff,a\nempty.tiff,b\n0.tiff,b\n1.tiff,\n")
+    found = re.findall(
+        r"line (\d+): .*(damaged|not exist|empty|another)", run("check run.yaml", fails=True)
+    )
+    assert found == [
+        ("5", "damaged"),
+        ("8", "not exist"),
+        ("9", "empty"),
+        ("10", "another"),
+        ("11", "empty"),
+    ]
+
+
+def test_init_from_a_folder_of_classes(run):
+    for i in range(6):
+        Path("data", "ab"[i % 2]).mkdir(parents=True, exist_ok=True)
+        shutil.move(f"{i}.tiff", f"data/{'ab'[i % 2]}")
+    run("init data")
+    assert "train: 4 (2 'a', 2 'b')" in run("check config.yaml")
+    assert "exists" in run("init data", fails=True)
+
+
+def test_init_from_folders_of_images_and_masks(run):
+    write_volumes(Path())
+    for name, letter in (("imagesTr", "v"), ("labelsTr", "m")):
+        Path("data", name).mkdir(parents=True)
+        for i in range(4):
+            shutil.move(f"{letter}{i}.nii.gz", f"data/{name}/case_{i}.nii.gz")
+    run("init data")
+    assert rows("config.csv")[1]["mask"] == "data/labelsTr/case_1.nii.gz"
+    assert re.search(r"2: [\d.]+% of the pixels, in 3 images", run("check config.yaml"))
+
+
+def test_init_finds_the_files_that_ids_stand_for(run):
+    Path("train_images").mkdir()
+    for i in range(6):
+        shutil.move(f"{i}.tiff", f"train_images/id{i}.tiff")
+    lines = "".join(f"id{i};A;{i % 2};P{i // 2}\n" for i in range(6))
+    Path("train.csv").write_text("image_id;site: #1;isup grade;Patient ID\n" + lines)
+    run("init train.csv")
+    data = load_config(Path("config.yaml")).data
+    assert (data.image, data.label, data.patient) == (
+        "train_images/{image_id}.tiff",
+        "isup grade",
+        "Patient ID",
+    )
+
+
+@pytest.mark.parametrize("extent", [(60, 80), (12, 40, 50)])
+def test_masks_and_targets_move_with_their_image(extent):
+    labels = (np.indices(extent)[-2:] // 20 * np.reshape([1, 3], (2, *[1] * len(extent)))).sum(0)
+    labels = InMemory(labels[None].astype(np.uint8))
+    picture = Picture(InMemory(labels[:].astype(np.float32)), Tones((0,), (20,)), 0)
+    augment = Augmenter(Augment(flip=True, turn=True, rotate=20, scale=0.2), (30,) * len(extent))
+    seen = set()
+    for seed in (0, 0, 1, 2, 3):
+        moved = augment(Sample(picture, labels, picture), np.random.default_rng(seed))
+        image, mask = moved.source.image[:], moved.labels[:]
+        assert image.shape[-2:] == (30, 30) and np.array_equal(image, moved.target.image[:])
+        assert np.isclose(image, mask, atol=1e-3)[mask != 255].mean() > 0.8
+        seen.add(image.tobytes())
+    assert len(seen) == 4
+
+
+def test_volumes_are_not_mirrored_by_default(run):
+    for kind, mirrored in (("ct", False), ("volume", False), ("xray", False), ("slide", True)):
+        augment = Augmenter.of(load_config(Path("run.yaml")), kind, 3)
+        turns = [augment._draw_turn(np.random.default_rng(seed), 3) for seed in range(9)]
+        assert any(any(flips) for _, flips in turns) == mirrored
