@@ -33,9 +33,9 @@ _DEMOS = {
     ),
     "segmentation": (
         16,
-        "  labels: {1: tissue, 2: nucleus}\n  crop: 256\n"
+        "  labels: {1: tissue, 2: nucleus}\n  mpp: 1.0\n"
         "model: {name: unet, args: {widths: [8, 16, 32]}}\n"
-        "train: {epochs: 12, lr: 5e-3, schedule: cosine}\n" + _MEMORY.format("64MiB"),
+        "train: {epochs: 8, lr: 1e-2, schedule: cosine}\n" + _MEMORY.format("64MiB"),
     ),
     "translation": (
         16,
