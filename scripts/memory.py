@@ -3,6 +3,7 @@
 python scripts/memory.py tensors            twelve networks and budgets, through `stream`
 python scripts/memory.py fit SOURCE.svs     `gigatrain fit` on slides built from a real one
 python scripts/memory.py huge SOURCE.svs    the same at 1 and 10 gigapixels; takes an hour
+python scripts/memory.py predict SOURCE.svs `gigatrain predict` on a gigapixel and on 100 classes
 
 It exits with the number of targets missed.
 """
@@ -17,6 +18,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import nibabel
+import numpy as np
 import slides
 import torch
 from measuring import table_head, table_row
@@ -32,6 +35,7 @@ from tests.engine.test_memory import measured
 from tests.engine.zoo import ZOO, UNet3d, cycle_gan, dice_and_cross_entropy
 
 GiB = 2**30
+_COMMAND = [sys.executable, "-m", "gigatrain"]
 
 
 def _zoo(name: str, segments: bool = False) -> Callable[[], nn.Module]:
@@ -116,6 +120,14 @@ def tensors() -> list[bool]:
     return met
 
 
+def _watched(folder: Path, *arguments: str) -> dict[str, float]:
+    start = time.perf_counter()
+    child = subprocess.Popen([*_COMMAND, *arguments], cwd=folder, stdout=sys.stderr)
+    _, status, usage = os.wait4(child.pid, 0)
+    assert status == 0
+    return {"resident": usage.ru_maxrss * 1024, "seconds": time.perf_counter() - start}
+
+
 def _fit(
     source: Path, model: str, side: int, share: float, memory: str, host: str
 ) -> dict[str, float]:
@@ -130,18 +142,11 @@ def _fit(
             f"run.yaml model.name={model} train.epochs=1 memory.device={memory} memory.host={host}"
         )
         arguments = [*settings.split(), "memory.scratch=false"]
-        command = [sys.executable, "-m", "gigatrain"]
+        arguments += ["data.augment.stain=0", "data.augment.colour=0"]
         estimate = subprocess.check_output(
-            [*command, "estimate-memory", *arguments, "--json"], cwd=folder
+            [*_COMMAND, "estimate-memory", *arguments, "--json"], cwd=folder
         )
-        start = time.perf_counter()
-        child = subprocess.Popen([*command, "fit", *arguments], cwd=folder, stdout=sys.stderr)
-        _, status, usage = os.wait4(child.pid, 0)
-        assert status == 0
-    found = json.loads(estimate) | {
-        "resident": usage.ru_maxrss * 1024,
-        "seconds": time.perf_counter() - start,
-    }
+        found = json.loads(estimate) | _watched(folder, "fit", *arguments)
     table_row(
         *(model, f"{side}²", f"{share:.0%}", memory, host, format_bytes(found["resident"])),
         *(f"{found['process_bytes'] / found['resident']:.2f}", f"{found['seconds']:.0f} s"),
@@ -194,11 +199,44 @@ def huge(source: Path) -> list[bool]:
     ]
 
 
+def predict(source: Path) -> list[bool]:
+    """The models have had one small step, so their masks are noisy, which is the hard case."""
+    table_head("model", "image", "`--memory`", "peak resident", "time")
+    met, generator = [], np.random.default_rng(0)
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        slides.build(source, folder / "large.tiff", 32768, 1)
+        slides.build(source, folder / "small.tiff", 256, 1)
+        np.save(folder / "small.tiff.npy", generator.integers(2, size=(256, 256), dtype=np.uint8))
+        for file, side in (("large.nii", 256), ("small.nii", 32), ("small.nii.npy", 32)):
+            values = generator.integers(100, size=[side] * 3, dtype=np.int16)
+            if file.endswith(".npy"):
+                np.save(folder / file, values)
+            else:
+                nibabel.save(nibabel.Nifti1Image(values, np.eye(4)), folder / file)
+        cases = {
+            "tiff": ("2 classes", "[4,8,16]", "32768²"),
+            "nii": ("100 classes", "[16,32,64]", "256³"),
+        }
+        for kind, (classes, widths, size) in cases.items():
+            (folder / "run.csv").write_text(f"image,mask\nsmall.{kind},small.{kind}.npy\n")
+            (folder / "run.yaml").write_text("task: segmentation\ndata: run.csv\n")
+            settings = f"train.epochs=1 model.args.widths={widths} output={kind}"
+            _watched(folder, "fit", "run.yaml", *settings.split())
+            line = f"predict large.{kind} --model {kind} --output {kind}-out --memory 512MiB"
+            found = _watched(folder, *line.split())
+            cells = format_bytes(found["resident"]), f"{found['seconds']:.0f} s"
+            table_row(f"U-Net {widths}, {classes}", size, "512MiB", *cells)
+            met.append(found["resident"] <= 2 * GiB)
+    return met
+
+
 if __name__ == "__main__":
     parts: dict[tuple[str, int], Callable] = {
         ("tensors", 2): tensors,
         ("fit", 3): fit,
         ("huge", 3): huge,
+        ("predict", 3): predict,
     }
     part = parts.get(("".join(sys.argv[1:2]), len(sys.argv))) or sys.exit(__doc__)
     sys.exit(sum(not met for met in part(*map(Path, sys.argv[2:]))))

@@ -92,6 +92,9 @@ def predict(
     ] = None,
     output: Annotated[Path, Option(help="The folder for the results.")] = Path("predictions"),
     memory: Budget = None,
+    host_memory: Annotated[
+        str | None, Option(help="For feature maps in RAM. What fits in neither goes to $TMPDIR.")
+    ] = None,
     source_mpp: Annotated[float | None, Option(help="The files' true µm per pixel.")] = None,
     source_spacing: Annotated[
         str | None, Option(help="The same in mm, for all axes or for each: 2.5x0.7x0.7.")
@@ -120,7 +123,7 @@ def predict(
     folder.read_card(run)
     inputs = finding.find_inputs(images, run, output)
     with joined(devices_per_image or launch.sharing(count, len(inputs))) as job:
-        trained = load(run, memory=memory, trust_code=trust_code)
+        trained = load(run, memory=memory, host_memory=host_memory, trust_code=trust_code)
         options = Options(source_mpp, spacing, foreground)
         if not (failures := predict_files(trained, inputs, output, options, job)):
             print(f"Results are in {output}")

@@ -126,7 +126,7 @@ def validate(schema: Any, given: Any, where: str, folder: Path) -> Any:
     except pydantic.ValidationError as error:
         problems = error.errors()
         unknown = [problem for problem in problems if problem["type"] == "extra_forbidden"]
-        found = {}  # a union reports each of its choices
+        found: dict[str, str] = {}  # a union reports each of its choices
         for problem in unknown or sorted(problems, key=lambda p: p["type"] == "bool_type"):
             key, text = _describe(problem)
             found.setdefault(key, text)

@@ -107,7 +107,7 @@ class Blanks:
         for axis, spans in enumerate(walks):
             # All that a tile's computation is told, relative to where the tile lies.
             traits = [hi - lo for lo, hi in spans.held.values()]
-            takers = [(span, (target,)) for target, span in spans.owned.items()]
+            takers: list = [(span, (target,)) for target, span in spans.owned.items()]
             takers += [(span, nodes[index].fields) for index, span in spans.needed.items()]
             for (lo, hi), fields in takers:
                 traits += [hi - lo, *(lo - spans.held[field][0] for field in fields)]

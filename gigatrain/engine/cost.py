@@ -68,7 +68,8 @@ def _tile_lengths(extent: tuple[int, ...], shared_axis: int, ranks: int) -> np.n
 
     Each rank gets a whole number of slabs, so that it mostly reads what it stored itself.
     """
-    grid, found = [1] * len(extent), {}
+    grid = [1] * len(extent)
+    found: dict[tuple[int, ...], None] = {}
     while True:
         grid[shared_axis] = -(-grid[shared_axis] // ranks) * ranks
         lengths = [-(-n // count) for n, count in zip(extent, grid, strict=True)]

@@ -62,7 +62,7 @@ def memory_order(tensor: Tensor) -> list[int] | None:
     """The dimensions from outermost to innermost. None if contiguous, or broadcast."""
     if tensor.is_contiguous() or 0 in tensor.stride():
         return None
-    return sorted(range(tensor.ndim), key=lambda d: -tensor.stride(d))
+    return sorted(range(tensor.ndim), key=lambda d: -tensor.stride()[d])
 
 
 @dataclass

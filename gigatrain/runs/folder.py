@@ -99,7 +99,8 @@ def _split_rows(config: Config, cases: Sequence[Case]) -> list[dict[str, str]]:
 
 def identity(config: Config, cases: Sequence[Case]) -> dict[str, Any]:
     """What must stay as it is for a run to go on. Its folder and its data may move."""
-    settings, found = portable_settings(config, config.data.table.parent), {}
+    settings = portable_settings(config, config.data.table.parent)
+    found: dict[str, Any] = {}
     for section, keys in settings.items():
         parts = keys.items() if isinstance(keys, dict) else [("", keys)]
         found |= {f"{section}.{key}".rstrip("."): value for key, value in parts}

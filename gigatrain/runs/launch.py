@@ -72,8 +72,8 @@ def launch(count: int) -> None:
         for child in children:
             child.send_signal(number)
 
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
-        signal.signal(number, pass_on)
+    for kind in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(kind, pass_on)
     while None in (codes := [child.poll() for child in children]) and not any(codes):
         time.sleep(0.1)
     killed = [(rank, -code) for rank, code in enumerate(codes) if code and code < 0]

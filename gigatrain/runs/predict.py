@@ -66,7 +66,8 @@ def predict_files(
     """Add a row to predictions.csv and write the results of each input. Returns how many failed."""
     table, board, model._team = output / "predictions.csv", _Board(job), job.team
     rows = job.world.from_first(lambda: _earlier_rows(model, output, table))
-    taken, pending, failed = {row["id"].casefold() for row in rows.values()}, [], []
+    taken, pending = {row["id"].casefold() for row in rows.values()}, []
+    failed: list[str] = []
     for given in inputs:
         image = relative(given.path.absolute(), output.absolute())
         row = rows.get(image) or {"id": _new_id(given.path, taken), "image": image, "status": ""}

@@ -65,12 +65,16 @@ class Trained:
         net = streamed(module, self._memory, self._team)
         net._on_tile = self._on_tile
         if self._task.per_pixel:
-            net._sink = partial(OnDisk, folder=scratch_folder(self._memory.scratch or None))
+            net._sink = partial(OnDisk, folder=scratch_folder(None))
         return net
 
 
 def load(
-    run_folder: str | os.PathLike, *, memory: int | str | None = None, trust_code: bool = False
+    run_folder: str | os.PathLike,
+    *,
+    memory: int | str | None = None,
+    host_memory: int | str | None = None,
+    trust_code: bool = False,
 ) -> Trained:
     """Load the best epoch of a run, on the GPU if there is one.
 
@@ -79,10 +83,14 @@ def load(
 
     Args:
         memory: the budget of `predict` on the device; by default a share of what is free.
+        host_memory: the same for feature maps in RAM. On a CPU, `memory` alone is all there is.
         trust_code: allow a `file.py:factory` that you have not trained with on this machine.
     """
     run = Path(run_folder)
     card, module = folder.read_network(run, trust_code)
     folder.load_state(run, module)
-    budget = Memory.model_construct(device=memory)  # type: ignore[arg-type]
-    return Trained(card, module.to(default_device()).eval(), budget, run)
+    device = default_device()
+    if host_memory is None and memory is not None and device.type == "cpu":
+        host_memory = 0
+    budget = Memory.model_construct(device=memory, host=host_memory)
+    return Trained(card, module.to(device).eval(), budget, run)

@@ -32,8 +32,8 @@ class Regression(Pooled):
     @classmethod
     def of(cls, config: Config, dataset: Dataset, how: Preprocessing) -> Self:
         names = list(label_columns(config))
-        columns = np.transpose([_numbers(case) for case in dataset.of_split("train")])
-        columns = [column[~np.isnan(column)] for column in columns]
+        table = np.transpose([_numbers(case) for case in dataset.of_split("train")])
+        columns = [column[~np.isnan(column)] for column in table]
         for name, column in zip(names, columns, strict=True):
             if len(set(column)) < 2:
                 raise Error(f"{config.data.table}: '{name}' never varies in training. Check it.")

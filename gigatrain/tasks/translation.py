@@ -209,7 +209,8 @@ class Translation(Task):
     ) -> Sample:
         if self.kind != "unpaired":
             return sample
-        return replace(sample, target=generator and pool[generator.integers(len(pool))])
+        target = pool[int(generator.integers(len(pool)))] if generator else None
+        return replace(sample, target=target)
 
     def metrics(self, cases: Sequence[Case], records: Sequence[np.ndarray]) -> dict[str, float]:
         each = [self.describe(*pair) for pair in zip(cases, records, strict=True)]
