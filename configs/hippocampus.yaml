@@ -7,4 +7,4 @@ data:
 model:
   name: unet
   args: {widths: [16, 32, 64]}
-train: {epochs: 10, lr: 3e-3, schedule: cosine, warmup: 0.2}
+train: {epochs: 5, lr: 3e-3, schedule: cosine, warmup: 0.2}

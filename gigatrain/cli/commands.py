@@ -10,7 +10,6 @@ app = typer.Typer(
     name="gigatrain",
     help="Train ordinary PyTorch CNNs on medical images too large for a GPU, exactly.",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
@@ -32,7 +31,28 @@ Devices = Annotated[
 PerImage = Annotated[int | None, Option(min=1, help="So many devices share each image.")]
 
 
-@app.command()
+def _examples(*lines: str) -> str:
+    return "\b\nExamples:\n" + "\n".join(f"  gigatrain {line}" for line in lines)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"gigatrain {version('gigatrain')}")
+        raise typer.Exit
+
+
+@app.callback(epilog=_examples("demo", "init slides.csv", "fit config.yaml", "predict slide.svs"))
+def options(
+    version: Annotated[
+        bool, Option("--version", help="Show the version.", callback=_show_version, is_eager=True)
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command(epilog=_examples("init slides.csv", "init scans/ --output scans.yaml"))
 def init(
     source: Annotated[Path, Argument(metavar="TABLE_OR_FOLDER")],
     output: Annotated[Path, Option(help="The config to write.")] = Path("config.yaml"),
@@ -43,7 +63,7 @@ def init(
     starting.init(source, output)
 
 
-@app.command()
+@app.command(epilog=_examples("check config.yaml", "check config.yaml data.mpp=2 --quick"))
 def check(
     config: ConfigFile,
     overrides: Overrides = None,
@@ -61,7 +81,12 @@ def check(
     checking.check(settings, output or Path("checks", config.stem), quick)
 
 
-@app.command()
+@app.command(
+    epilog=_examples(
+        "fit config.yaml train.epochs=20 memory.device=10GB",
+        "fit config.yaml --devices 4 --devices-per-image 4",
+    )
+)
 def fit(
     config: ConfigFile,
     overrides: Overrides = None,
@@ -77,14 +102,17 @@ def fit(
     launch.check_occupied(settings.train.images_per_step, count, per_image)
     launch.launch(count)
     from gigatrain.runs import fit as training
+    from gigatrain.runs.briefing import describe
     from gigatrain.runs.job import joined
 
     with joined(per_image) as job:
         best = training.fit(settings, job)
-        print(f"Best: {training.describe(best)}\nThe model is in {settings.output}")
+        print(f"Best: {describe(best)}\nThe model and report.html are in {settings.output}")
 
 
-@app.command()
+@app.command(
+    epilog=_examples("predict slide.svs", "predict new_slides/ --model runs/config --devices 2")
+)
 def predict(
     images: Annotated[list[Path], Argument(metavar="IMAGE...", help="Files, folders or tables.")],
     model: Annotated[
@@ -133,7 +161,7 @@ def predict(
         raise Error(f"{failures} of {len(inputs)} images failed. See {output / 'predictions.csv'}.")
 
 
-@app.command()
+@app.command(epilog=_examples("evaluate runs/config", "evaluate runs/config --data outside.csv"))
 def evaluate(
     run: Annotated[Path, Argument(metavar="RUN", help="A run folder.")],
     overrides: Overrides = None,
@@ -158,7 +186,12 @@ def evaluate(
         scoring.evaluate(run, data, split, overrides or (), output, trust_code, job)
 
 
-@app.command()
+@app.command(
+    epilog=_examples(
+        "estimate-memory config.yaml --probe",
+        "estimate-memory --model resnet50 --size 80000x60000 --memory 24GB",
+    )
+)
 def estimate_memory(
     config: Annotated[str | None, Argument(metavar="[CONFIG]", help="A YAML file.")] = None,
     overrides: Overrides = None,
@@ -195,7 +228,7 @@ def estimate_memory(
     print(estimate_text.as_json(result) if json else estimate_text.as_text(result))
 
 
-@app.command()
+@app.command(epilog=_examples("verify config.yaml"))
 def verify(config: ConfigFile, overrides: Overrides = None) -> None:
     """Compare streaming with plain PyTorch, on a crop of your own data."""
     from gigatrain.config.files import load_config
@@ -206,7 +239,7 @@ def verify(config: ConfigFile, overrides: Overrides = None) -> None:
     verifying.verify(settings)
 
 
-@app.command()
+@app.command(epilog=_examples("demo", "demo --task segmentation"))
 def demo(
     folder: Annotated[Path | None, Argument(metavar="[DIR]", help="Default: demo.")] = None,
     overrides: Overrides = None,

@@ -1,6 +1,7 @@
 """What a run is about to do, in a few lines."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Sequence
 
@@ -24,6 +25,16 @@ def census(task: Task, cases: Sequence[Case]) -> str:
         pairs = (zip(task.classes, case.labels, strict=True) for case in cases)
         counts = Counter(name for pair in pairs for name, label in pair if label == "1")
     return f"{len(cases)} (" + ", ".join(f"{counts[name]} '{name}'" for name in task.classes) + ")"
+
+
+def headline(row: dict[str, float]) -> dict[str, float]:
+    """An epoch's known figures, without those by class."""
+    others = "epoch", "val_auc_", "val_dice_", "val_iou_"
+    return {k: v for k, v in row.items() if not k.startswith(others) and not math.isnan(v)}
+
+
+def describe(row: dict[str, float]) -> str:
+    return "  ".join((f"epoch {row['epoch']}", *(f"{k} {v:.4f}" for k, v in headline(row).items())))
 
 
 def brief(study: Study, largest: Image, forecast: Forecast, reserved: int, job: Job) -> None:

@@ -15,9 +15,7 @@ from gigatrain.data.problems import Problems
 from gigatrain.engine.ranks import Ranks
 from gigatrain.errors import Error
 from gigatrain.images import preview
-from gigatrain.images.arrays import InMemory
 from gigatrain.images.labels import IGNORED, label_counts
-from gigatrain.images.masked import masked_like
 from gigatrain.runs.briefing import census
 from gigatrain.runs.setup import Study, open_study, work
 from gigatrain.text import replacing
@@ -93,14 +91,9 @@ def _print_summary(study: Study, counts: dict[Case, dict[int, int]]) -> None:
 
 
 def _thumbnail(study: Study, case: Case) -> tuple[str, PIL.Image.Image]:
-    sample = study.sample(case)
-    view, tones = sample.source.image, sample.source.tones
-    zeros = InMemory(np.broadcast_to(np.uint8(0), (1, *view.shape[1:])))
-    labels = sample.labels or zeros
-    depth = preview.busiest_plane(labels)
-    backdrop = preview.Backdrop(study.dataset.image(case), view, tones, depth, _SIDE)
-    caption = " ".join((f"{case.line}: {case.split}", *case.labels[:1], Path(view._name).name))
-    return caption, backdrop.with_labels(labels, masked_like(view, zeros, 1))
+    name = case.image.name if case.image else ""
+    caption = " ".join((f"{case.line}: {case.split}", *case.labels[:1], name))
+    return caption, study.thumbnail(case, _SIDE)
 
 
 def _draw(study: Study, output: Path) -> None:

@@ -1,7 +1,7 @@
 """All that training needs to go on, in one file that is replaced whole."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,8 @@ class Position:
 
     history: list[dict[str, float]] = field(default_factory=list)  # a row per finished epoch
     losses: list[float] = field(default_factory=list)  # of the images done in the next
+    best: list[tuple[float, Any]] = field(default_factory=list)  # its validation losses and records
+    budget: dict[str, int] = field(default_factory=dict)  # tiles, and so rounding, depend on it
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], notes: dict[str, str] | None) -> None:
@@ -32,7 +34,7 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], notes: dict[str, str] 
 
 
 def save(run: Path, updater: Updater, position: Position, identity: dict[str, Any]) -> None:
-    tensors = {f"network.{key}": value for key, value in updater.objective.state_dict().items()}
+    tensors = {f"network.{key}": value for key, value in updater.settled.items()}
     for number, state in updater.optimizer.state_dict()["state"].items():
         tensors |= {f"optimizer.{number}.{key}": value for key, value in state.items()}
     notes = {"format": FORMAT, "identity": identity, "scaler": updater.scaler.state_dict()}
@@ -92,4 +94,5 @@ def restore(
     updater.optimizer.load_state_dict(updater.optimizer.state_dict() | {"state": state})
     if notes["scaler"]:
         updater.scaler.load_state_dict(notes["scaler"])
-    return Position(notes["history"], notes["losses"])
+    updater.settle()
+    return Position(**{part.name: notes[part.name] for part in fields(Position)})

@@ -8,8 +8,9 @@ from pathlib import Path
 from gigatrain.config.files import load_config
 from gigatrain.errors import Error
 from gigatrain.runs import synthetic
+from gigatrain.runs.briefing import describe
 from gigatrain.runs.finding import Input
-from gigatrain.runs.fit import describe, fit
+from gigatrain.runs.fit import fit
 from gigatrain.runs.job import Job
 from gigatrain.runs.predict import Options, predict_files
 from gigatrain.runs.trained import load
@@ -67,4 +68,4 @@ def demo(folder: Path, task: str, overrides: Sequence[str] = ()) -> None:
     model = load(config.output, memory=config.memory.device)
     if predict_files(model, unseen, output, Options(), Job()):
         raise Error(f"Prediction failed. See {output / 'predictions.csv'}.")
-    print(f"The run is in {run}. Now open {output / unseen[-1].path.stem / 'preview.png'}")
+    print(f"Now open {run / 'report.html'} and {output / unseen[-1].path.stem / 'preview.png'}")

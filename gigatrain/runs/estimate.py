@@ -21,12 +21,13 @@ from gigatrain.data.reading import Preprocessing
 from gigatrain.data.samples import Picture, Sample
 from gigatrain.engine import devices, trees
 from gigatrain.engine.ranks import Ranks
-from gigatrain.engine.stream import Forecast, Streamed
+from gigatrain.engine.stream import Streamed
 from gigatrain.errors import Error
 from gigatrain.images.image import Image, Region, lengths
 from gigatrain.images.intensity import Intensity, Tones
 from gigatrain.models.build import set_training
 from gigatrain.runs import folder
+from gigatrain.runs.figures import Report, figures
 from gigatrain.runs.setup import (
     autocast,
     autocast_dtype,
@@ -40,10 +41,6 @@ from gigatrain.runs.setup import (
 from gigatrain.tasks import TASKS, Task
 from gigatrain.units import format_shape
 
-Report = dict[str, Any]
-
-# What a process grows by once it computes, besides tensors: kernels, threads, decoders, the heap.
-_RUNNING_BYTES = 250 * 2**20
 _PROBE_PIXELS = {"cpu": 2**20, "cuda": 2**25}
 
 
@@ -101,7 +98,7 @@ def estimate(request: Request) -> Report:
     for name, sample in subject.samples.items():
         image = sample.source.image
         with autocast(device, dtype), blamed_on(image._name):
-            cases[name] = _case(net, budget, image, net._foresee(*subject.arguments(sample)))
+            cases[name] = figures(net, budget, image, net._foresee(*subject.arguments(sample)))
     if request.probe:
         _probe(subject, net, device, dtype, cases)
     return (
@@ -245,63 +242,6 @@ def _of_name(overrides: list[str], rank: int) -> _Subject:
     )
     task = TASKS[config.task].example(config, how.channels)
     return _Subject(config, task, how, make_network(config, task, how, weights=False).objective, {})
-
-
-def _case(net: Streamed, budget: devices.Budget, image: Image, forecast: Forecast) -> Report:
-    need, plan, optimizer = forecast.untiled, forecast.plan, net._reserved
-    weights = sum(t.nbytes for t in (*net.parameters(), *net.buffers()))
-    parts = {"weights": weights, "gradients": need.weights - weights, "optimizer": optimizer}
-    sweeps, host, scratch = [], 0, 0
-    if plan is None or forecast.graph is None:
-        parts |= {"activations": need.tensors, "workspace": need.peak - need.tensors, "stores": 0}
-        tensors, peak = need.weights + need.tensors, need.total
-    else:
-        largest = max(plan.sweeps, key=lambda sweep: sweep.tile_bytes)
-        parts |= {
-            "weights": plan.resident.weights,
-            "gradients": plan.resident.gradients,
-            "activations": plan.resident.smalls + largest.tile_bytes - largest.workspace_bytes,
-            "workspace": largest.workspace_bytes,
-            "stores": plan.device_store_bytes,
-        }
-        tensors, peak, host, scratch = (
-            plan.tensor_bytes,
-            plan.peak_bytes,
-            plan.host_bytes,
-            plan.scratch_bytes,
-        )
-        for sweep in plan.sweeps:
-            cone, nodes = sweep.cone, forecast.graph.nodes
-            axes = zip(sweep.lengths, image.shape[1:], cone.extent, strict=True)
-            kept = 0 if cone.store is None else round(nodes[cone.store].nbytes * sweep.share)
-            sweeps.append(
-                {
-                    "up_to": nodes[cone.targets[-1]].layer,
-                    "tile": [length * size // whole for length, size, whole in axes],
-                    "grid": sweep.grid,
-                    "tiles": sweep.tiles,
-                    "tile_bytes": sweep.tile_bytes,
-                    "stored_bytes": kept,
-                }
-            )
-    # The weights are in this process already, as they would be in `fit`.
-    growth = peak + optimizer - weights if budget.kind == "cpu" else host
-    return {
-        "image": image._name,
-        "size": image.shape[1:],
-        "foreground_share": image._foreground_share,
-        "untiled_bytes": need.total + optimizer,
-        "untiled_batch": max(budget.device - optimizer - need.weights, 0) // max(need.peak, 1),
-        "device_bytes": sum(parts.values()),
-        "host_bytes": host,
-        "scratch_bytes": scratch,
-        "tensor_bytes": tensors + optimizer,
-        "process_bytes": psutil.Process().memory_info().rss + growth + _RUNNING_BYTES,
-        "work_ratio": plan.work_ratio if plan else 1.0,
-        "breakdown": parts,
-        "sweeps": sweeps,
-        "gathered": plan.gathered if plan else (),
-    }
 
 
 def _probe(

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from tqdm import tqdm
 
-from gigatrain.runs.estimate import Report
+from gigatrain.runs.figures import Report
 from gigatrain.units import format_bytes, format_shape
 
 _LISTED_SWEEPS = 12
@@ -41,17 +41,23 @@ def as_text(report: Report) -> str:
     ]
     if (count := report["devices_per_image"]) > 1:
         lines += [f"  for each of {count} devices that share an image: --devices-per-image {count}"]
-    cases = {"largest": report, "median": report["median"]} if report["median"] else {"": report}
-    lines += ["", *_table(_rows(cases))]
-    if report["sweeps"]:
-        lines += ["", f"The plan for {report['image']}", *_table(_sweep_rows(report["sweeps"]))]
-    else:
-        lines += ["", "It fits whole, and runs as plain PyTorch."]
-    lines += [f"  A feature map is gathered whole for {why}" for why in report["gathered"]]
+    lines += plan_lines(report)
     if "epoch_seconds" in report:
         time = tqdm.format_interval(report["epoch_seconds"])
         lines += ["", f"An epoch takes about {time} (measured on a probe, then scaled)"]
     return "\n".join(lines)
+
+
+def plan_lines(report: Report) -> list[str]:
+    cases = (
+        {"largest": report, "median": report["median"]} if report.get("median") else {"": report}
+    )
+    lines = ["", *_table(_rows(cases))]
+    if report["sweeps"]:
+        lines += ["", f"The plan for {report['image']}", *_table(_sweep_rows(report["sweeps"]))]
+    else:
+        lines += ["", "It fits whole, and runs as plain PyTorch."]
+    return lines + [f"  A feature map is gathered whole for {why}" for why in report["gathered"]]
 
 
 def _rows(cases: dict[str, Report]) -> list[list[str]]:

@@ -3,8 +3,11 @@
 import logging
 import math
 import random
+import threading
 import time
 from collections import Counter
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,9 +19,11 @@ from gigatrain.data.samples import Sample
 from gigatrain.data.splits import strata
 from gigatrain.engine.rehearsal import buffers_restored
 from gigatrain.models.build import backbone_of, set_training
-from gigatrain.runs import briefing, checkpoint, folder
+from gigatrain.runs import briefing, checkpoint, folder, tensorboard
+from gigatrain.runs.figures import figures
 from gigatrain.runs.job import Job
 from gigatrain.runs.progress import Progress
+from gigatrain.runs.report import Reporter
 from gigatrain.runs.scoring import Judge
 from gigatrain.runs.setup import (
     autocast,
@@ -30,6 +35,7 @@ from gigatrain.runs.setup import (
     streamed,
     work,
 )
+from gigatrain.runs.stopping import stoppable
 from gigatrain.runs.updates import Updater
 from gigatrain.tasks.task import mean_of_known
 
@@ -39,17 +45,21 @@ Row = dict[str, float]
 Draw = tuple[int, int]  # a training case, and how often it came before in this epoch
 
 _TRAINING_WORK = 4  # forward, recomputation and backward, in forward passes
+_STILL_FITS = 1.1  # times an automatic budget, which leaves more room than that
 
 
 def fit(config: Config, job: Job | None = None) -> Row:
     """Train, or go on training, and return the metrics of the best epoch."""
     job = job or Job()
     job.world.from_first(lambda: folder.check_usable(config.output))
+    if config.train.tensorboard:
+        tensorboard.check_installed()
     trainer = _Trainer(config, job)
     trainer.rehearse()
     with folder.locked(config.output, job.leads):
         trainer.resume()
-        return trainer.run()
+        with stoppable(job, config.train.hours, trainer.save_for_good):
+            return trainer.run()
 
 
 class _Trainer:
@@ -75,6 +85,7 @@ class _Trainer:
         self.updater = Updater(self.objective, config, job, dtype == torch.float16)
         self.identity = folder.identity(config, self.cases)
         self.position, self.saved = checkpoint.Position(), time.monotonic()
+        self.changing = threading.Lock()  # held while the weights and the position disagree
 
     def rehearse(self) -> None:
         """Plan the extreme cases, so that what cannot work fails now, and say what will happen."""
@@ -96,6 +107,8 @@ class _Trainer:
                 if forecast.untiled.complete:
                     study.task.check_output(forecast.untiled.output_shapes)
         briefing.brief(study, sample.source.image, forecast, self.net._reserved, self.job)
+        plan = figures(self.net, self.net._budget(self.job.device), sample.source.image, forecast)
+        self.reporter = Reporter(self.config, study, plan, self.job.device)
 
     def resume(self) -> None:
         run, world = self.config.output, self.job.world
@@ -103,9 +116,30 @@ class _Trainer:
             self.position = checkpoint.restore(run, saved, self.updater, self.identity)
             done = len(self.position.history), len(self.position.losses)
             log.info("Going on from the checkpoint after %d epochs and %d images", *done)
+        self._settle_budget()
         if self.job.leads:
             folder.begin(self.config, self.cases)
-            folder.write_metrics(run, self.position.history)
+            self._publish()
+
+    def _settle_budget(self) -> None:
+        """An automatic budget stays as it was, if that still fits."""
+        device, before = self.job.device, self.position.budget
+        budget, given = self.net._budget(device), self.config.memory
+        automatic = {"device": not given.device, "host": not given.host, "scratch": True}
+        kept: dict[str, Any] = {
+            key: size
+            for key, size in before.items()
+            if automatic[key]
+            and size <= _STILL_FITS * getattr(budget, key)
+            and (size or key == "host")
+        }
+        budget = self.net._budgets[device] = replace(budget, **kept)
+        self.position.budget = {key: getattr(budget, key) for key in automatic}
+
+    def _publish(self) -> None:
+        history = self.position.history
+        folder.write_metrics(self.config.output, history)
+        self.reporter.write(self.position, self.best() if history else None)
 
     def _standing(self, row: Row) -> tuple:
         """By the task's measure, and among equals by the validation loss."""
@@ -136,22 +170,37 @@ class _Trainer:
             while len(history) < epochs and not self._stalled():
                 epoch, start = len(history) + 1, time.monotonic()
                 self._train(epoch, progress)
-                label = f"epoch {epoch}/{epochs}, validating"
-                losses, records = self.judge.score(self.validation, progress, label)
-                found = {"loss": mean_of_known(losses)}
-                found |= self.study.task.metrics(self.validation, records)
-                row = {"epoch": epoch, "train_loss": float(np.mean(self.position.losses))}
-                history.append(row | {f"val_{name}": value for name, value in found.items()})
-                self.position.losses = []
-                if leads:
-                    if self.best() is history[-1]:
-                        folder.save_model(self.config, self.study, self.network, epoch)
-                    self._save()
-                    folder.write_metrics(self.config.output, history)
-                progress.write(f"{describe(history[-1])}  ({time.monotonic() - start:.0f} s)")
+                self._finish(epoch, progress)
+                seconds = time.monotonic() - start
+                progress.write(f"{briefing.describe(history[-1])}  ({seconds:.0f} s)")
         if len(history) < epochs:
             log.info("Stopped early: no better result for %d epochs", self.settings.patience)
         return self.best()
+
+    def _finish(self, epoch: int, progress: Progress) -> None:
+        position, label = self.position, f"epoch {epoch}/{self.settings.epochs}, validating"
+        losses, records = self.judge.score(self.validation, progress, label)
+        found = {"loss": mean_of_known(losses)} | self.study.task.metrics(self.validation, records)
+        row = {"epoch": epoch, "train_loss": float(np.mean(position.losses))}
+        row |= {f"val_{name}": value for name, value in found.items()}
+        with self.changing:
+            position.history.append(row)
+            position.losses = []
+            if not self.job.leads:
+                return
+            # The model first: if the checkpoint then fails, the epoch is done again, and alike.
+            if self.best() is row:
+                position.best = [(a, b.tolist()) for a, b in zip(losses, records, strict=True)]
+                folder.save_model(self.config, self.study, self.network, epoch)
+            self._save()
+            self._publish()
+            if self.settings.tensorboard:
+                tensorboard.log_epoch(self.config.output, row)
+
+    def save_for_good(self) -> None:
+        """From any thread. No step is taken after it."""
+        self.changing.acquire()
+        self._save()
 
     def _save(self) -> None:
         checkpoint.save(self.config.output, self.updater, self.position, self.identity)
@@ -192,18 +241,18 @@ class _Trainer:
             step, own = draws[first : first + settings.images_per_step], {}
             sizes = [_TRAINING_WORK * self._work(number) for number, _ in step]
             mine = job.deal(sizes)
-            self.updater.begin()
             for done, at in enumerate(mine):
                 image = len(losses) + done * job.teams + 1
                 share = sizes[at] * sum(sizes) / sum(sizes[i] for i in mine)
                 progress.start(f"epoch {epoch}/{settings.epochs}, image {image}/{count}", share)
                 own[at] = self._accumulate(epoch, step[at], 1 / len(step))
             start = epoch - 1 + len(losses) / count
-            self.updater.step(start, start + len(step) / count, len(step))
             found = {k: v for part in job.world.gather(own) for k, v in part.items()}
-            losses += [found[at] for at in range(len(step))]
-            if job.leads and time.monotonic() - self.saved > 60 * settings.checkpoint_minutes:
-                self._save()
+            with self.changing:
+                self.updater.step(start, start + len(step) / count, len(step))
+                losses += [found[at] for at in range(len(step))]
+                if job.leads and time.monotonic() - self.saved > 60 * settings.checkpoint_minutes:
+                    self._save()
 
     def _accumulate(self, epoch: int, draw: Draw, weight: float) -> float:
         """Add one image's gradients, all or none of them, and return its loss."""
@@ -220,7 +269,8 @@ class _Trainer:
                     if not self.net._learn_from(error):
                         raise
             loss = None  # type: ignore[assignment]  # it holds the failed graph
-        self.updater.add(found)
+        with blamed_on(case.image):
+            self.updater.add(found)
         return loss.item()
 
 
@@ -230,12 +280,3 @@ def _seed_all(*key: int) -> None:
     torch.manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed)
-
-
-def describe(row: Row) -> str:
-    """Without the figures by class, which are in metrics.csv."""
-    shown = {
-        k: v for k, v in row.items() if not k.startswith(("val_auc_", "val_dice_", "val_iou_"))
-    }
-    figures = (f"{k} {v:.4f}" for k, v in shown.items() if k != "epoch" and not math.isnan(v))
-    return "  ".join((f"epoch {row['epoch']}", *figures))

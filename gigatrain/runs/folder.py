@@ -29,9 +29,18 @@ from gigatrain.text import read_text, write_csv, write_text
 
 FORMAT = 1
 CARD, WEIGHTS = Path("model", "model.json"), Path("model", "model.safetensors")
-_OURS = {"config.yaml", "splits.csv", "metrics.csv", "checkpoints", "model"}
+_OURS = {
+    "config.yaml",
+    "splits.csv",
+    "metrics.csv",
+    "report.html",
+    "checkpoints",
+    "model",
+    "tensorboard",
+}
 # These may change when a run goes on.
-_FREE = "output memory. data.table train.epochs train.patience train.checkpoint_minutes"
+_FREE = """output memory. data.table
+train.epochs train.patience train.hours train.tensorboard train.checkpoint_minutes"""
 
 
 class Card(pydantic.BaseModel):

@@ -1,5 +1,6 @@
 """The processes of a command: their groups, their devices, and how they end when one fails."""
 
+import json
 import logging
 import os
 import socket
@@ -79,22 +80,22 @@ class _Watch:
         while not self._done.wait(_BEAT):
             try:
                 store.add(keys[self.rank], 1)
-                if store.check(["failure"]):
-                    self.end(store.get("failure").decode())
+                if store.check(["ending"]):
+                    self.end(*json.loads(store.get("ending")))
                 pulses, now = store.multi_get(keys), time.monotonic()
             except RuntimeError:
-                self.end(
+                self._abort(
                     f"Lost contact with the first node, {os.environ['MASTER_ADDR']}. See its log."
                 )
             for rank, pulse in enumerate(pulses):
                 if rank not in seen or seen[rank][0] != pulse:
                     seen[rank] = pulse, now
                 elif now - seen[rank][1] > self.silence:
-                    self.end(
+                    self._abort(
                         f"Rank {rank} has stopped answering. It was killed, or its node is down."
                     )
             if os.getppid() != self._parent:
-                self.end(f"The process that started rank {self.rank} was killed.")
+                self._abort(f"The process that started rank {self.rank} was killed.")
 
     def fail(self, error: BaseException) -> NoReturn:
         chain = [error]
@@ -107,20 +108,33 @@ class _Watch:
             time.sleep(2 * _SUSPICIOUS_SILENCE)
         elif not isinstance(error, Error) or os.environ.get("GIGATRAIN_TRACEBACK"):
             sys.excepthook(type(error), error, error.__traceback__)
-        self.end(str(error) if isinstance(error, Error) else f"Rank {self.rank} failed: {error!r}")
+        self._abort(
+            str(error) if isinstance(error, Error) else f"Rank {self.rank} failed: {error!r}"
+        )
 
-    def end(self, message: str) -> NoReturn:
-        """Each node says it once."""
+    def _abort(self, cause: str) -> NoReturn:
+        self.end(f"Error: {cause}", 1)
+
+    def end(self, message: str, status: int) -> NoReturn:
+        """Of every rank. Each node says it once."""
         self._ending.acquire()
         node, first = f"{socket.gethostname()}:{os.environ.get('GROUP_RANK', '')}", True
         with suppress(RuntimeError):
             first = self._store.add(f"told {node}", 1) == 1
         if first:
-            print(f"Error: {message}", file=sys.stderr, flush=True)
+            print(message, file=sys.stderr, flush=True)
         with suppress(RuntimeError):
-            self._store.compare_set("failure", "", message)
+            self._store.compare_set("ending", "", json.dumps([message, status]))
         time.sleep(4 * _BEAT)  # the store may live in this process, or in its parent
-        os._exit(1)
+        os._exit(status)
+
+    def stop_request(self, own: int | None) -> int | None:
+        """The signal that any rank has had, given this one's."""
+        with suppress(RuntimeError):
+            if own is not None:
+                self._store.set("stop", str(own))
+            return int(self._store.get("stop")) if self._store.check(["stop"]) else None
+        return own
 
     def stop(self) -> None:
         self._done.set()

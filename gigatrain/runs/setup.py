@@ -6,6 +6,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+import numpy as np
+import PIL.Image
 import torch
 from torch import nn
 
@@ -20,7 +22,10 @@ from gigatrain.engine.devices import is_out_of_memory
 from gigatrain.engine.ranks import Ranks
 from gigatrain.engine.stream import Streamed
 from gigatrain.errors import Error
+from gigatrain.images import preview
+from gigatrain.images.arrays import InMemory
 from gigatrain.images.image import Image
+from gigatrain.images.masked import masked_like
 from gigatrain.models.build import Need, build
 from gigatrain.models.factories import describe_failure
 from gigatrain.tasks import TASKS, Task
@@ -48,6 +53,15 @@ class Study:
 
     def pixels(self, case: Case) -> int:
         return math.prod(self.how.view(self.dataset.image(case)).shape[1:])
+
+    def thumbnail(self, case: Case, side: int) -> PIL.Image.Image:
+        """With its labels in colour, and its skipped background dark."""
+        sample = self.sample(case)
+        view, tones = sample.source.image, sample.source.tones
+        zeros = InMemory(np.broadcast_to(np.uint8(0), (1, *view.shape[1:])))
+        depth = preview.busiest_plane(labels := sample.labels or zeros)
+        backdrop = preview.Backdrop(self.dataset.image(case), view, tones, depth, side)
+        return backdrop.with_labels(labels, masked_like(view, zeros, 1))
 
     def by_size(self, split: str) -> list[Case]:
         return sorted(self.dataset.of_split(split), key=self.pixels)

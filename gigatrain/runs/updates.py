@@ -33,11 +33,14 @@ class Updater:
             )
         self.scaler = torch.amp.GradScaler(job.device.type, enabled=half)
         self.scaler.scale(torch.zeros((), device=job.device))  # an idle team has scaled nothing
-        self._buffers: list[Tensor] = []
+        self.settle()
 
-    def begin(self) -> None:
-        if self.job.teams > 1:
-            self._buffers = [buffer.clone() for buffer in self.objective.buffers()]
+    def settle(self) -> None:
+        """Note the state between two steps. During a step, buffers change and weights do not."""
+        self._buffers = [buffer.clone() for buffer in self.objective.buffers()]
+        weights = dict(self.objective.named_parameters(remove_duplicate=False))
+        state = self.objective.state_dict().items()
+        self.settled = {key: value if key in weights else value.clone() for key, value in state}
 
     def gradients(self, loss: Tensor) -> dict[nn.Parameter, Tensor | None]:
         """Changes nothing, so that it can be tried again."""
@@ -46,6 +49,16 @@ class Updater:
         return dict(zip(trained, found, strict=True))
 
     def add(self, gradients: dict[nn.Parameter, Tensor | None]) -> None:
+        present = [gradient for gradient in gradients.values() if gradient is not None]
+        # In float16 the scaler expects some to overflow, and skips those steps.
+        if (
+            not self.scaler.is_enabled()
+            and not nn.utils.get_total_norm(present, math.inf).isfinite()
+        ):
+            raise Error(
+                "the gradient is not finite. Lower train.lr, or set train.precision to fp32. "
+                "The last checkpoint is kept."
+            )
         for parameter, gradient in gradients.items():
             if gradient is not None:
                 before = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
@@ -69,6 +82,7 @@ class Updater:
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
+        self.settle()
 
     @torch.no_grad()
     def _combine(self, busy_teams: int) -> None:

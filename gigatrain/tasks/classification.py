@@ -14,7 +14,7 @@ from gigatrain.data.problems import Problems
 from gigatrain.data.reading import Preprocessing
 from gigatrain.errors import Error
 from gigatrain.tasks.pooled import Pooled
-from gigatrain.tasks.task import Prediction, mean_of_known
+from gigatrain.tasks.task import Chart, Confusion, Prediction, mean_of_known
 from gigatrain.text import natural
 
 
@@ -60,14 +60,37 @@ class Classification(Pooled):
             loss = F.cross_entropy(logits, truth.argmax())
         return loss, self.scores(logits.double())
 
+    def _scored(
+        self, cases: Sequence[Case], records: Sequence[np.ndarray]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        truth, scores = self.grouped(cases, records)
+        if not self.multilabel:  # a group with several classes has the highest
+            truth = np.eye(self.outputs)[self.outputs - 1 - truth[:, ::-1].argmax(1)]
+        return truth, scores
+
+    def exhibits(
+        self, cases: Sequence[Case], records: Sequence[np.ndarray]
+    ) -> list[Chart | Confusion]:
+        from sklearn.metrics import confusion_matrix, roc_curve
+
+        (truth, scores), curves = self._scored(cases, records), {}
+        for k in range(self.outputs == 2 and not self.multilabel, self.outputs):
+            known = ~np.isnan(truth[:, k])
+            if len(set(truth[known, k])) == 2:
+                curves[self.classes[k]] = roc_curve(truth[known, k], scores[known, k])[:2]
+        chart = Chart("ROC: true positive rate", "false positive rate", curves, (0, 1))
+        if self.multilabel:
+            return [chart]
+        counts = confusion_matrix(truth.argmax(1), scores.argmax(1), labels=range(self.outputs))
+        return [chart, Confusion(self.classes, counts)]
+
     def metrics(self, cases: Sequence[Case], records: Sequence[np.ndarray]) -> dict[str, float]:
         """AUC is the mean, over the classes both present and absent, of each against the rest."""
-        truth, scores = self.grouped(cases, records)
+        truth, scores = self._scored(cases, records)
         if self.multilabel:
             right = np.where(np.isnan(truth), np.nan, (scores > 0.5) == truth).ravel()
-        else:  # a group with several classes has the highest
-            highest = self.outputs - 1 - truth[:, ::-1].argmax(1)
-            truth, right = np.eye(self.outputs)[highest], scores.argmax(1) == highest
+        else:
+            right = scores.argmax(1) == truth.argmax(1)
         areas = list(map(_area_under_curve, truth.T, scores.T))
         found = {"auc": mean_of_known(areas), "accuracy": mean_of_known(right)}
         if self.multilabel or self.outputs > 2:

@@ -13,7 +13,7 @@ from gigatrain.data.dataset import Dataset
 from gigatrain.data.reading import Preprocessing
 from gigatrain.errors import Error
 from gigatrain.tasks.pooled import Pooled
-from gigatrain.tasks.task import Prediction, mean_of_known
+from gigatrain.tasks.task import Chart, Confusion, Prediction, mean_of_known
 
 _MOST_GRADES = 12
 
@@ -70,6 +70,19 @@ class Regression(Pooled):
             kappas = map(_quadratic_kappa, truth.T, self._graded(values).T)
             found = {"kappa": mean_of_known(list(kappas))} | found
         return found
+
+    def exhibits(
+        self, cases: Sequence[Case], records: Sequence[np.ndarray]
+    ) -> list[Chart | Confusion]:
+        from sklearn.metrics import confusion_matrix
+
+        truth, values = (part.ravel() for part in self.grouped(cases, records))
+        truth, values = truth[~np.isnan(truth)], values[~np.isnan(truth)]
+        if not self.grades or not len(truth):
+            return []
+        grades = np.union1d(truth.round(), range(self.grades[0], self.grades[1] + 1))
+        counts = confusion_matrix(truth.round(), self._graded(values), labels=grades)
+        return [Confusion([f"{grade:g}" for grade in grades], counts)]
 
     def merit(self, row: dict[str, float]) -> float:
         return row["val_kappa"] if self.grades else -row["val_mae"]

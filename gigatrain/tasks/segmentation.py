@@ -24,6 +24,8 @@ from gigatrain.images.labels import IGNORED, label_counts
 from gigatrain.images.masked import masked_like
 from gigatrain.tasks import dense
 from gigatrain.tasks.task import (
+    Chart,
+    Confusion,
     Maker,
     Prediction,
     Stream,
@@ -143,6 +145,15 @@ class Segmentation(Task):
                 for kind in ("dice", "iou")
             }
         )
+
+    def exhibits(
+        self, cases: Sequence[Case], records: Sequence[np.ndarray]
+    ) -> list[Chart | Confusion]:
+        scores, lines = np.transpose([self._overlaps(record)["dice"] for record in records]), {}
+        for name, each in zip(self.classes[1:], scores, strict=True):
+            known = np.sort(each[~np.isnan(each)]).tolist()
+            lines[name] = range(1, len(known) + 1), known
+        return [Chart("Dice of each case", "cases, from worst to best", dict(lines), (0, 1))]
 
     def merit(self, row: dict[str, float]) -> float:
         return row["val_dice"]

@@ -55,6 +55,20 @@ class Subject:
         return self.picture.normalized(self.how.mean, self.how.std)
 
 
+@dataclass
+class Chart:
+    title: str
+    x: str
+    lines: dict[str, tuple[Sequence[float], Sequence[float]]]
+    limits: tuple[float, float] | None = None  # of y
+
+
+@dataclass
+class Confusion:
+    names: Sequence[str]
+    counts: np.ndarray  # a row for each label, a column for each prediction
+
+
 class Task(pydantic.BaseModel):
     """Its fields are stored with a model."""
 
@@ -111,6 +125,12 @@ class Task(pydantic.BaseModel):
     def merit(self, row: dict[str, float]) -> float:
         """Of an epoch's row of metrics; higher is better. NaN leaves it to the loss."""
         raise NotImplementedError
+
+    def exhibits(
+        self, cases: Sequence[Case], records: Sequence[np.ndarray]
+    ) -> list[Chart | Confusion]:
+        """What the report shows of the best epoch."""
+        return []
 
     def describe(self, case: Case, record: np.ndarray) -> dict[str, Any]:
         """The cells of one case's row in an evaluation."""

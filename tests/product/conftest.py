@@ -33,6 +33,8 @@ class Middle(nn.Module):
     def forward(self, x):
         if self.trouble == "branch" and x.max() > 0:
             return -x
+        if self.trouble == "kink":
+            return (x - x).sqrt()
         return x.missing if self.trouble == "bug" else x * float("nan") if self.trouble == "nan" else x
 
 def volumes(in_channels):
