@@ -1,5 +1,6 @@
 """The command line. Commands import what they need when run, so that --help is quick."""
 
+import io
 import logging
 import os
 import sys
@@ -19,6 +20,8 @@ class _Stderr(logging.Handler):
 def main() -> None:
     # Huge pages make large tensors on a CPU cheap to allocate. Read when torch loads.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # clusters often have an ASCII locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     log = logging.getLogger("gigatrain")
     log.handlers, log.propagate = [_Stderr()], False
     log.setLevel(logging.INFO)

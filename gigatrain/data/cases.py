@@ -177,6 +177,8 @@ def read_cases(config: Config, problems: Problems) -> list[Case]:
             "data.where leaves out %d of %d rows", len(table.rows) - len(rows), len(table.rows)
         )
     reader.filled = [c for c in (reader.patient, reader.split) if any(row[c] for row in rows)]
+    for column in reader.label_columns if reader.numbers else ():
+        _check_commas(rows, column, problems)
     cases = []
     for row in rows:
         try:
@@ -188,6 +190,14 @@ def read_cases(config: Config, problems: Problems) -> list[Case]:
         cases = [case for case in cases if case.labels != (IGNORE,)]
     _check_spelling(cases, problems)
     return cases if config.task == "translation" else _merged(cases, config.data, problems)
+
+
+def _check_commas(rows: list[Row], column: str, problems: Problems) -> None:
+    """1,200 may be a thousand, unless another cell shows that commas are decimal."""
+    with_comma = [row for row in rows if "," in row[column]]
+    if all(re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", row[column]) for row in with_comma):
+        for row in with_comma:
+            problems.add(row.line, f"'{row[column]}' may mean two numbers. Write no comma in it.")
 
 
 def _check_spelling(cases: list[Case], problems: Problems) -> None:

@@ -6,6 +6,9 @@ import logging
 import os
 import random
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -252,3 +255,9 @@ def test_cgroup_limits_bound_what_is_free(line, folder, names, tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert list(devices.cgroup_rooms(tmp_path)) == [700]
+
+
+def test_the_gpu_check_runs_at_toy_size():
+    script = Path(__file__).parents[2] / "scripts" / "gpu-check"
+    done = subprocess.run([sys.executable, script, "--toy"], capture_output=True, text=True)
+    assert done.returncode == 0 and "All checks passed" in done.stdout, done.stdout + done.stderr

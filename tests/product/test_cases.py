@@ -164,3 +164,5 @@ def test_numbers_and_spacings_with_decimal_commas(tmp_path):
     text = "image;label;mpp\nx;1,5;0,25\ny;2,0;\n"
     cases = read(tmp_path, text, task="regression", source_mpp="mpp")
     assert [(c.labels, c.source_spacing) for c in cases] == [(("1.5",), 0.00025), (("2",), None)]
+    with pytest.raises(gigatrain.Error, match="line 2: '1,200' may mean two numbers"):
+        read(tmp_path, 'image,label\nx,"1,200"\ny,950\n', task="regression")

@@ -1,6 +1,7 @@
 """The commands, as a user types them."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -27,6 +28,15 @@ def test_help_does_not_import_torch():
     )
     done = subprocess.run([sys.executable, "-c", code, "--help"], capture_output=True, text=True)
     assert done.returncode == 0 and "estimate-memory" in done.stdout, done.stderr
+
+
+def test_an_ascii_locale_is_no_crash():
+    command, env = (
+        [sys.executable, "-m", "gigatrain", "predict", "--help"],
+        {"PYTHONIOENCODING": "ascii"},
+    )
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | env)
+    assert done.returncode == 0 and "m per pixel" in done.stdout, done.stderr
 
 
 @pytest.mark.parametrize("pooling", ["attention", "mean", "max"])

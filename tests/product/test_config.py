@@ -41,6 +41,11 @@ def test_scalars_and_windows_files(encoding, tmp_path):
     assert (config.model.args, config.model.batchnorm) == ({"a": 0.01, "b": "on"}, "train")
 
 
+def test_a_config_copied_from_a_web_page(tmp_path):
+    text = LEAST + "train:\n  epochs: 3\n"
+    assert load(tmp_path, text.replace(" ", "\xa0")) == load(tmp_path, text)
+
+
 def test_overrides(tmp_path):
     given = "data.mpp=2", "data.image={id}.svs", "memory.scratch=false", "output=here", "model=tiny"
     config = load(tmp_path, LEAST, *given)
