@@ -238,7 +238,7 @@ class Train(Section):
     )
     """`auto` is bf16 on a GPU that has it, and fp32 elsewhere. Weights stay in float32."""
     hours: Positive | None = None
-    """Stop after this long, with a checkpoint to go on from."""
+    """Stop this long after the command started, with a checkpoint to go on from."""
     tensorboard: bool = False
     """Also log the metrics for TensorBoard, which needs the extra `gigatrain[tensorboard]`."""
     checkpoint_minutes: Weight = 15

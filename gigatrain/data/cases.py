@@ -5,23 +5,26 @@ import os
 import re
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 
-from gigatrain.config.schema import Config, Data, Translation
+from gigatrain.config.schema import Config, Data
 from gigatrain.data.problems import Problems
-from gigatrain.data.table import Row, column_key, read_table
+from gigatrain.data.table import Row, read_table
 from gigatrain.errors import Error
 from gigatrain.text import as_number, as_path, natural
 
 log = logging.getLogger("gigatrain")
 
 IGNORE = "ignore"  # the class of what is not to be learnt from
+_UNRANKED = "whose label differs. List the classes in data.labels, from lowest to highest."
 _FIELD = re.compile(r"\{([^{}]+)\}")
 _WHOLE = re.compile(r"([-+]?\d+)[.,]0+")
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 _SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
 _FINDINGS = {"1": "1", "true": "1", "yes": "1", "0": "0", "false": "0", "no": "0"}
-_FINDINGS |= dict.fromkeys(("", "-1", "na", "nan"), IGNORE)
+_MISSING = "na", "nan", "n/a", "#n/a", "null"
+_FINDINGS |= dict.fromkeys(("", "-1", *_MISSING), IGNORE)
 
 
 @dataclass(frozen=True)
@@ -48,18 +51,22 @@ def _template(text: str) -> str:
     return text if _FIELD.search(text) else f"{{{text}}}"
 
 
-def _several(value: object) -> tuple:
+def columns_in(text: str) -> list[str]:
+    return _FIELD.findall(_template(text))
+
+
+def several(value: object) -> tuple:
     return () if value is None else value if isinstance(value, tuple) else (value,)
 
 
 def label_columns(config: Config) -> tuple[str, ...]:
-    return _several(config.data.label) if config.task in ("classification", "regression") else ()
+    return several(config.data.label) if config.task in ("classification", "regression") else ()
 
 
 class _Reader:
     """Makes a case of a row, or raises what is wrong with it."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, split_matters: bool) -> None:
         self.data: Data = config.data
         data, kind = config.data, config.translation.kind
         self.numbers, self.label_columns = config.task == "regression", label_columns(config)
@@ -71,9 +78,11 @@ class _Reader:
         if config.task == "translation" and kind != "reconstruction":
             paths["target"] = data.target
         self.templates = {name: _template(text) for name, text in paths.items() if text}
-        self.spacings = _several(data.source_mpp or data.source_spacing)
+        self.spacings = several(data.source_mpp or data.source_spacing)
         self.classes = {plain(k).casefold(): plain(v) for k, v in (data.labels or {}).items()}
         self.patient, self.split = data.patient or "patient", data.split or "split"
+        if not split_matters:
+            self.patient = self.split = "\0"  # no column
         self.required = [
             *_FIELD.findall("".join(self.templates.values())),
             *self.label_columns,
@@ -143,6 +152,8 @@ class _Reader:
                 raise Error(f"'{column}' is '{text}'. Write 1, 0 or nothing, or use data.labels.")
         elif label is None:
             label = plain(self._cell(row, column))
+            if not self.classes and label.casefold() in _MISSING:
+                raise Error(f"'{column}' is '{label}'. Fill it in, or map it in data.labels.")
             if self.classes:
                 raise Error(f"the label '{text}' is not in data.labels. Add it, or correct it.")
         if self.multiple and not self.numbers and label not in ("0", "1", IGNORE):
@@ -165,9 +176,9 @@ class _Reader:
         return values[0] if len(values) == 1 else tuple(values) or None
 
 
-def read_cases(config: Config, problems: Problems) -> list[Case]:
+def read_cases(config: Config, problems: Problems, split_matters: bool = True) -> list[Case]:
     """With the splits that the table gives. See `splits.assign` for the rest."""
-    reader, path = _Reader(config), config.data.table
+    reader, path = _Reader(config, split_matters), config.data.table
     table = read_table(path, reader.required, (reader.patient, reader.split))
     rows = list(filter(reader.wanted, table.rows))
     if not rows:
@@ -189,6 +200,12 @@ def read_cases(config: Config, problems: Problems) -> list[Case]:
         log.info("data.labels leaves out %d rows", ignored)
         cases = [case for case in cases if case.labels != (IGNORE,)]
     _check_spelling(cases, problems)
+    groups: dict[tuple[str, ...], Case] = {}
+    for case in (case for case in cases if case.group):
+        if not _ranked(
+            (first := groups.setdefault(case.group, case)).labels, case.labels, config.data
+        ):
+            problems.add(case.line, f"it is scored with line {first.line}, {_UNRANKED}")
     return cases if config.task == "translation" else _merged(cases, config.data, problems)
 
 
@@ -219,39 +236,28 @@ def _merged(cases: list[Case], data: Data, problems: Problems) -> list[Case]:
             problems.add(case.line, f"{again} mask. Join the two masks into one file.")
         elif case.labels != first.labels and data.repeats == "refuse":
             problems.add(case.line, f"{again} label. Remove a row, or set data.repeats: highest.")
+        elif not _ranked(case.labels, first.labels, data):
+            problems.add(case.line, f"{case.image} is on line {first.line} too, {_UNRANKED}")
         else:
             pairs = zip(case.labels, first.labels, strict=True)
-            found[key] = replace(first, labels=tuple(max(pair, key=_height) for pair in pairs))
+            found[key] = replace(
+                first, labels=tuple(max(pair, key=partial(height, data)) for pair in pairs)
+            )
     if len(found) < len(cases) and not problems.found:
         log.info("%d rows repeat an image, and are merged", len(cases) - len(found))
     return list(found.values())
 
 
-def _height(label: str) -> tuple:
-    return label != IGNORE, natural(label)
+def height(data: Data, label: str) -> tuple:
+    """Orders classes: numbers by size, and names as `data.labels` lists them, or else naturally."""
+    listed = [plain(name) for name in (data.labels or {}).values()]
+    place = listed.index(label) if label in listed and as_number(label) is None else -1
+    return label != IGNORE, place, natural(label)
 
 
-def read_inputs(config: Config) -> list[Case]:
-    """The rows of a table that need have nothing but images."""
-    data, problems = config.data, Problems(config.data.table)
-    columns = set(map(column_key, read_table(data.table, (), ("image",)).columns))
-
-    def there(template: object) -> bool:
-        names = [
-            n
-            for part in _several(template)
-            if isinstance(part, str)
-            for n in _FIELD.findall(_template(part))
-        ]
-        return set(map(column_key, names)) <= columns
-
-    kept = {
-        key: getattr(data, key) for key in ("image", "foreground", "source_mpp", "source_spacing")
+def _ranked(ours: tuple[str, ...], theirs: tuple[str, ...], data: Data) -> bool:
+    """Whether the user has said which is higher. The alphabet puts normal above cancer."""
+    differing = {
+        label for pair in zip(ours, theirs, strict=True) if pair[0] != pair[1] for label in pair
     }
-    kept = {key: value for key, value in kept.items() if there(value)}
-    where = {column: wanted for column, wanted in data.where.items() if there(column)}
-    bare = {"data": Data(table=data.table, where=where, **kept), "task": "translation"}
-    config = config.model_copy(update=bare | {"translation": Translation(kind="reconstruction")})
-    cases = read_cases(config, problems)
-    problems.stop_if_any()
-    return cases
+    return bool(data.labels) or None not in map(as_number, differing - {IGNORE})

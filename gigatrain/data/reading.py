@@ -2,13 +2,14 @@
 
 import logging
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 import pydantic
 
 from gigatrain.config.schema import Config, Data
+from gigatrain.data.inputs import stated_resolution
 from gigatrain.data.samples import Picture
 from gigatrain.errors import Error
 from gigatrain.images.background import Detector, choose_detector
@@ -30,6 +31,8 @@ class Preprocessing(pydantic.BaseModel):
     channels: int
     spacing: tuple[float, ...] | None  # in mm, to resample to
     usual_spacing: tuple[float, ...] | None  # in mm, of the training images as the model saw them
+    stated_spacing: bool = False  # whether the config overrode what the training files claim
+    dtype: str = "uint8"  # of most training images
     intensity: Intensity
     mean: tuple[float, ...] = (0,)
     std: tuple[float, ...] = (1,)
@@ -61,6 +64,8 @@ class Preprocessing(pydantic.BaseModel):
             channels=statistics.mode([count for count in counts if count > 1] or counts),
             spacing=spacing,
             usual_spacing=spacing or usual,
+            stated_spacing=stated_resolution(data),
+            dtype=statistics.mode(p.levels[0].dtype.name for p in alike),
             intensity=intensity,
             background=choose_detector(background, alike),
             own_masks=bool(data.foreground),
@@ -98,26 +103,36 @@ class Preprocessing(pydantic.BaseModel):
         fill = self.background.value(pyramid) if self.background else empty_value(view, tones)
         return Picture(image, tones, fill)
 
-    def warn_of_scale(self, image: Image) -> bool:
+    def warn_if_unlike(self, pyramids: Iterable[Pyramid]) -> None:
+        """Of the first image that differs from the training images in each way."""
+        warned = set()
+        for pyramid in pyramids:
+            for way, text in self._differences(pyramid):
+                if way not in warned:
+                    log.warning("%s %s", pyramid.levels[0]._name, text)
+                    warned.add(way)
+
+    def _differences(self, pyramid: Pyramid) -> Iterator[tuple[str, str]]:
+        image = self.view(pyramid)
+        unit, key, factor = ("µm", "mpp", 1000) if self.kind == "slide" else ("mm", "spacing", 1)
         if self.usual_spacing and image.spacing:
-            ratio = image.spacing[-1] / self.usual_spacing[-1]
-            if max(ratio, 1 / ratio) > _OTHER_SCALE:
-                unit, key, factor = (
-                    ("µm", "mpp", 1000) if self.kind == "slide" else ("mm", "spacing", 1)
-                )
-                log.warning(
-                    "%s has %.3g %s per pixel, and most training images have %.3g. Set data.%s "
-                    "when training, so that every image is read at one scale.",
-                    *(image._name, image.spacing[-1] * factor, unit),
-                    *(self.usual_spacing[-1] * factor, key),
-                )
-                return True
-        return False
+            own, usual = image.spacing[-1] * factor, self.usual_spacing[-1] * factor
+            if max(own / usual, usual / own) > _OTHER_SCALE:
+                fact = f"has {own:.3g} {unit} per pixel, and most training images have {usual:.3g}."
+                yield "scale", f"{fact} Train with data.{key} to read every image at one scale."
+        if self.stated_spacing and self.spacing and not pyramid.override:
+            fact = "is read at the resolution that it claims, which in training was overridden."
+            yield "claim", f"{fact} If it is wrong here too, state it with source_{key}."
+        if self.intensity.kind == "display" and not pyramid.display and image.dtype != self.dtype:
+            fact = f"holds {image.dtype}, and most training images hold {self.dtype}."
+            yield "depth", f"{fact} Convert it if it does not fill its range, or it will look dark."
 
 
 def empty_value(image: Image, tones: Tones) -> float:
-    """White for a colour picture, and otherwise black."""
-    return (tones.high if image.shape[0] == 3 and image.dtype == np.uint8 else tones.low)[0]
+    """White for a colour picture, and otherwise black; under z-scores, no signal."""
+    if image.shape[0] == 3 and image.dtype == np.uint8:
+        return tones.high[0]
+    return min(tones.low[0], 0) if tones.low < tones.high else tones.low[0]
 
 
 def wanted_spacing(data: Data, rank: int) -> tuple[float, ...] | None:

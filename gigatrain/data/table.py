@@ -95,8 +95,13 @@ def _starts_like_zip(path: Path) -> bool:
 def read_table(path: Path, required: Sequence[str], optional: Sequence[str] = ()) -> Table:
     """The header is the first row that has the `required` columns, with whatever delimiter."""
     wanted = set(map(column_key, required))
+
+    def width(cells: list[str]) -> int:
+        """A header may leave its first cell empty, above the row numbers."""
+        return len(list(filter(None, cells))) + (not cells[0] and all(cells[1:]))
+
     candidates = [
-        (len(wanted & set(map(column_key, cells))), len(list(filter(None, cells))), -at, records)
+        (len(wanted & set(map(column_key, cells))), width(cells), -at, records)
         for records in _readings(path)
         for at, (_, cells) in enumerate(records[:_TITLE_ROWS])
     ]

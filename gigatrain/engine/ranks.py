@@ -67,7 +67,10 @@ class Ranks:
 
     def from_first(self, work: Callable[[], T]) -> T:
         """What `work` gives on rank 0, the only one to run it."""
-        return self.together(lambda: None if self.rank else work())[0]  # type: ignore[return-value]
+        found: list[Any] = [self.each(lambda: None if self.rank else work())]
+        if self.size > 1:
+            dist.broadcast_object_list(found, group=self.group, group_src=0)
+        return found[0]
 
     def add_up(self, tensor: Tensor) -> None:
         """Replace a tensor by its sum over the ranks."""

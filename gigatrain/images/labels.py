@@ -81,7 +81,7 @@ def with_axes_of(pyramid: Pyramid, mask: Pyramid, level: Image) -> Image:
     return Turned(level, *nearest_turn((np.linalg.inv(pyramid.affine) @ mask.affine)[:3, :3]))
 
 
-def _check_place(pyramid: Pyramid, mask: Pyramid) -> None:
+def check_place(pyramid: Pyramid, mask: Pyramid) -> None:
     """The corners of the mask must be those of the image."""
     if pyramid.affine is None or mask.affine is None:
         return
@@ -94,7 +94,7 @@ def _check_place(pyramid: Pyramid, mask: Pyramid) -> None:
         distance = np.linalg.norm(np.tensordot(pyramid.affine, offsets, 1), axis=0).min(1).max()
         raise Error(
             f"{mask.levels[0]._name} lies up to {distance:.3g} mm from {pyramid.levels[0]._name}. "
-            "Check that they belong together, and resample the mask onto the image's grid."
+            "Check that they belong together, and resample it onto the image's grid."
         )
 
 
@@ -120,7 +120,7 @@ def open_labels(path: Path, pyramid: Pyramid, spacing: tuple[float, ...] | None)
     # Always its finest level: the others are often averages, which invent labels.
     labels = with_axes_of(pyramid, mask, _Labels(codes(mask.levels[0])))
     factors = _factors(pyramid, labels)
-    _check_place(pyramid, mask)
+    check_place(pyramid, mask)
     extent, steps = pyramid.grid(spacing)
     steps = [step / factors[axis] for step, axis in zip(steps, pyramid.turn[0], strict=True)]
     labels = Resampled(pyramid.oriented(labels), extent, steps, nearest=True)

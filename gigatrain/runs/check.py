@@ -87,7 +87,7 @@ def _print_summary(study: Study, counts: dict[Case, dict[int, int]]) -> None:
     if how.background:
         share = statistics.mean(work(view) / np.prod(view.shape[1:]) for view in views)
         print(f"Background ({how.background.kind}) is skipped: {1 - share:.0%} of an average image")
-    any(map(how.warn_of_scale, views))
+    how.warn_if_unlike(pyramids)
 
 
 def _thumbnail(study: Study, case: Case) -> tuple[str, PIL.Image.Image]:

@@ -13,6 +13,7 @@ from gigatrain.config.schema import Config
 from gigatrain.data import splits
 from gigatrain.data.cases import Case, read_cases
 from gigatrain.data.dataset import Dataset
+from gigatrain.data.inputs import stated_resolution
 from gigatrain.data.problems import Problems
 from gigatrain.data.table import read_table
 from gigatrain.errors import Error
@@ -25,24 +26,52 @@ from gigatrain.tasks import Task
 from gigatrain.text import write_csv
 
 _RESAMPLES = 1000
+_COLUMNS = """table image label mask target labels outside where repeats patient patient_pattern
+score_by split source_mpp source_spacing foreground"""
+_DESCRIBING = {"translation.kind", *(f"data.{key}" for key in _COLUMNS.split())}
+
+
+def _config(run: Path, table: Path | None, overrides: Sequence[str]) -> Config:
+    for override in overrides:
+        key = override.partition("=")[0].split(".")
+        if key[0] != "memory" and ".".join(key[:2]) not in _DESCRIBING:
+            raise Error(f"'{override}' cannot change a trained model. Leave it out.")
+    stored = load_config(run / "config.yaml")
+    other = [f"data.table={table}"] if table else []
+    if table and stated_resolution(stored.data):
+        other += ["data.source_mpp=null", "data.source_spacing=null"]
+    return load_config(run / "config.yaml", [*other, *overrides])
+
+
+def _as_split(
+    run: Path, config: Config, cases: list[Case], split: str | None
+) -> tuple[list[Case], str]:
+    """By their paths from the table, since the run or the data may have moved."""
+    then, table = load_config(run / "config.yaml").data.table, config.data.table
+    rows = [row for row in read_table(run / "splits.csv", ["split"]).rows if row["image"]]
+    split = split or ("test" if any(row["split"] == "test" for row in rows) else "val")
+    wanted = [
+        relative(run.absolute() / r["image"], then.parent) for r in rows if r["split"] == split
+    ]
+    present = {relative(case.image, table.parent): case for case in cases if case.image}
+    for image in (image for image in wanted if image not in present):
+        raise Error(
+            f"{table} no longer has {image}, of the {split} split. Restore it, or use --data."
+        )
+    return [present[image] for image in wanted], split
 
 
 def _cases(run: Path, config: Config, outside: bool, split: str | None) -> tuple[list[Case], str]:
-    problems = Problems(config.data.table)
+    problems, table = Problems(config.data.table), config.data.table
     cases = [case for case in read_cases(config, problems) if case.image]
     problems.stop_if_any()
-    if not outside:  # as it was split, whatever has been added to the table since
-        sides = {
-            row["image"]: row["split"] for row in read_table(run / "splits.csv", ["split"]).rows
-        }
-        cases = [replace(c, split=sides.get(relative(c.image, run.absolute()), "")) for c in cases]  # type: ignore[arg-type]
-        split = split or ("test" if "test" in sides.values() else "val")
-    chosen = [case for case in cases if split in (None, case.split)]
-    if not chosen:
-        raise Error(
-            f"{config.data.table} has no '{split}' case. Choose another --split, or --data."
-        )
-    return chosen, "-".join(filter(None, (config.data.table.stem * outside, split)))
+    if outside:
+        cases = [case for case in cases if split in (None, case.split)]
+    else:
+        cases, split = _as_split(run, config, cases, split)
+    if not cases:
+        raise Error(f"{table} has no '{split}' case. Choose another --split, or --data.")
+    return cases, "-".join(filter(None, (table.stem * outside, split)))
 
 
 def evaluate(
@@ -55,20 +84,14 @@ def evaluate(
     job: Job,
 ) -> None:
     trained = load(run, trust_code=trust_code)
-    task, how = trained._task, trained._card.preprocessing
-    config = load_config(run / "config.yaml", [*[f"data.table={table}"] * bool(table), *overrides])
-    if config.task == "translation":
-        if config.translation.kind == "unpaired":
-            raise Error(
-                f"{run} was trained without pairs, so there is nothing to compare with. "
-                "Give a table of pairs with --data, and translation.kind=paired."
-            )
-        task = task.model_copy(update={"kind": config.translation.kind})
+    config = _config(run, table, overrides)
+    task, how = trained._task.for_table(config), trained._card.preprocessing
     cases, name = _cases(run, config, table is not None, split)
     problems = Problems(config.data.table)
     task.check(cases, problems)
     study = Study(Dataset(cases, problems, job.world), task, how)
     study.prepare()
+    how.warn_if_unlike(map(study.dataset.image, cases))
     objective = task.objective(trained.module, lambda *_: trained.module, config, how)
     judge = Judge(study, streamed(objective.to(job.device), config.memory, job.team), job, None)
     with Progress(sum(work(study.sample(c).source.image) for c in cases), job.leads) as progress:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gigatrain.config.files import load_config
-from gigatrain.data.cases import read_inputs
+from gigatrain.data.inputs import read_inputs
 from gigatrain.errors import Error
 from gigatrain.images.formats import looks_like_image
 from gigatrain.images.opening import Spacing

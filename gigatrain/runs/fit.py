@@ -83,13 +83,14 @@ class _Trainer:
         dtype = autocast_dtype(self.settings.precision, job.device.type)
         self.judge = Judge(study, self.net, job, dtype)
         self.updater = Updater(self.objective, config, job, dtype == torch.float16)
-        self.identity = folder.identity(config, self.cases)
+        self.identity = folder.identity(config, self.cases, study)
         self.position, self.saved = checkpoint.Position(), time.monotonic()
         self.changing = threading.Lock()  # held while the weights and the position disagree
 
     def rehearse(self) -> None:
         """Plan the extreme cases, so that what cannot work fails now, and say what will happen."""
         study, numbers = self.study, {case: n for n, case in enumerate(self.training)}
+        self._freeze(self.settings.epochs)  # the last epoch needs most
         for split in ("val", "train"):
             set_training(self.objective, self.config.model) if split == "train" else self.net.eval()
             for case in dict.fromkeys(study.by_size(split)[:1] + study.by_size(split)[-1:]):
@@ -231,11 +232,14 @@ class _Trainer:
         sample = self.study.sample(self.training[draw[0]])
         return self.augmenter(self.study.task.partnered(sample, self.targets, generator), generator)
 
+    def _freeze(self, epoch: int) -> None:
+        for parameter in self.frozen:
+            parameter.requires_grad_(epoch > self.settings.freeze_epochs)
+
     def _train(self, epoch: int, progress: Progress) -> None:
         settings, job, count = self.settings, self.job, len(self.training)
         set_training(self.objective, self.config.model)
-        for parameter in self.frozen:
-            parameter.requires_grad_(epoch > settings.freeze_epochs)
+        self._freeze(epoch)
         draws, losses = self._remaining(epoch), self.position.losses
         for first in range(0, len(draws), settings.images_per_step):
             step, own = draws[first : first + settings.images_per_step], {}

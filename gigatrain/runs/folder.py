@@ -7,6 +7,7 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import fields
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -106,7 +107,7 @@ def _split_rows(config: Config, cases: Sequence[Case]) -> list[dict[str, str]]:
     return rows
 
 
-def identity(config: Config, cases: Sequence[Case]) -> dict[str, Any]:
+def identity(config: Config, cases: Sequence[Case], study: Study) -> dict[str, Any]:
     """What must stay as it is for a run to go on. Its folder and its data may move."""
     settings = portable_settings(config, config.data.table.parent)
     found: dict[str, Any] = {}
@@ -114,9 +115,16 @@ def identity(config: Config, cases: Sequence[Case]) -> dict[str, Any]:
         parts = keys.items() if isinstance(keys, dict) else [("", keys)]
         found |= {f"{section}.{key}".rstrip("."): value for key, value in parts}
     found = {key: value for key, value in found.items() if not key.startswith(tuple(_FREE.split()))}
-    beside_table = config.model_copy(update={"output": config.data.table.parent})
-    rows = [", ".join(filter(None, row.values())) for row in _split_rows(beside_table, cases)]
-    return found | {f"case {number}": row for number, row in enumerate(rows, start=1)}
+    for number, case in enumerate(cases, start=1):
+        parts = [getattr(case, part.name) for part in fields(case) if part.name != "line"]
+        parts = [relative(p, config.data.table.parent) if isinstance(p, Path) else p for p in parts]
+        texts = (";".join(map(str, p)) if isinstance(p, tuple) else str(p) for p in parts if p)
+        found[f"case {number}"] = ", ".join(texts)
+    return (
+        found
+        | {"classes": study.task.classes}
+        | {f"preprocessing.{k}": v for k, v in study.how.model_dump(mode="json").items()}
+    )
 
 
 def begin(config: Config, cases: Sequence[Case]) -> None:

@@ -2,13 +2,14 @@
 
 import json
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 
 from gigatrain.config.files import relative
 from gigatrain.data.table import Table, column_key, read_table
 from gigatrain.errors import Error
 from gigatrain.images.annotations import is_annotation
+from gigatrain.images.formats import looks_like_image
 from gigatrain.runs.finding import images_in
 from gigatrain.text import as_number, as_path, write_csv, write_text
 
@@ -56,41 +57,53 @@ def _stem(path: Path) -> str:
     return re.sub(r"[-_ ](mask|labels?|seg|0000)$", "", name, flags=re.IGNORECASE)
 
 
+def _pairs(folder: Path, images: list[Path]) -> dict[Path, Path]:
+    """The nearest mask of each image's name, or the only mask beside a folder's only image."""
+    texts = (p for p in sorted(folder.rglob("[!.]*")) if p.suffix in (".xml", ".json", ".geojson"))
+    masks = {p for p in images if _MASK.search(str(p.relative_to(folder)))}
+    plain = [image for image in images if image not in masks]
+    named, beside, crowd = defaultdict(list), defaultdict(list), Counter(p.parent for p in plain)
+    for mask in [*filter(is_annotation, texts), *sorted(masks)]:
+        named[_stem(mask)].append(mask)
+        beside[mask.parent].append(mask)
+    found = {}
+    for image in plain:
+        choices = named[_stem(image)] or (beside[image.parent] if crowd[image.parent] == 1 else [])
+        nearness = {mask: len(set(mask.parts) & set(image.parts)) for mask in choices}
+        nearest = [mask for mask in choices if nearness[mask] == max(nearness.values())]
+        if len(nearest) > 1:
+            raise Error(
+                f"{image} could go with {nearest[0]} or {nearest[1]}. Write a table yourself."
+            )
+        found |= dict.fromkeys([image], nearest[0]) if nearest else {}
+    for mask in (mask for mask, uses in Counter(found.values()).items() if uses > 1):
+        raise Error(f"{mask} could go with several images. Write a table yourself.")
+    if found and len(found) < len(plain):
+        print(f"{len(plain) - len(found)} images have no mask, and are left out.")
+    return found
+
+
 def _tabulate(folder: Path, path: Path) -> Path:
-    """Images with masks of the same name; or else images in a folder for each class."""
+    """Images with their masks; or else images in a folder for each class."""
     if path.exists():
         raise Error(f"{path} exists. Give that table, or choose another name with --output.")
-    images = list(images_in(folder))
-    texts = (p for p in sorted(folder.rglob("[!.]*")) if p.suffix in (".xml", ".json", ".geojson"))
-    masks = [p for p in images if _MASK.search(str(p.relative_to(folder)))]
-    plain = [image for image in images if image not in masks]
-    by_stem = {_stem(mask): mask for mask in [*filter(is_annotation, texts), *masks]}
-    if not images:
+    if not (images := list(images_in(folder))):
         raise Error(f"There is no image in {folder}. Give a folder of images, or a table.")
-
-    def cell(file: Path | None) -> str:
-        return relative(file.absolute(), path.absolute().parent) if file else ""
-
-    if paired := [image for image in plain if _stem(image) in by_stem]:
-        rows = [{"image": cell(image), "mask": cell(by_stem[_stem(image)])} for image in paired]
-        if len(paired) < len(plain):
-            print(f"{len(plain) - len(paired)} images have no mask, and are left out.")
-    else:
-        places = [image.relative_to(folder).parts[:-1] for image in images]
-        splits = [
-            parts[0] if parts and parts[0].lower() in ("train", "val", "test") else ""
-            for parts in places
-        ]
-        labels = [
-            (*parts[bool(split) :], "")[0] for parts, split in zip(places, splits, strict=True)
-        ]
-        labels = labels if len(set(labels)) > 1 else [""] * len(labels)
-        rows = [
-            {"image": cell(image), "label": label} | ({"split": split} if all(splits) else {})
-            for image, label, split in zip(images, labels, splits, strict=True)
-        ]
-        if not all(labels):
-            print(f"Fill in the column 'label' of {path}.")
+    masks, rows = _pairs(folder, images), []
+    for image in masks or images:
+        places = image.relative_to(folder).parts[:-1]
+        split = next((place for place in places if place.lower() in ("train", "val", "test")), "")
+        files = {"image": image} | ({"mask": masks[image]} if masks else {})
+        row = {
+            key: relative(file.absolute(), path.absolute().parent) for key, file in files.items()
+        }
+        label = {} if masks else {"label": next((place for place in places if place != split), "")}
+        rows.append(row | label | {"split": split})
+    if not all(row["split"] for row in rows):
+        rows = [{key: cell for key, cell in row.items() if key != "split"} for row in rows]
+    if not masks and not 1 < len({row["label"] for row in rows}) <= _MOST_CLASSES:
+        rows = [row | {"label": ""} for row in rows]
+        print(f"Fill in the column 'label' of {path}.")
     write_csv(path, rows)
     print(f"Wrote {path}, with {len(rows)} images.")
     return path
@@ -103,7 +116,8 @@ def _template(
     cells = list(filter(None, cells))[:_TRIED]
     if not cells or 2 * len(set(cells)) <= len(cells):
         return None
-    if any((path.parent / as_path(cell)).exists() for cell in cells):
+    named = [path.parent / as_path(cell) for cell in cells]
+    if any(file.is_file() or looks_like_image(file) for file in named):
         return column
     if not files:
         for file in images_in(path.parent):

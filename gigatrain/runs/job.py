@@ -145,7 +145,7 @@ def _own_device() -> torch.device:
     if not torch.cuda.is_available():
         return torch.device("cpu")
     cards, local = torch.cuda.device_count(), int(os.environ.get("LOCAL_RANK", 0))
-    if cards == 1 and "SLURM_PROCID" in os.environ:  # which shows each task its own card
+    if cards == 1 and int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:  # each sees its own
         local = 0
     if local >= cards:
         raise Error(f"This machine has {cards} GPUs, and more were asked for. Lower --devices.")
@@ -160,7 +160,9 @@ def joined(per_image: int) -> Iterator[Job]:
         yield Job()
         return
     device = _own_device()
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
+    # With both, Python objects travel through RAM and not through the cards.
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, timeout=_PATIENCE)
     world, team = Ranks(dist.group.WORLD), Ranks()
     if per_image > 1:
         team = Ranks(dist.new_subgroups(per_image, timeout=_PATIENCE)[0])

@@ -5,7 +5,9 @@ import io
 import itertools
 import json
 import logging
+import math
 import re
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +24,7 @@ log = logging.getLogger("gigatrain")
 
 Row = dict[str, str]
 
+_SAVE_EVERY = 10  # seconds; the whole table is written each time
 _STAMP = ".source"  # in an image's folder, written last: what the results were made from
 
 
@@ -82,7 +85,11 @@ def predict_files(
     if len(pending) < len(inputs):
         log.info("%d of %d images are done already", len(inputs) - len(pending), len(inputs))
 
-    def record() -> None:
+    gone = {r["image"] for given, r in pending if r["status"] == "ok" and not given.path.exists()}
+    saved, unsaved = -math.inf, False
+
+    def record(last: bool) -> None:
+        nonlocal saved, unsaved
         for row in board.news() if job.leads else ():
             name = Path(row["image"]).name
             if row["status"] == "ok":
@@ -93,11 +100,14 @@ def predict_files(
             else:
                 log.error("%s", row["status"].removeprefix("failed: "))
                 failed.append(name)
-            # An earlier result outlasts a failure.
-            if row["status"] == "ok" or rows.get(row["image"], row)["status"] != "ok":
+            # An earlier result outlasts its image, but not a change to it.
+            if row["status"] == "ok" or row["image"] not in gone:
                 rows[row["image"]] = row
+            unsaved = True
+        if unsaved and (last or time.monotonic() - saved > _SAVE_EVERY):
             write_text(output / ".model", model._fingerprint)
             write_csv(table, rows.values())
+            saved, unsaved = time.monotonic(), False
 
     with Progress(len(pending), job.leads) as progress:
         model._on_tile = progress.on_tile
@@ -110,9 +120,9 @@ def predict_files(
             except Error as error:
                 row["status"] = f"failed: {error}"
             board.post(row)
-            record()
+            record(last=False)
         job.world.gather(None)
-        record()
+        record(last=True)
     return len(failed)
 
 

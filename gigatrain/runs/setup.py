@@ -28,6 +28,7 @@ from gigatrain.images.image import Image
 from gigatrain.images.masked import masked_like
 from gigatrain.models.build import Need, build
 from gigatrain.models.factories import describe_failure
+from gigatrain.models.layers import Repeated
 from gigatrain.tasks import TASKS, Task
 
 _BOTTLENECK = 8  # channels of an autoencoder, at a quarter of the resolution
@@ -129,7 +130,9 @@ def make_network(config: Config, task: Task, how: Preprocessing, weights: bool) 
         how.mean, how.std = (centre,) * how.channels, (spread,) * how.channels
 
     def make(channels: int, outputs: int) -> nn.Module:
-        return build(model, replace(need, channels=channels, outputs=outputs), weights).module
+        other = build(model, replace(need, channels=channels, outputs=outputs), weights)
+        repeated = nn.Sequential(Repeated(other.channels), other.module)
+        return other.module if other.channels == channels else repeated
 
     return Network(
         model, built.module, task.objective(built.module, make, config, how), built.library

@@ -14,6 +14,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import psutil
+
 from gigatrain.errors import Error
 from gigatrain.runs.job import Job
 
@@ -39,12 +41,13 @@ def _stop(job: Job, save: Callable[[], None], number: int) -> None:
 @contextmanager
 def stoppable(job: Job, hours: float | None, save: Callable[[], None]) -> Iterator[None]:
     """`save` is called on the first rank, from another thread, and the process then ends."""
-    deadline, done = time.monotonic() + 3600 * (hours or float("inf")), threading.Event()
+    deadline = psutil.Process().create_time() + 3600 * (hours or float("inf"))
+    done = threading.Event()
     reader, writer = socket.socketpair()
 
     def wait() -> None:
         while not done.is_set():
-            number = 0 if time.monotonic() > deadline else None
+            number = 0 if time.time() > deadline else None
             if (
                 select.select([reader], [], [], _POLL)[0]
                 and (sent := reader.recv(1)[0]) in _SIGNALS

@@ -54,7 +54,7 @@ class Trained:
     ) -> Subject:
         how, pyramid = self._card.preprocessing, open_pyramid(path, mpp, spacing)
         picture = how.picture(pyramid, foreground)
-        how.warn_of_scale(picture.image)
+        how.warn_if_unlike([pyramid])
         return Subject(path.name, pyramid, picture, how)
 
     def _predict(self, subject: Subject, files: bool) -> tuple[Prediction, Writer]:

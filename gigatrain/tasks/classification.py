@@ -1,6 +1,7 @@
 """One class for each image, or any number of findings."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -8,14 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gigatrain.config.schema import Config
-from gigatrain.data.cases import IGNORE, Case
+from gigatrain.data.cases import IGNORE, Case, height
 from gigatrain.data.dataset import Dataset
 from gigatrain.data.problems import Problems
 from gigatrain.data.reading import Preprocessing
 from gigatrain.errors import Error
 from gigatrain.tasks.pooled import Pooled
 from gigatrain.tasks.task import Chart, Confusion, Prediction, mean_of_known
-from gigatrain.text import natural
 
 
 class Classification(Pooled):
@@ -25,7 +25,9 @@ class Classification(Pooled):
     def of(cls, config: Config, dataset: Dataset, how: Preprocessing) -> Self:
         if isinstance(config.data.label, tuple):
             return cls(classes=list(config.data.label), multilabel=True)
-        classes = sorted({case.labels[0] for case in dataset.of_split("train")}, key=natural)
+        classes = sorted(
+            {case.labels[0] for case in dataset.of_split("train")}, key=partial(height, config.data)
+        )
         if len(classes) < 2:
             raise Error(
                 f"{config.data.table} has only the class '{classes[0]}' for training. "

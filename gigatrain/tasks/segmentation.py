@@ -40,6 +40,7 @@ from gigatrain.text import natural
 log = logging.getLogger("gigatrain")
 
 _BACKGROUND = "background"
+_SPECIAL = {"0": 0, _BACKGROUND: 0, IGNORE: IGNORED}
 
 
 class _Loss(nn.Module):
@@ -86,12 +87,10 @@ class Segmentation(Task):
 
     @classmethod
     def of(cls, config: Config, dataset: Dataset, how: Preprocessing) -> Self:
-        names = {plain(k): plain(v) for k, v in (config.data.labels or {}).items()}
-        names = names or _found_labels(dataset, how)
-        special = {"0": 0, _BACKGROUND: 0, IGNORE: IGNORED}
+        names = _given_labels(config) or _found_labels(dataset, how)
         classes = [
             _BACKGROUND,
-            *dict.fromkeys(n for n in names.values() if n.lower() not in special),
+            *dict.fromkeys(n for n in names.values() if n.lower() not in _SPECIAL),
         ]
         if not 1 < len(classes) <= IGNORED:
             raise Error(
@@ -100,11 +99,22 @@ class Segmentation(Task):
             )
         for name in config.train.class_weights.keys() - set(classes):
             raise Error(f"train.class_weights: '{name}' is none of {', '.join(classes)}.")
+        return cls(classes=classes)._mapped(names, config)
+
+    def _mapped(self, names: dict[str, str], config: Config) -> Self:
+        for name in set(names.values()) - set(self.classes):
+            if name.lower() not in _SPECIAL:
+                raise Error(f"data.labels: '{name}' is none of {', '.join(self.classes)}.")
         numbers = {
-            key: classes.index(name) if name in classes else special[name.lower()]
+            key: self.classes.index(name) if name in self.classes else _SPECIAL[name.lower()]
             for key, name in names.items()
         }
-        return cls(classes=classes, numbers=numbers, outside=special[config.data.outside])
+        return self.model_copy(
+            update={"numbers": numbers or self.numbers, "outside": _SPECIAL[config.data.outside]}
+        )
+
+    def for_table(self, config: Config) -> Self:
+        return self._mapped(_given_labels(config), config)
 
     def sample(self, dataset: Dataset, case: Case, how: Preprocessing) -> Sample:
         pyramid = dataset.image(case)
@@ -198,6 +208,10 @@ class Segmentation(Task):
         )
 
 
+def _given_labels(config: Config) -> dict[str, str]:
+    return {plain(key): plain(name) for key, name in (config.data.labels or {}).items()}
+
+
 def _found_labels(dataset: Dataset, how: Preprocessing) -> dict[str, str]:
     """Each value or name in the masks is a class. Beside others, 255 and negatives are ignored."""
     found = dataset.for_each(
@@ -207,9 +221,18 @@ def _found_labels(dataset: Dataset, how: Preprocessing) -> dict[str, str]:
     names = {label: IGNORE if re.fullmatch(r"-\d+|255", label) else label for label in labels}
     if labels == ["255"]:
         return {"255": "foreground"}
+    for case in (case for case, own in found.items() if {"253", "254", "255"} <= own):
+        raise Error(
+            f"{case.mask} has shades between 0 and 255, as JPEG and smoothing leave them. "
+            "Threshold the masks and save them as PNG, or map every value in data.labels."
+        )
     if "255" in labels and not any("255" in own and own - {"0", "255"} for own in found.values()):
         raise Error(
             f"Some masks have only 0 and 255, and others have {labels[0]}. Say in data.labels what "
             f"255 is, as in {{{labels[0]}: lesion, 255: lesion}} or 255: {IGNORE}."
+        )
+    if ignored := [label for label, name in names.items() if name == IGNORE]:
+        log.info(
+            "Pixels of the value %s are ignored; data.labels can change that", " or ".join(ignored)
         )
     return names

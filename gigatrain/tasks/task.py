@@ -84,6 +84,10 @@ class Task(pydantic.BaseModel):
         """For an estimate without data."""
         return cls(classes=["first", "second"])
 
+    def for_table(self, config: Config) -> Self:
+        """The trained task, to be evaluated on the table that `config` describes."""
+        return self
+
     @property
     def outputs(self) -> int:
         return len(self.classes)

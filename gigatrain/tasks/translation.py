@@ -19,6 +19,7 @@ from gigatrain.errors import Error
 from gigatrain.images import preview
 from gigatrain.images.image import Image, pieces, value_range
 from gigatrain.images.intensity import Tones
+from gigatrain.images.labels import check_place
 from gigatrain.images.writers import write_ome_tiff
 from gigatrain.models.gan import patch_critic
 from gigatrain.tasks import dense
@@ -143,6 +144,10 @@ class Translation(Task):
             raise Error(f"{config.data.table} has no target for training. Check data.target.")
         channels, dtypes, lows, highs = zip(*found, strict=True)
         task.channels, task.dtype = channels[0], np.result_type(*set(dtypes)).name
+        if "uint8" in dtypes and len(set(dtypes)) > 1:
+            raise Error(
+                f"Some targets of {config.data.table} have 8 bits, and some more. Convert them."
+            )
         task.limits = min(lows), max(*highs, min(lows) + 1e-6)
         return task
 
@@ -167,7 +172,14 @@ class Translation(Task):
         image = self._target(dataset, case, how)
         if image is None:
             return super().sample(dataset, case, how)
-        target = Picture(image, self.tones, empty_value(image, self.tones))
+        assert image._pyramid is not None
+        # A MONOCHROME1 target is learnt as it is shown.
+        tones = (
+            Tones(self.limits[1:], self.limits[:1], clip=False)
+            if image._pyramid.inverted
+            else self.tones
+        )
+        target = Picture(image, tones, empty_value(image, tones))
         sample = super().sample(dataset, case, how) if case.image else Sample(target)
         extent = sample.source.image.shape[1:]
         if (len(image.shape) - 1, image.shape[0]) != (how.rank, self.channels):
@@ -180,7 +192,17 @@ class Translation(Task):
                 f"{image._name} is {format_shape(image.shape[1:])}, and {case.image} is "
                 f"{format_shape(extent)}. Register them, or set translation.kind to unpaired."
             )
+        if self.kind == "paired" and how.spacing is None:
+            check_place(dataset.image(case), image._pyramid)
         return replace(sample, target=target)
+
+    def for_table(self, config: schema.Config) -> Self:
+        if config.translation.kind == "unpaired":
+            raise Error(
+                "The model was trained without pairs, so there is nothing to compare with. "
+                "Give a table of pairs with --data, and translation.kind=paired."
+            )
+        return self.model_copy(update={"kind": config.translation.kind})
 
     def objective(
         self, module: nn.Module, make: Maker, config: schema.Config, how: Preprocessing

@@ -74,6 +74,7 @@ def test_the_split_is_by_patient_and_by_class(seed, tmp_path):
     [
         ("", "is empty"),
         ("image,label\n", "no rows"),
+        ("image,label\na,1\nb,NA\n", "line 3: 'label' is 'NA'"),
         ("file,label\na,1\n", "no column 'image'. Its columns are: file, label"),
         ("image,label,label\na,1,2\n", "two columns named 'label'"),
         ("image,label\na,1\nb,\n", "line 3: 'label' is empty"),
@@ -166,3 +167,15 @@ def test_numbers_and_spacings_with_decimal_commas(tmp_path):
     assert [(c.labels, c.source_spacing) for c in cases] == [(("1.5",), 0.00025), (("2",), None)]
     with pytest.raises(gigatrain.Error, match="line 2: '1,200' may mean two numbers"):
         read(tmp_path, 'image,label\nx,"1,200"\ny,950\n', task="regression")
+
+
+@pytest.mark.parametrize(
+    ("second", "option"), [("a", {"repeats": "highest"}), ("b", {"score_by": "patient"})]
+)
+def test_names_are_not_ranked_by_the_alphabet(second, option, tmp_path):
+    text = f"image,label,patient\na,cancer,P\n{second},normal,P\n"
+    with pytest.raises(gigatrain.Error, match=r"line 3: .*from lowest to highest"):
+        read(tmp_path, text, **option)
+    assert read(tmp_path, text, labels={"normal": "normal", "cancer": "cancer"}, **option)[
+        0
+    ].labels == ("cancer",)

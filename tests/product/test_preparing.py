@@ -94,3 +94,38 @@ def test_volumes_are_not_mirrored_by_default(run):
         augment = Augmenter.of(load_config(Path("run.yaml")), kind, 3)
         turns = [augment._draw_turn(np.random.default_rng(seed), 3) for seed in range(9)]
         assert any(any(flips) for _, flips in turns) == mirrored
+
+
+@pytest.mark.parametrize(
+    ("image", "mask"),
+    [
+        ("{side}/images/{n}.tiff", "{side}/masks/{n}.tiff"),
+        ("{side}/c{n}/imaging.tiff", "{side}/c{n}/segmentation.tiff"),
+    ],
+)
+def test_init_gives_each_image_its_own_mask(image, mask, run):
+    places = [{"side": side, "n": n} for side in ("train", "val") for n in (0, 1)]
+    expected = [
+        {"image": f"d/{image}".format(**p), "mask": f"d/{mask}".format(**p), "split": p["side"]}
+        for p in places
+    ]
+    for name in (row[column] for row in expected for column in ("image", "mask")):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy("0.tiff", name)
+    run("init d")
+    assert rows("config.csv") == expected
+
+
+def test_init_from_a_table_with_row_numbers_and_patients_folders(run):
+    for i in range(6):
+        Path(f"P{i}").mkdir()
+    Path("t.csv").write_text(
+        ",image,label,patient\n" + "".join(f"{i},{i}.tiff,{i % 2},P{i}\n" for i in range(6))
+    )
+    run("init t.csv")
+    config = load_config(Path("config.yaml"))
+    assert (config.task, config.data.image, config.data.patient) == (
+        "classification",
+        "image",
+        "patient",
+    )

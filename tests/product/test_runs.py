@@ -48,9 +48,7 @@ def test_a_signal_leaves_a_checkpoint_between_two_steps(number, flags, run):
 
 
 def test_a_time_limit_stops_cleanly(run):
-    with started([*GIGATRAIN, *f"{LONG} train.epochs=999 train.hours=0.0003".split()]) as (
-        process,
-    ):
+    with started([*GIGATRAIN, *f"{LONG} train.epochs=999 train.hours=0.003".split()]) as (process,):
         assert "Stopped by train.hours" in process.communicate(timeout=200)[1]
     assert process.returncode == 0 and checkpoint.read(Path("runs/run"))
 
@@ -149,3 +147,11 @@ def test_version_and_help(run):
     assert "--install-completion" in run("--help") and "gigatrain fit config.yaml" in run(
         "fit --help"
     )
+
+
+def test_a_changed_resolution_in_the_table_is_a_changed_case(run):
+    table = "image,label,mpp\n" + "".join(f"{i}.tiff,{i % 2},0.5\n" for i in range(4))
+    Path("slides.csv").write_text(table)
+    run("fit run.yaml data.source_mpp=mpp")
+    Path("slides.csv").write_text(table.replace("0.5", "0.4", 1))
+    assert "case 1 was" in run("fit run.yaml data.source_mpp=mpp train.epochs=2", fails=True)

@@ -286,3 +286,41 @@ def test_a_run_goes_on_from_the_middle_of_an_epoch(run, monkeypatch):
     run(f"fit {settings} train.epochs=3")
     assert len(steps) == 13 and rows("calm/metrics.csv") == rows("runs/run/metrics.csv")
     assert_close(weights("calm"), weights("runs/run"), rtol=0, atol=0)
+
+
+def test_masks_with_shades_are_refused(run):
+    setting = write_masks()
+    PIL.Image.open("2.tiff.png").save("2.tiff.png", "JPEG")
+    assert "2.tiff.png has shades" in run(f"fit run.yaml {UNET} {setting}", fails=True)
+
+
+def test_overrides_describe_the_evaluated_table_or_are_refused(run):
+    run(f"fit run.yaml {UNET} {write_masks()} data.mpp=2 train.epochs=2")
+    expected = run("evaluate runs/run")
+    write_masks(foreground=7)
+    assert run('evaluate runs/run data.labels={"7":foreground}') == expected
+    assert "cannot change a trained model" in run("evaluate runs/run data.mpp=1", fails=True)
+
+
+def test_a_moved_run_is_evaluated_on_all_of_its_split(run):
+    run("fit run.yaml")
+    Path("runs/run").rename("moved")
+    assert "2 images of val" in run("evaluate moved data.table=slides.csv")
+    gone = next(
+        Path(row["image"]).name for row in rows("moved/splits.csv") if row["split"] == "val"
+    )
+    Path("slides.csv").write_text(Path("slides.csv").read_text().replace(gone, "other.tiff"))
+    assert f"no longer has {gone}" in run("evaluate moved data.table=slides.csv", fails=True)
+
+
+def test_other_files_are_read_by_their_own_claims_with_a_warning(run):
+    run("fit run.yaml data.source_mpp=1 data.mpp=2")
+    Path("new.csv").write_text("image,split\n0.tiff,external\n")
+    assert (
+        run("predict new.csv --output a").splitlines()[0] == run("predict 0.tiff").splitlines()[0]
+    )
+    write_slide(Path("deep.tiff"), noise(70, 80, 3).astype(np.uint16))
+    Path("0.tiff").write_text("damaged since")
+    warnings = run("predict deep.tiff 0.tiff", fails=True)
+    assert "in training was overridden" in warnings and "holds uint16" in warnings
+    assert rows("predictions/predictions.csv")[0]["status"].startswith("failed")
