@@ -185,7 +185,7 @@ class Model(Section):
     batchnorm: Literal["frozen", "train"] | None = None
     """`frozen` keeps the stored statistics, the default with pretrained weights. `train` uses the whole image's."""
     norm: Literal["instance", "layer", "batch", "none"] | None = None
-    """In a U-Net or generator. By default `instance` for whole volumes and for translation; else `layer`, which is over each pixel's channels."""
+    """In a U-Net or generator. By default `instance` for whole volumes and for translation; else `none`. `layer` is over each pixel's channels."""
 
     @property
     def is_factory(self) -> bool:

@@ -61,7 +61,7 @@ def build(model: Model, need: Need, weights: bool = True, library: str | None = 
 def _built_in(model: Model, need: Need) -> nn.Module:
     if not need.dense:
         raise Error(f"{model.name} gives an image. Choose tiny, or a CNN such as resnet18.")
-    first = need.channels, need.outputs, model.norm or "layer"
+    first = need.channels, need.outputs, model.norm or "none"
     try:
         if model.name == "unet":
             return unet(*first, need.spacing or [1] * need.rank, **model.args)
@@ -83,7 +83,7 @@ def _on_backbone(
     module: nn.Module
     if need.dense:
         steps = itertools.pairwise([1, *net.feature_info.reduction()])
-        strides, norm = [[b // a] * 2 for a, b in steps], model.norm or "layer"
+        strides, norm = [[b // a] * 2 for a, b in steps], model.norm or "none"
         module = UNet(net, channels, net.feature_info.channels(), strides, need.outputs, norm)
     else:
         features, stride = probe(net, model.name, channels, need.rank)

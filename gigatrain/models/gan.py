@@ -34,7 +34,9 @@ class Generator(nn.Module):
         layers += [block(n, 2 * n, norm, rank, stride=2) for n in (width, 2 * width)]
         for _ in range(blocks):
             first, second = (block(wide, wide, norm, rank, **mirror) for _ in range(2))
-            layers.append(_Residual(first, *list(second.children())[:-1]))
+            convolution, normalised, _ = second.children()
+            nn.init.normal_(convolution.weight, std=0.1 / (3**rank * wide) ** 0.5)  # type: ignore[arg-type]
+            layers.append(_Residual(first, convolution, normalised))
         if bottleneck:
             layers += [conv(wide, bottleneck, 1), conv(bottleneck, wide, 1)]
         for n in (2 * width, width):

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+_LEAK = 0.1
+
 
 def layer(name: str, rank: int) -> Any:
     """As in `layer("Conv", 3)` for `nn.Conv3d`."""
@@ -52,11 +54,11 @@ def block(
         "padding": [size // 2 for size in sizes],
         "bias": norm in ("layer", "none"),
     } | options
-    return nn.Sequential(
-        layer("Conv", rank)(before, after, sizes, **options),
-        normalisation(norm, after, rank),
-        nn.LeakyReLU(0.1, inplace=True),
-    )
+    convolution = layer("Conv", rank)(before, after, sizes, **options)
+    if norm in ("layer", "none"):  # nothing else keeps the picture from fading with depth
+        nn.init.kaiming_normal_(convolution.weight, _LEAK)
+    activation = nn.LeakyReLU(_LEAK, inplace=True)
+    return nn.Sequential(convolution, normalisation(norm, after, rank), activation)
 
 
 def fitted(x: Tensor, extent: Sequence[int]) -> Tensor:

@@ -118,7 +118,7 @@ def make_network(config: Config, task: Task, how: Preprocessing, weights: bool) 
     copies = translates and config.translation.kind == "reconstruction"
     if task.per_pixel and not model.norm:
         whole = (how.rank == 3 or translates) and not copies and not config.data.crop
-        model.norm = "instance" if whole else "layer"
+        model.norm = "instance" if whole else "none"
     if copies and model.name == "generator":
         model.args = {"bottleneck": _BOTTLENECK} | model.args
     torch.manual_seed(config.train.seed)

@@ -45,7 +45,7 @@ def losses(run):
 
 
 def test_slides_are_segmented_alike_at_any_tile_size(run):
-    run(f"fit run.yaml {UNET} {write_masks()} data.mpp=1 data.crop=100 train.epochs=14")
+    run(f"fit run.yaml {UNET} {write_masks()} data.mpp=1 data.crop=100 train.epochs=14 train.lr=0.01 train.schedule=cosine")
     assert float(rows("runs/run/metrics.csv")[-1]["val_dice"]) > 0.9
     run("predict 3.tiff --output whole")
     run("predict 3.tiff --memory 200KiB")
@@ -121,7 +121,7 @@ def test_masks_that_disagree_on_255_are_refused(run):
 
 
 def test_predicting_a_large_image_costs_little_more_than_one_pass():
-    net, x = unet(3, 2, "layer", (1, 1)).to("meta"), torch.empty(1, 3, 16384, 16384, device="meta")
+    net, x = unet(3, 2, "none", (1, 1)).to("meta"), torch.empty(1, 3, 16384, 16384, device="meta")
     counts = []
     for wrap in (
         lambda m: m,
