@@ -4,6 +4,7 @@ import io
 import logging
 import os
 import sys
+import warnings
 
 from gigatrain.cli.commands import app
 from gigatrain.errors import Error
@@ -22,6 +23,7 @@ def main() -> None:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):  # clusters often have an ASCII locale
         sys.stdout.reconfigure(errors="backslashreplace")
+    warnings.filterwarnings("ignore", category=FutureWarning, module="torch")  # meant for timm
     log = logging.getLogger("gigatrain")
     log.handlers, log.propagate = [_Stderr()], False
     log.setLevel(logging.INFO)

@@ -146,7 +146,7 @@ def test_depth_and_channels_survive_translation(kind, run):
         tifffile.imwrite(f"{i}.tiff.ome.tif", values, metadata={"axes": "CYX"})
     column = "target" if kind == "paired" else "image"
     run(
-        f"fit run.yaml {GENERATOR} translation.kind={kind} data.{column}={{image}}.ome.tif train.lr=0.02 train.epochs=6 data.crop=128"
+        f"fit run.yaml {GENERATOR} translation.kind={kind} data.{column}={{image}}.ome.tif train.lr=0.01 train.epochs=20 train.schedule=cosine data.crop=128 data.val_fraction=0"
     )
     source = "3.tiff" if kind == "paired" else "3.tiff.ome.tif"
     run(f"predict {source} --output whole")
