@@ -20,7 +20,7 @@ from torchvision import models
 
 import gigatrain
 from gigatrain.engine.stores import Space
-from gigatrain.units import format_bytes
+from gigatrain.units import format_bytes, parse_bytes
 from tests.engine.exact import Fn
 from tests.engine.zoo import UNet3d, dice_and_cross_entropy
 
@@ -47,16 +47,14 @@ def step(name: str) -> dict[str, Any]:
         return memory
 
     Space.take = watched
+    net._choose(*inputs)  # the first capture loads parts of PyTorch, which later steps need not
     dist.barrier()
     start = time.perf_counter()
-    try:
-        net(*inputs).sum().backward()
-    except gigatrain.Error as refusal:
-        return {"refused": str(refusal)}
+    net(*inputs).sum().backward()
     seconds, stores = time.perf_counter() - start, [None] * dist.get_world_size()
     dist.all_gather_object(stores, sum(a - b for a, b in least_free.values()))
     norm = torch.nn.utils.get_total_norm([p.grad for p in model.parameters()])
-    return {"seconds": seconds, "stores": max(stores), "norm": float(norm)}
+    return {"seconds": seconds, "stores": stores, "norm": float(norm)}
 
 
 def on_ranks(count: int, name: str) -> dict[str, Any]:
@@ -68,20 +66,18 @@ def on_ranks(count: int, name: str) -> dict[str, Any]:
 
 
 def main() -> int:
-    table_head("case", "`memory`", "`host_memory`", "ranks", "time", "stores of the busiest rank")
-    found = []
-    for name, budgets in CASES.items():
-        for count in (1, 2):
-            found.append(result := on_ranks(count, name))
-            cells = "refused", "do not fit"
-            if "seconds" in result:
-                cells = f"{result['seconds']:.1f} s", format_bytes(result["stores"])
-            table_row(name, *budgets.values(), count, *cells)
-    one, two, volume_on_one, volume_on_two = found
-    speed, share = one["seconds"] / two["seconds"], two["stores"] / one["stores"]
+    table_head("case", "`memory`", "`host_memory`", "ranks", "time", "stores of each rank")
+    (slide, volume), found = CASES, []
+    for name, count in ((slide, 1), (slide, 2), (volume, 2)):
+        found.append(result := on_ranks(count, name))
+        stores = ", ".join(map(format_bytes, result["stores"]))
+        table_row(name, *CASES[name].values(), count, f"{result['seconds']:.1f} s", stores)
+    one, two, large = found
+    speed, share = one["seconds"] / two["seconds"], max(two["stores"]) / one["stores"][0]
     print(f"\nTwo ranks are {speed:.2f}× as fast as one, and each holds {share:.0%} of the stores.")
-    met = speed >= 1.7, share <= 0.6, abs(two["norm"] / one["norm"] - 1) < 1e-4
-    return sum(not m for m in (*met, "refused" in volume_on_one, "seconds" in volume_on_two))
+    beyond_one = sum(large["stores"]) > sum(map(parse_bytes, CASES[volume].values()))
+    met = speed >= 1.7, share <= 0.6, abs(two["norm"] / one["norm"] - 1) < 1e-4, beyond_one
+    return sum(not target for target in met)
 
 
 if __name__ == "__main__":

@@ -20,12 +20,12 @@ _SIDE, _PIECES = 384, 20
 _CONFIG = """task: translation
 data: {{table: {kind}.csv, crop: {crop}}}
 translation: {{kind: {kind}, critic_width: 8}}
-model: {{name: generator, args: {{width: 8, blocks: 2}}}}
+model: {{name: generator, args: {{width: 8, blocks: 1}}}}
 train: {{epochs: {epochs}, lr: {lr}, schedule: cosine}}
 """
 _RUNS = {
-    "paired": {"crop": 192, "epochs": 25, "lr": 0.01},
-    "unpaired": {"crop": 96, "epochs": 100, "lr": 0.003},
+    "paired": {"crop": 96, "epochs": 25, "lr": 0.003},
+    "unpaired": {"crop": 48, "epochs": 50, "lr": 0.002},
 }
 
 

@@ -45,8 +45,9 @@ class Generator(nn.Module):
         self.body = nn.Sequential(*layers, conv(width, outputs, 3, padding=1, **mirror))
         self.skip = None if bottleneck else conv(inputs, outputs, 1)
         with torch.no_grad():
-            if self.skip is not None and inputs == outputs:  # it starts near the identity
-                nn.init.dirac_(self.skip.weight)
+            if self.skip is not None and inputs == outputs:
+                # A faint copy. From the identity itself, a CycleGAN never moves away.
+                nn.init.dirac_(self.skip.weight).mul_(0.3)
                 self.skip.bias.zero_()
                 self.body[-1].weight.mul_(0.1)  # type: ignore[operator]
 

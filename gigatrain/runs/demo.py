@@ -41,7 +41,7 @@ _DEMOS = {
     "translation": (
         16,
         "  crop: 256\nmodel: {name: generator, args: {width: 8, blocks: 1}}\n"
-        "train: {epochs: 12, lr: 5e-3, schedule: cosine}\n" + _MEMORY.format("64MiB"),
+        "train: {epochs: 12, lr: 3e-3, schedule: cosine}\n" + _MEMORY.format("64MiB"),
     ),
 }
 
