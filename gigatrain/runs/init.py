@@ -66,7 +66,7 @@ def _pairs(folder: Path, images: list[Path]) -> dict[Path, Path]:
     for mask in [*filter(is_annotation, texts), *sorted(masks)]:
         named[_stem(mask)].append(mask)
         beside[mask.parent].append(mask)
-    found = {}
+    found: dict[Path, Path] = {}
     for image in plain:
         choices = named[_stem(image)] or (beside[image.parent] if crowd[image.parent] == 1 else [])
         nearness = {mask: len(set(mask.parts) & set(image.parts)) for mask in choices}
