@@ -45,7 +45,9 @@ def losses(run):
 
 
 def test_slides_are_segmented_alike_at_any_tile_size(run):
-    run(f"fit run.yaml {UNET} {write_masks()} data.mpp=1 data.crop=100 train.epochs=14 train.lr=0.01 train.schedule=cosine")
+    run(
+        f"fit run.yaml {UNET} {write_masks()} data.mpp=1 data.crop=100 train.epochs=14 train.lr=0.01 train.schedule=cosine"
+    )
     assert float(rows("runs/run/metrics.csv")[-1]["val_dice"]) > 0.9
     run("predict 3.tiff --output whole")
     run("predict 3.tiff --memory 200KiB")
