@@ -65,7 +65,7 @@ def replacing(path: Path) -> Iterator[Path]:
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise Error(
-            f"{path} cannot be written: {error.strerror}. Make room, or choose another folder."
+            f"{path} cannot be written: {error.strerror}. Free some space, or write elsewhere."
         ) from None
 
 
