@@ -65,6 +65,9 @@ class Op:
 
 
 class FieldOp(Op):
+    # Computes the same into the memory of its first tile, and takes no small values.
+    overwrite: Callable[[Sequence[Tensor]], Tensor] | None = None
+
     def run(
         self, tiles: Sequence[Tensor], smalls: Sequence[Tensor], need: Region, region: Region
     ) -> Tensor:

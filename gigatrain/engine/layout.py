@@ -104,7 +104,22 @@ class Layout:
     def crop(self, tile: Tensor, have: Region, want: Region) -> Tensor:
         if have == want:
             return tile
-        return self.join(self.split(tile, have)[self.index(want, have)], want)
+        return self.join(cut(self.split(tile, have), self.index(want, have)), want)
+
+
+def fills_storage(tile: Tensor) -> bool:
+    """Whether it is all of its memory, and neither a crop nor a broadcast."""
+    return tile.nbytes == tile.untyped_storage().nbytes() and 0 not in tile.stride()
+
+
+def cut(tile: Tensor, index: tuple) -> Tensor:
+    """`tile[index]`. Its backward makes one tensor, where slicing makes one for each axis."""
+    if not (tile.requires_grad and fills_storage(tile)):
+        return tile[index]
+    view = tile.detach()[index]
+    if view.shape == tile.shape:
+        return tile
+    return tile.as_strided(view.shape, view.stride(), view.storage_offset())
 
 
 def _length(factor: int | Axis, region: Region) -> int:

@@ -1,6 +1,7 @@
 """Computes one tile of a sweep, and reads the tiles of images ahead of it."""
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -10,7 +11,8 @@ from torch import Tensor
 
 from gigatrain.engine.cone import Cone, walk
 from gigatrain.engine.graph import FieldOp, Graph, Source
-from gigatrain.engine.layout import Layout, Region
+from gigatrain.engine.internals import storage_id
+from gigatrain.engine.layout import Layout, Region, fills_storage
 
 
 @dataclass
@@ -47,6 +49,11 @@ class TileProgram:
         self._dying = {
             index: [f for f in set(graph.nodes[index].fields) if last_use[f] == index]
             for index in cone.nodes
+        }
+        uses = Counter([*cone.targets, *(f for i in cone.nodes for f in graph.nodes[i].fields)])
+        # Fields that one node uses, and that backward does not need for their own sake.
+        self._spare = {
+            i for i in cone.nodes if uses[i] == 1 and not graph.nodes[i].op.cost.saves_output
         }
 
         @cache
@@ -89,13 +96,20 @@ class TileProgram:
         self, tile: Tile, values: dict[int, Tensor], smalls: dict[int, Tensor], training: bool
     ) -> dict[int, Tensor]:
         """The tile's share of each target, from `values` of the sources, which it uses up."""
-        nodes = self.graph.nodes
+        nodes, spare = self.graph.nodes, set()
         for index in self.cone.nodes:
             node, need, region = nodes[index], tile.needed[index], tile.held[index]
             assert isinstance(node.op, FieldOp)
             inputs = [nodes[f].field.crop(values[f], tile.held[f], need) for f in node.fields]
+            weights = [smalls[i] for i in node.smalls]
             with node.mode.applied(self.graph.device, training):
-                values[index] = node.op.run(inputs, [smalls[i] for i in node.smalls], need, region)
+                if node.op.overwrite and node.fields[0] in spare:
+                    values[index], own = node.op.overwrite(inputs), True
+                else:
+                    values[index] = node.op.run(inputs, weights, need, region)
+                    own = index in self._spare and _is_new(values[index], inputs + weights)
+            if own and index in self._spare:
+                spare.add(index)
             assert values[index].shape == node.field.tile_shape(region), node
             del inputs
             for field in self._dying[index]:
@@ -105,3 +119,8 @@ class TileProgram:
             index: nodes[index].field.crop(values.pop(index), tile.held[index], region)
             for index, region in tile.owned.items()
         }
+
+
+def _is_new(value: Tensor, operands: list[Tensor]) -> bool:
+    """Whether it has memory of its own. Overwriting a crop would cost more than it saves."""
+    return fills_storage(value) and storage_id(value) not in map(storage_id, operands)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gigatrain.engine.geometry import Border, Reach, Window
 from gigatrain.engine.graph import Cost, FieldOp
-from gigatrain.engine.layout import Dim, Region
+from gigatrain.engine.layout import Dim, Region, cut
 from gigatrain.engine.ops.pointwise import check_writable
 from gigatrain.engine.ops.table import NotLocal, Site, methods, rule
 
@@ -23,11 +23,10 @@ def by_axis(rank: int, axes: Sequence[int | None], reaches: Sequence[Any]) -> tu
 
 def crop_last(tile: Tensor, starts: Sequence[int], axes: Sequence[int], region: Region) -> Tensor:
     """Cut the lengths of `region` from the last dimensions, which lie along `axes`."""
-    for dim, start, axis in zip(range(-len(axes), 0), starts, axes, strict=True):
-        length = region[axis][1] - region[axis][0]
-        if tile.shape[dim] != length:
-            tile = tile.narrow(dim, start, length)
-    return tile
+    lengths = tuple(region[axis][1] - region[axis][0] for axis in axes)
+    if tile.shape[-len(axes) :] == lengths:
+        return tile
+    return cut(tile, (..., *(slice(a, a + n) for a, n in zip(starts, lengths, strict=True))))
 
 
 @dataclass(eq=False)
@@ -56,7 +55,7 @@ class Pad(FieldOp):
             amounts[:0] = left, right
             index.append(part)
         padded = F.pad(tiles[0], amounts, mode, self.value) if any(amounts) else tiles[0]
-        return padded[tuple(index)]
+        return cut(padded, tuple(index))
 
 
 @rule(F.pad)

@@ -10,7 +10,7 @@ from torch import Tensor
 from gigatrain.engine import trees
 from gigatrain.engine.internals import storage_id
 from gigatrain.engine.layout import Layout
-from gigatrain.engine.ops.table import RULES, NotLocal, Site, methods, name_of, rule
+from gigatrain.engine.ops.table import RULES, Local, NotLocal, Site, methods, name_of, replay, rule
 
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}  # which PyTorch takes too
 
@@ -23,7 +23,7 @@ def lower(site: Site) -> Any:
     if "out" in site.kwargs and site.kwargs["out"] is not None:
         raise NotLocal("writes to `out`")
     if site.in_place:
-        return _out_of_place(site)
+        return _in_place(site)
     if found:
         args, kwargs = trees.replace((site.args, site.kwargs), np.integer, int)
         kwargs = {_NUMPY_NAMES.get(name, name): value for name, value in kwargs.items()}
@@ -56,6 +56,24 @@ def check_writable(site: Site, target: Tensor) -> None:
             "behind autograd's back",
             "Write it out of place",
         )
+
+
+def _in_place(site: Site) -> Any:
+    """Single assignment, but a tile that nothing else needs may be overwritten after all."""
+    builder = site.builder
+    given, count = [builder.node(tensor) for tensor in site.operands], len(builder.graph.nodes)
+    result = _out_of_place(site)
+    node = builder.node(result)
+    if (
+        node.index == count
+        and isinstance(node.op, Local)
+        and node.fields == tuple(operand.index for operand in given)
+        and site.out is site.operands[0]
+        and node.dtype == given[0].dtype
+        and not node.op.cost.saves_inputs
+    ):
+        node.op.overwrite = replay(site.func, trees.Template((site.args, site.kwargs)))
+    return result
 
 
 def _out_of_place(site: Site) -> Any:
