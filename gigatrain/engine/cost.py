@@ -2,13 +2,14 @@
 
 import itertools
 import math
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from gigatrain.engine import devices
+from gigatrain.engine import allocator, devices
 from gigatrain.engine.blanks import Blanks
 from gigatrain.engine.cone import Cone, cuts, walk
 from gigatrain.engine.footprint import TileMemory
@@ -60,6 +61,13 @@ class Sweep:
     def tiles_of(self, rank: int) -> list[int]:
         """The numbers of those that a rank computes."""
         return np.unique(self.sharing.firsts[self.sharing.owners == rank]).tolist()
+
+    def boxes_of(self, rank: int) -> list[list[Region]]:
+        """The same tiles, each followed by its twins."""
+        groups: dict[int, list[Region]] = defaultdict(list)
+        for first, box in zip(self.sharing.firsts.tolist(), self.boxes, strict=True):
+            groups[first].append(box)
+        return [groups[first] for first in self.tiles_of(rank)]
 
 
 @lru_cache(maxsize=256)
@@ -120,7 +128,11 @@ class SweepModel:
         largest, total = self._sample()
         self.shares = blanks.share(cone, self.lengths)
         tiles = self.grids.prod(0)
-        self.seconds = self.shares * (self._per_pixel @ total + self._per_tile * tiles)
+        seconds = self._per_pixel @ total + self._per_tile * tiles
+        if kind == "cpu" and allocator.faults_pages(graph.device):
+            large = self.sizes[:, None] * np.prod(largest, axis=0) > allocator.LARGEST_REUSED
+            seconds += self._traffic @ (total * large) / devices.SPEEDS[kind].faulted_bytes
+        self.seconds = self.shares * seconds
         self.seconds += tiles / devices.SPEEDS[kind].operators  # even a blank tile is merged
         least_flops = (self.shares * (self._flops_per_pixel @ total)).min() / self.ranks
         if self.ranks > 1:
@@ -222,7 +234,7 @@ class SweepModel:
     def _describe_time(self) -> None:
         speeds, graph = devices.SPEEDS[self.kind], self.graph
         flops, seconds = np.zeros(len(self.rows)), np.zeros(len(self.rows))
-        self._forward_flops = np.zeros(len(self.rows))
+        self._forward_flops, self._traffic = np.zeros((2, len(self.rows)))
         runs, operators = 1 + self.backward, 0
         for node in self.rows[len(self.cone.sources) :] + self.reductions:
             row = self.row_of[node.index if node.layout else node.fields[0]]
@@ -232,7 +244,7 @@ class SweepModel:
             operators += passes
             if not node.op.cost.is_view:
                 for touched in (row, *(self.row_of[index] for index in node.fields)):
-                    seconds[touched] += passes * self.sizes[touched] / speeds.bytes
+                    self._traffic[touched] += passes * self.sizes[touched]
         for row, node in enumerate(self.rows):
             if isinstance(node.op, Source) and node.op.image:
                 seconds[row] += runs * node.field.depth / speeds.image_bytes
@@ -241,6 +253,6 @@ class SweepModel:
                 seconds[row] += moves * self.sizes[row] / speeds.store_bytes
                 operators += 2 * moves
         self._flops_per_pixel = flops
-        self._per_pixel = seconds + flops / speeds.flops
+        self._per_pixel = seconds + self._traffic / speeds.bytes + flops / speeds.flops
         weights = 3 * self._memory.weight_gradients / speeds.bytes
         self._per_tile = (operators + 4) / speeds.operators + weights

@@ -1,9 +1,7 @@
 """What differs between devices: their memory, their speed and how they run out."""
 
-import ctypes
 import os
 import shutil
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -12,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-import psutil
 import torch
 
 from gigatrain.errors import Error
@@ -32,6 +29,7 @@ _OUT_OF_MEMORY = (
     "can't allocate memory",
     "unable to find an engine",
 )
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _PAUSES = 0.01, 0.1, 1, 3  # seconds
 
 T = TypeVar("T")
@@ -47,6 +45,7 @@ class Speeds:
     store_bytes: float  # to and from a store in RAM
     disk_bytes: float = 4e8
     image_bytes: float = 4e8  # decoded
+    faulted_bytes: float = 1.6e9  # through an operator, in new pages; see allocator.py
 
 
 SPEEDS = {
@@ -76,6 +75,8 @@ def default_device() -> torch.device:
 
 
 def free_host_bytes() -> int:
+    import psutil  # here and below, so that with budgets given the engine needs only torch
+
     return min([psutil.virtual_memory().available, *cgroup_rooms()])
 
 
@@ -123,6 +124,8 @@ def scratch_folder(scratch: str | Path | bool | None) -> Path | None:
 
 
 def _is_in_memory(folder: Path) -> bool:
+    import psutil
+
     mounts = [m for m in psutil.disk_partitions(all=True) if folder.is_relative_to(m.mountpoint)]
     return bool(mounts) and max(mounts, key=lambda m: len(m.mountpoint)).fstype == "tmpfs"
 
@@ -143,10 +146,12 @@ def resolve_budget(
     neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     share = _GPU_SHARE if kind == "cuda" else _CPU_SHARE / neighbours
     on_device = int(share * free_device_bytes(device)) if memory is None else parse_bytes(memory)
-    free = max(free_host_bytes() // neighbours - on_device * (kind == "cpu"), 0)
+    if host_memory is None:
+        free = max(free_host_bytes() // neighbours - on_device * (kind == "cpu"), 0)
+        host_memory = int(_HOST_SHARE * free)
     return Budget(
         device=on_device,
-        host=int(_HOST_SHARE * free) if host_memory is None else parse_bytes(host_memory),
+        host=parse_bytes(host_memory),
         scratch=int(_DISK_SHARE * shutil.disk_usage(scratch).free / neighbours) if scratch else 0,
         kind=kind,
         tile=tile,
@@ -172,13 +177,15 @@ def persist(attempt: Callable[[], T]) -> T:
     return attempt()
 
 
-_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+def laid_out(weight: torch.Tensor, tile: torch.Tensor) -> torch.Tensor:
+    """A convolution's weight, with channels last where that is faster. The tile then follows.
 
-
-def release_heap(device: torch.device) -> None:
-    """Hand freed memory back to the system. glibc keeps it, in pieces that later tiles misfit."""
-    if _trim and device.type == "cpu":
-        _trim(0)
+    Tensor cores take nothing else. On a CPU forward gains a fifth or more, but the weight's
+    gradient takes three times as long.
+    """
+    faster = tile.dtype.itemsize == 2 if tile.is_cuda else not torch.is_grad_enabled()
+    order = _CHANNELS_LAST.get(weight.ndim) if faster else None
+    return weight.to(tile.dtype, memory_format=order) if order else weight
 
 
 def unfolded_limit(kind: str, dtype: torch.dtype, rank: int) -> float:

@@ -48,6 +48,8 @@ class TileMemory:
             saved = (saver <= self.time) * own + self.made * extra
             phases += self._backward(saved, seeds * self.wanted, passing, kernel)
         self._held, self._kernel = map(np.concatenate, zip(*phases, strict=True))
+        if kind == "cuda":
+            self._held += self._in_transit(cone)
         self._kernel_phases = [0, count + 1][: 1 + training]
 
     def _own_bytes(self) -> tuple[np.ndarray, ...]:
@@ -68,6 +70,16 @@ class TileMemory:
                 if cost.column_bytes:  # a convolution copies both into a layout of its own
                     kernel[i, [i, *self.inputs[i]]] = self.sizes[[i, *self.inputs[i]]]
         return own, extra, passing, kernel
+
+    def _in_transit(self, cone: Cone) -> np.ndarray:
+        """The next tile's inputs and the last one's results, as if no store were on the GPU."""
+        sizes = np.zeros(len(self.fields))
+        for i, node in enumerate(self.fields):
+            if isinstance(node.op, Source) and node.op.image:
+                continue  # counted among the tiles that are decoded ahead
+            if i < self.first or node.index == cone.store:
+                sizes[i] = self.sizes[i] * (1 + self.wanted[i])
+        return sizes
 
     def _is_read_in_place(self, node: Node) -> bool:
         nodes = self.graph.nodes

@@ -79,6 +79,7 @@ class Reduction(Op):
     """Folds the disjoint tiles of some fields into one small value."""
 
     positional = True
+    compares = False  # whether backward looks for the very values that forward saw
 
     def partial(self, tiles: Sequence[Tensor], region: Region) -> Any:
         """One tile's share. Changes nothing, so that it can be tried again."""
@@ -94,6 +95,10 @@ class Reduction(Op):
 
     def finish(self, total: Any) -> Tensor:
         raise NotImplementedError
+
+    def reaches(self, region: Region, total: Any) -> bool:
+        """False if the gradient is known to be zero all over `region`."""
+        return True
 
     def seed(
         self, tiles: Sequence[Tensor], region: Region, total: Any, gradient: Tensor

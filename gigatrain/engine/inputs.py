@@ -72,8 +72,7 @@ class Input:
         array = self.stored[(slice(None), *(slice(*span) for span in region))]
         return torch.from_numpy(np.require(array, requirements=["C", "W"]))[None]
 
-    def prepare(self, tile: Tensor, device: torch.device) -> Tensor:
-        tile = tile.to(device)
+    def prepare(self, tile: Tensor) -> Tensor:
         if not hasattr(self.value, "prepare"):
             return tile.to(self.dtype)
         # In slabs, so that whatever it needs on the way stays small beside the tile.
@@ -87,7 +86,7 @@ class Input:
     def whole(self, device: torch.device) -> Tensor:
         if isinstance(self.value, Tensor):
             return self.value.to(device)
-        return self.prepare(self.read(self.layout.whole), device)
+        return self.prepare(self.read(self.layout.whole).to(device))
 
 
 @dataclass

@@ -2,7 +2,6 @@
 
 import logging
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -10,8 +9,10 @@ from functools import partial
 from typing import Any
 
 from gigatrain.engine import devices
+from gigatrain.engine.allocator import Allocator
 from gigatrain.engine.cost import Sweep
 from gigatrain.engine.layout import Region
+from gigatrain.engine.stores import Space
 from gigatrain.engine.tiles import Tile, TileProgram
 from gigatrain.errors import Error
 from gigatrain.units import format_bytes
@@ -19,7 +20,6 @@ from gigatrain.units import format_bytes
 log = logging.getLogger("gigatrain")
 
 _BACK_OFF = 0.75
-_LARGE_TILE = 2**25  # bytes
 
 # A box of a cone's extent, followed by the boxes of its twins.
 Boxes = list[Region]
@@ -61,20 +61,22 @@ class TileLoop:
     program: TileProgram
     sweep: Sweep
     ceiling: Ceiling
+    allocator: Allocator
+    space: Space
     work: Callable[[Tile, Boxes], Any]
     commit: Callable[[Tile, Boxes, Any], None]
 
-    def run(self, rank: int, reverse: bool, on_tile: Callable[[], None]) -> None:
-        groups: dict[int, Boxes] = defaultdict(list)
-        for first, box in zip(self.sweep.sharing.firsts.tolist(), self.sweep.boxes, strict=True):
-            groups[first].append(box)
-        order = [groups[first] for first in self.sweep.tiles_of(rank)][:: -1 if reverse else 1]
-        with closing(self.program.tiles(boxes[0] for boxes in order)) as tiles:
+    def run(self, order: list[Boxes], on_tile: Callable[[], None]) -> None:
+        space = self.space
+        with (
+            closing(self.program.tiles(boxes[0] for boxes in order)) as tiles,
+            self.allocator.capped(space.free[space.device]),
+        ):
             for tile, boxes in zip(tiles, order, strict=True):
+                self.allocator.make_room(self.sweep.tile_bytes)
                 self._attempt(boxes, tile)
-                if self.sweep.tile_bytes > _LARGE_TILE:
-                    devices.release_heap(self.program.graph.device)
                 on_tile()
+        space.courier.complete()
 
     def _attempt(self, boxes: Boxes, tile: Tile | None = None) -> None:
         volume = math.prod(hi - lo for lo, hi in boxes[0])
@@ -94,7 +96,8 @@ class TileLoop:
                         "device, or lower the memory budget to what is really free."
                     ) from error
             else:
-                return self.commit(tile, boxes, result)
+                self.commit(tile, boxes, result)
+                return self.space.courier.end_tile()
             # Only now has the exception let go of the failed tile's tensors.
             self.ceiling.lower(estimate, "A tile")
         for half in _halves(boxes):

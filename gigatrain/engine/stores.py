@@ -8,7 +8,6 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +16,7 @@ from torch import Tensor
 
 from gigatrain.engine import devices
 from gigatrain.engine.cost import Sweep
+from gigatrain.engine.courier import Courier
 from gigatrain.engine.layout import Layout, Region
 from gigatrain.errors import Error
 from gigatrain.units import format_bytes
@@ -37,7 +37,7 @@ class Space:
         self, device: torch.device, on_device: int, on_host: int, scratch: Path | None, rank: int
     ) -> None:
         self.device, self.scratch, self.rank = device, scratch, rank
-        self.free = {device: on_device}
+        self.free, self.courier = {device: on_device}, Courier(device)
         host = torch.device("cpu") if device.type == "cuda" else device
         self.free[host] = self.free.get(host, 0) + on_host
 
@@ -154,22 +154,27 @@ class Store:
     def read(self, region: Region) -> Tensor:
         tile = torch.empty(self.layout.split_shape(region), dtype=self.dtype, device=self.device)
         for values, place in self._parts(region):
-            tile[place] = values
+            self._space.courier.fetch(tile[place], values)
         return tile
 
     def write(self, region: Region, tile: Tensor) -> None:
         for values, place in self._parts(region):
-            values.copy_(tile[place])
+            self._space.courier.send(Tensor.copy_, values, tile[place])
 
     def add(self, region: Region, tile: Tensor) -> None:
         for values, place in self._parts(region):
-            values.add_(devices.persist(partial(tile[place].to, values.device)))
+            self._space.courier.send(Tensor.add_, values, tile[place])
+
+    def is_zero(self, region: Region) -> bool:
+        """Looks at one row first, which settles it for most tiles."""
+        parts = (values for values, _ in self._parts(region))
+        return not any(part[(0,) * (part.ndim - 1)].any() or part.any() for part in parts)
 
 
 class Broadcast:
     """An ordinary tensor seen as a field, along whose dimensions of size one it repeats."""
 
-    def __init__(self, tensor: Tensor, layout: Layout, device: torch.device) -> None:
+    def __init__(self, tensor: Tensor, layout: Layout, courier: Courier) -> None:
         sizes = [1] * (len(layout.shape) - tensor.ndim) + list(tensor.shape)
         whole = iter(layout.split_shape(layout.whole))
         shape = [
@@ -177,7 +182,7 @@ class Broadcast:
             for size, group in zip(sizes, layout.groups, strict=True)
             for _ in group
         ]
-        self.tensor, self.layout, self.device = tensor.reshape(shape), layout, device
+        self.tensor, self.layout, self._courier = tensor.reshape(shape), layout, courier
 
     def _part(self, region: Region) -> Tensor:
         index = self.layout.index(region, self.layout.whole)
@@ -187,10 +192,9 @@ class Broadcast:
         ]
 
     def read(self, region: Region) -> Tensor:
-        return self._part(region).to(self.device).expand(self.layout.split_shape(region))
+        return self._courier.fetched(self._part(region)).expand(self.layout.split_shape(region))
 
     def add(self, region: Region, tile: Tensor) -> None:
         part = self._part(region)
-        part.add_(
-            devices.persist(lambda: tile.to(part.dtype).sum_to_size(part.shape).to(part.device))
-        )
+        share = devices.persist(lambda: tile.to(part.dtype).sum_to_size(part.shape))
+        self._courier.send(Tensor.add_, part, share)

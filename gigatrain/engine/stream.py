@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from gigatrain.engine import agreement, devices, internals, ops, rehearsal, trees, untiled
+from gigatrain.engine.allocator import Allocator
 from gigatrain.engine.blanks import Blanks
 from gigatrain.engine.call import Call
 from gigatrain.engine.capture import Captured, capture
@@ -161,7 +162,9 @@ class Streamed(nn.Module):
         ranks.each(partial(check_scratch, self._scratch, plan.scratch_bytes))
         space = Space(device, plan.device_store_bytes, budget.host, self._scratch, ranks.rank)
         progress = TileCount(plan, ranks.rank, self._on_tile)
-        shared = Shared(captured.graph, space, ranks, self._ceiling, progress)
+        tile_room = budget.device - plan.device_bytes + plan.tile_bytes
+        allocator = Allocator(device, plan.peak_bytes - plan.resident.weights, tile_room)
+        shared = Shared(captured.graph, space, ranks, self._ceiling, allocator, progress)
         call = Call(plan, shared)
         lease = _Lease(plan.resident.smalls + plan.device_store_bytes, plan.host_bytes, shared.kept)
         self._leases.add(lease)

@@ -1,5 +1,6 @@
 """One sweep, forward and backward: what is done with each of its tiles."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gigatrain.engine import exchange
+from gigatrain.engine.allocator import Allocator
 from gigatrain.engine.cost import Sweep
 from gigatrain.engine.devices import persist
 from gigatrain.engine.graph import Graph, Mode, Reduction, Source, wide
@@ -30,6 +32,7 @@ class Shared:
     space: Space
     ranks: Ranks
     ceiling: Ceiling
+    allocator: Allocator
     on_tile: Callable[[Sweep, bool], None]
     stores: dict[int, Store] = field(default_factory=dict)
     gradients: dict[int, Store] = field(default_factory=dict)
@@ -77,20 +80,22 @@ class SweepRun:
         """Returns this rank's totals, but for gathered fields, which are too large to send so."""
         mine = self.sweep.tiles_of(self.shared.ranks.rank)
         keep = self.sweep.boxes[mine[0]] if last and self.sweep.backward and mine else None
+        # Without autograd, other kernels run, and the last bits differ.
+        repeated = self.sweep.backward and any(op.compares for op in self.reductions.values())
         stored, stores = self.cone.store, self.shared.stores
         if stored is not None:
             node = self.nodes[stored]
             stores[stored] = Store(node.field, node.dtype, self.sweep, self.shared.space)
 
         def work(tile: Tile, boxes: Boxes) -> tuple[Values, dict[int, Any]]:
-            recorded = self.record(tile, smalls) if tile.box == keep else None
+            recorded = self.record(tile, smalls) if tile.box == keep or repeated else None
             if recorded:
                 targets = {index: value.detach() for index, value in recorded[1].items()}
             else:
                 targets = self.program.compute(tile, self.read(tile, smalls), smalls, False)
             ops = self.reductions.items()
             shares = {i: op.partial(*self.taken(i, tile.box, targets)) for i, op in ops}
-            if recorded:
+            if recorded and tile.box == keep:
                 self.shared.kept[tile.box] = recorded
             return targets, shares
 
@@ -110,7 +115,7 @@ class SweepRun:
                     total = self.totals.get(index)
                     self.totals[index] = persist(partial(op.merge, total, share, region))
 
-        self.each_tile(work, commit, backward=False)
+        self.each_tile(work, commit)
         return {i: t for i, t in self.totals.items() if not isinstance(self.reductions[i], Gather)}
 
     def backward(self, smalls: Values, given: Values) -> Values:
@@ -129,7 +134,7 @@ class SweepRun:
         )
 
         def tiles() -> set[int]:
-            self.each_tile(run.work, run.commit, backward=True)
+            self.each_tile(run.work, run.commit, run.idle)
             return {*run.sums, *run.stores}
 
         exchange.lend(ranks, self.sweep, shared.stores)
@@ -156,23 +161,34 @@ class SweepRun:
         with torch.enable_grad():
             return leaves, self.program.compute(tile, sources, smalls, training=True)
 
-    def each_tile(self, work: Callable, commit: Callable, backward: bool) -> None:
-        """Forward ends on the tile that backward starts with."""
-        loop = TileLoop(self.program, self.sweep, self.shared.ceiling, work, commit)
+    def each_tile(self, work: Callable, commit: Callable, idle: Callable | None = None) -> None:
+        """Forward, or with `idle` backward, which starts with the tile that forward ends on."""
+        shared, order = self.shared, self.sweep.boxes_of(self.shared.ranks.rank)
+        on_tile = partial(shared.on_tile, self.sweep, idle is not None)
+        loop = TileLoop(
+            self.program, self.sweep, shared.ceiling, shared.allocator, shared.space, work, commit
+        )
         with Mode(grad=False, autocast=None).applied(self.device, training=False):
-            on_tile = partial(self.shared.on_tile, self.sweep, backward)
-            loop.run(self.shared.ranks.rank, not backward, on_tile)
+            if idle is None:
+                return loop.run(order[::-1], on_tile)
+            # The first always runs, so that gradients are zero and not None.
+            busy = order[:1] + [boxes for boxes in order[1:] if not persist(partial(idle, boxes))]
+            for _ in range(len(order) - len(busy)):
+                on_tile()
+            loop.run(busy, on_tile)
 
     def read(self, tile: Tile, smalls: Values) -> Values:
-        values = {}
+        values, courier = {}, self.shared.space.courier
         for index in self.cone.sources:
             layout, region = self.nodes[index].field, tile.held[index]
             if index in tile.pixels:
-                values[index] = self.program.images[index].prepare(tile.pixels[index], self.device)
+                values[index] = self.program.images[index].prepare(
+                    courier.fetched(tile.pixels[index])
+                )
                 continue
             source: Store | Broadcast
             if index in self.lifted:
-                source = Broadcast(smalls[self.lifted[index]].detach(), layout, self.device)
+                source = Broadcast(smalls[self.lifted[index]].detach(), layout, courier)
             else:
                 source = self.shared.stores[index]
             values[index] = layout.join(read_around(layout, region, source.read), region).detach()
@@ -203,6 +219,18 @@ class _Backward:
     def _scaled(gradient: Tensor, factor: float) -> Tensor:
         gradient = gradient.to(wide(gradient.dtype))
         return gradient if factor == 1 else gradient * factor
+
+    def idle(self, boxes: Boxes) -> bool:
+        """Whether no gradient reaches a tile, as under a maximum or an ignored label."""
+        run, owned = self.run, self.run.program.owned
+        if run.device.type == "meta":
+            return False
+        for index, box in itertools.product(self.given, boxes):
+            region = owned(box, self.nodes[index].fields[0])
+            if run.reductions[index].reaches(region, run.totals[index]):
+                return False
+        stored = run.cone.store
+        return not self.incoming or stored is None or self.incoming.is_zero(owned(boxes[0], stored))
 
     def work(self, tile: Tile, boxes: Boxes) -> Values:
         run, stored = self.run, self.run.cone.store
@@ -244,7 +272,8 @@ class _Backward:
             layout, region = self.nodes[index].field, tile.held[index]
             into: Store | Broadcast
             if index in self.run.lifted:
-                into = Broadcast(self.sum_for(self.run.lifted[index]), layout, self.run.device)
+                total = self.sum_for(self.run.lifted[index])
+                into = Broadcast(total, layout, self.run.shared.space.courier)
             else:
                 into = self.gradient_store(index)
             gradient = persist(partial(layout.split, gradient, region))

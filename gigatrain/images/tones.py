@@ -13,7 +13,10 @@ _DIM = 2**-8  # added before a logarithm, so that black has a finite density
 def per_channel(like: Any, values: Any, rank: int) -> Any:
     """`values` in the dtype and on the device of `like`, to broadcast over `rank` last axes."""
     values = np.array(values, float).reshape(-1, *[1] * rank)
-    return values.astype(like.dtype) if isinstance(like, np.ndarray) else like.new_tensor(values)
+    if isinstance(like, np.ndarray):
+        return values.astype(like.dtype)
+    # A blocking copy would make a GPU finish the tile before.
+    return like.new_tensor(values, device="cpu").to(like.device, non_blocking=True)
 
 
 def _call(name: str, values: Any, **options: Any) -> Any:

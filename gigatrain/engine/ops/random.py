@@ -35,7 +35,7 @@ class Uniform(FieldOp):
         self, tiles: Sequence[Tensor], smalls: Sequence[Tensor], need: Region, region: Region
     ) -> Tensor:
         key = torch.zeros((), dtype=torch.int32, device=self.device)
-        for factor, seed in zip(self.layout.factors, smalls[0].to(self.device), strict=True):
+        for factor, seed in zip(self.layout.factors, smalls[0], strict=True):
             span = region[factor.number] if isinstance(factor, Axis) else (0, factor)
             along = torch.arange(*span, dtype=torch.int32, device=self.device)
             key = _mix(key[..., None] ^ _mix(along ^ seed))

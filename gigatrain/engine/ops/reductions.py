@@ -164,7 +164,7 @@ class Extreme(_Over):
         self, layout: Layout, dims: Sequence[int], like: Tensor, largest: bool, ties_share: bool
     ) -> None:
         super().__init__(layout, dims, like)
-        self.largest, self.ties_share = largest, ties_share
+        self.largest, self.compares = largest, ties_share
         self.gives_position, self.positional = False, True
 
     def positions(self, region: Region, device: torch.device) -> Tensor:
@@ -206,13 +206,18 @@ class Extreme(_Over):
     def finish(self, total: Any) -> Tensor:
         return total[self.gives_position].reshape(self.shape).clone()
 
+    def reaches(self, region: Region, total: Any) -> bool:
+        _, first, count = (self.local(part, region) for part in total)
+        tied = self.compares and (count > 1).any()
+        return bool(tied or (self.positions(region, first.device) == first).any())
+
     def seed(
         self, tiles: Sequence[Tensor], region: Region, total: Any, gradient: Tensor
     ) -> tuple[Tensor, Tensor]:
         value, first, count = (self.local(part, region) for part in total)
         # By position where that is enough: a recomputed value may differ in its last bit.
         wins, share = self.positions(region, first.device) == first, self.local(gradient, region)
-        if self.ties_share:
+        if self.compares:
             wins = wins | ((self.layout.split(tiles[0].detach(), region) == value) & (count > 1))
             share = share / count
         return tiles[0], torch.where(wins, share, 0).reshape(tiles[0].shape)

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gigatrain.engine import trees
+from gigatrain.engine.devices import laid_out
 from gigatrain.engine.geometry import AlignedWindow, Enlarge, Spread, Window
 from gigatrain.engine.graph import Cost, FieldOp
 from gigatrain.engine.layout import Region
@@ -41,7 +42,7 @@ class Convolution(FieldOp):
             strides.append(window.stride)
             paddings.append(left + skipped * window.stride)
             starts.append(skipped)
-        weight, bias = (*smalls, None)[:2]
+        weight, bias = laid_out(smalls[0], tiles[0]), (*smalls, None)[1]
         out = self.func(tiles[0], weight, bias, strides, paddings, self.dilation, self.groups)
         return crop_last(out, starts, self.axes, region)
 
@@ -57,7 +58,7 @@ class TransposedConvolution(Convolution):
             strides.append(spread.stride)
             extras.append(max(0, hi - (last - 1) * spread.stride - spread.span))
             starts.append(lo - first * spread.stride)
-        weight, bias = (*smalls, None)[:2]
+        weight, bias = laid_out(smalls[0], tiles[0]), (*smalls, None)[1]
         out = self.func(tiles[0], weight, bias, strides, 0, extras, self.groups, self.dilation)
         return crop_last(out, starts, self.axes, region)
 

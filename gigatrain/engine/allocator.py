@@ -1,0 +1,60 @@
+"""Keeps what the allocators hold besides a call's tensors within its plan.
+
+On a CPU, a large tensor gets new pages each time, and faulting them in can take as long as the
+convolution. Smaller ones reuse freed memory, which glibc keeps in pieces that later tiles may
+misfit. On a GPU, cuDNN's autotuning tries workspaces as large as all that is free.
+"""
+
+import ctypes
+import mmap
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+LARGEST_REUSED = 2**25  # bytes
+
+_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+
+
+def faults_pages(device: torch.device) -> bool:
+    """With huge pages, which PyTorch asks for if this variable is set, faults cost little."""
+    return device.type == "cpu" and os.environ.get("THP_MEM_ALLOC_ENABLE") != "1"
+
+
+def _resident() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+
+class Allocator:
+    """For a call that adds `peak` bytes in all, and whose budget leaves `tile_room` for a tile."""
+
+    def __init__(self, device: torch.device, peak: int, tile_room: int) -> None:
+        self._device, self._tile_room = device, tile_room
+        self._limit = _resident() + peak if _trim and device.type == "cpu" else None
+
+    def make_room(self, tile_bytes: int) -> None:
+        """Hand freed memory back to the system, unless a tile fits beside it, twice for misfits."""
+        large = tile_bytes > LARGEST_REUSED
+        if _trim and self._limit and large and _resident() + 2 * tile_bytes > self._limit:
+            _trim(0)
+
+    @contextmanager
+    def capped(self, store_room: int) -> Iterator[None]:
+        """While a sweep runs. Autotuning takes an allocation that fails as its limit."""
+        if self._device.type != "cuda" or not torch.backends.cudnn.benchmark:
+            yield
+            return
+        cuda, device = torch.cuda, self._device
+        cuda.empty_cache()
+        before = cuda.get_per_process_memory_fraction(device)
+        allowed = cuda.memory_reserved(device) + self._tile_room + store_room
+        share = allowed / cuda.get_device_properties(device).total_memory
+        cuda.set_per_process_memory_fraction(min(share, before), device)
+        try:
+            yield
+        finally:
+            cuda.set_per_process_memory_fraction(before, device)

@@ -1,0 +1,93 @@
+"""Moves tiles between the host and a GPU, through pinned memory and on a stream of its own.
+
+The host stays one tile ahead. While the GPU computes a tile, the host takes in the results of the
+one before, and sends the inputs of the next. It waits only for the one before.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gigatrain.engine.devices import persist
+
+_PIECE = 2**25  # bytes; PyTorch keeps pinned buffers for good, so they must not grow with tiles
+
+# `Tensor.copy_` or `Tensor.add_`, and its two arguments.
+_Parcel = tuple[Callable[[Tensor, Tensor], Any], Tensor, Tensor]
+
+
+def _apart(tensor: Tensor, device: torch.device) -> bool:
+    return tensor.is_cpu and device.type == "cuda"
+
+
+def _pinned(like: Tensor) -> Tensor:
+    return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=True)
+
+
+@cache
+def _lane(device: torch.device) -> Any:
+    """One for all calls, since the allocator keeps a pool for each stream."""
+    return torch.get_device_module(device).Stream(device)
+
+
+def _pieces(into: Tensor, values: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    count, dim = 1 + values.nbytes // _PIECE, values.shape.index(max(values.shape))
+    return zip(into.chunk(count, dim), values.chunk(count, dim), strict=True)
+
+
+class Courier:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._api: Any = torch.cuda if device.type == "cuda" else torch.cpu
+        self._parcels: list[_Parcel] = []
+        self._earlier: tuple[Any, list[_Parcel]] | None = None  # a tile's end, and its results
+
+    def fetch(self, into: Tensor, values: Tensor) -> None:
+        """Copy to the device."""
+        if not _apart(values, self.device):
+            into.copy_(values)
+            return
+        lane, compute = _lane(self.device), self._api.current_stream(self.device)
+        for place, piece in _pieces(into, values):
+            # Not straight into `place`, whose memory the tile before may still be using.
+            with self._api.stream(lane):
+                arrived = _pinned(piece).copy_(piece).to(self.device, non_blocking=True)
+            compute.wait_stream(lane)
+            arrived.record_stream(compute)
+            place.copy_(arrived)
+
+    def fetched(self, values: Tensor) -> Tensor:
+        if not _apart(values, self.device):
+            return values.to(self.device)
+        tile = torch.empty(values.shape, dtype=values.dtype, device=self.device)
+        self.fetch(tile, values)
+        return tile
+
+    def send(self, apply: Callable[[Tensor, Tensor], Any], into: Tensor, values: Tensor) -> None:
+        """Call `apply(into, values)`. If `into` is on the host, that happens a tile later."""
+        if _apart(into, self.device):
+            self._parcels.append((apply, into, values))
+        else:
+            apply(into, persist(partial(values.to, into.device)))
+
+    def end_tile(self) -> None:
+        """All of a tile has been launched. Completes the one before."""
+        end = self._api.Event()
+        end.record(self._api.current_stream(self.device))
+        self.complete()
+        self._earlier, self._parcels = (end, self._parcels), []
+
+    def complete(self) -> None:
+        """Wait for the last tile that was ended, and deliver its results."""
+        if self._earlier is None:
+            return
+        (end, parcels), self._earlier = self._earlier, None
+        end.synchronize()
+        for apply, into, values in parcels:
+            for place, piece in _pieces(into, values):
+                with self._api.stream(_lane(self.device)):
+                    arrived = persist(partial(_pinned(piece).copy_, piece))  # blocks on the lane
+                apply(place, arrived)

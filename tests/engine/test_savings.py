@@ -1,0 +1,158 @@
+"""What is done for speed changes no result."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+import torchvision
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
+
+import gigatrain
+from gigatrain.engine import courier, devices, internals
+from gigatrain.engine.ops import window
+from tests.engine.exact import Fn, assert_exact, liven, picture
+from tests.engine.test_blanks import with_islands
+from tests.engine.test_memory import normalised_chain
+from tests.engine.zoo import UNet3d, dice_and_cross_entropy, resnet
+
+aten = torch.ops.aten
+
+
+class Calls(internals.DispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.seen.append(func)
+        return func(*args, **(kwargs or {}))
+
+
+def convolutions(function):
+    convs = {name: nn.Conv2d(3, 3, 3, padding=1) for name in "ab"}
+    return Fn(lambda m, x: function(m, x).square().mean(), **convs).double()
+
+
+def read_then_overwritten(m, x):
+    y = m.a(x)
+    return m.b(y.clone()) + y.relu_()
+
+
+IN_PLACE = {
+    "a spare tile": (lambda m, x: m.b(m.a(x).add_(x).relu_()), True),
+    "a tile that is read twice": (read_then_overwritten, False),
+    "a broadcast": (lambda m, x: m.b(m.a(x)[:, :1].expand_as(x).contiguous().relu_()), True),
+    "a view": (lambda m, x: m.b(m.a(x).transpose(2, 3).relu_().transpose(2, 3)), False),
+}
+
+
+@pytest.mark.parametrize("name", IN_PLACE)
+def test_only_spare_tiles_are_overwritten(name):
+    function, overwritten = IN_PLACE[name]
+    model, x = convolutions(function), picture(1, 3, 50, 61)
+    assert_exact(model, x, tile=16)
+    with Calls() as calls:
+        gigatrain.stream(model, tile=16)(x)
+    assert (aten.relu_.default in calls.seen) == overwritten
+
+
+def work(model, *inputs, **options):
+    """The FLOPs of backward, over those of forward."""
+    with FlopCounterMode(display=False) as forward:
+        loss = gigatrain.stream(model, **options)(*inputs)
+    with FlopCounterMode(display=False) as backward:
+        loss.sum().backward()
+    return backward.get_total_flops() / forward.get_total_flops()
+
+
+@pytest.mark.parametrize("pool", [torch.amax, lambda y: F.adaptive_max_pool2d(y, 1)])
+def test_tiles_that_lose_a_maximum_have_no_backward(pool):
+    model, x = convolutions(lambda m, x: pool(m.b(m.a(x).tanh()))), picture(1, 3, 90, 101)
+    assert_exact(model, x, tile=16)
+    assert work(model, x, tile=16) < 0.5
+
+
+def test_tiles_whose_stored_gradient_is_zero_have_no_backward():
+    def loss(m, x, known):
+        # A read round the edge forces a store.
+        return (m.b(F.pad(m.a(x), (1,) * 4, "circular")) * known).sum()
+
+    model = Fn(loss, a=nn.Conv2d(3, 8, 7, padding=3), b=nn.Conv2d(8, 1, 3)).double()
+    x, known = picture(1, 3, 90, 101), torch.zeros(1, 1, 90, 101).double()
+    known[..., 40:45, 70:72] = 1
+    assert_exact(model, x, known, tile=16)
+    assert work(model, x, known, tile=16) < 0.25 * work(model, x, known + 1, tile=16)
+    model.zero_grad()
+    work(model, x, 0 * known, tile=16)
+    assert all(p.grad is not None and not p.grad.any() for p in model.parameters())
+
+
+def test_ties_share_a_gradient_although_kernels_differ_without_autograd(monkeypatch):
+    def off_by_a_bit(weight, tile):
+        return weight if torch.is_grad_enabled() else weight * (1 + 1e-14)
+
+    monkeypatch.setattr(window, "laid_out", off_by_a_bit)
+    model = Fn(lambda m, x: m.net(x).amax((2, 3)), net=nn.Conv2d(1, 2, 1)).double()
+    assert_exact(model, (picture(1, 1, 40, 50, grad=False) > 0).double().requires_grad_(), tile=16)
+
+
+def volume():
+    labels = torch.randint(2, (1, 21, 25, 30))
+    return Fn(dice_and_cross_entropy, net=UNet3d((3, 4))), picture(1, 1, 21, 25, 30), labels
+
+
+AS_ON_A_GPU = {
+    "resnet": lambda: (resnet(torchvision.models.resnet.BasicBlock), picture(2, 3, 101, 139), 56),
+    "volume": lambda: (*volume(), 14),
+}
+
+
+@pytest.mark.parametrize("name", AS_ON_A_GPU)
+def test_channels_last_in_backward_too(name, monkeypatch):
+    monkeypatch.setattr(window, "laid_out", torch.enable_grad()(last_channels))
+    model, *inputs, tile = AS_ON_A_GPU[name]()
+    assert_exact(liven(model, *(x.detach() for x in inputs)).eval(), *inputs, tile=tile)
+
+
+def last_channels(weight, tile):
+    return weight.to(memory_format=devices._CHANNELS_LAST[weight.ndim])
+
+
+@pytest.fixture
+def parcels(monkeypatch):
+    """All traffic goes the way it does to a GPU: in pieces, and a tile late."""
+    staged = []
+
+    def pinned(like):
+        staged.append(like.nbytes)
+        return torch.full_like(like, 77, memory_format=torch.contiguous_format)
+
+    monkeypatch.setattr(courier, "_apart", lambda *_: True)
+    monkeypatch.setattr(courier, "_pinned", pinned)
+    monkeypatch.setattr(courier, "_PIECE", 2**13)
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda *_: None)
+    return staged
+
+
+def test_stores_and_inputs_by_courier(parcels):
+    plan = assert_exact(normalised_chain(3), picture(2, 3, 61, 75), tile=24, idle=0.3)
+    assert plan.host_bytes and 2**12 < max(parcels) < 2**14
+
+
+def test_images_and_blank_tiles_by_courier(parcels):
+    image = with_islands(161, 175)[0].normalized(0.5, 0.25)
+    model = normalised_chain(2)
+    plain, tiled = (gigatrain.stream(model, tile=tile)(image).sum() for tile in (None, 24))
+    found, wanted = (torch.autograd.grad(loss, list(model.parameters())) for loss in (tiled, plain))
+    assert_close(found, wanted, rtol=1e-9, atol=1e-11)
+    assert parcels
+
+
+def test_tiles_are_smaller_where_new_pages_are_dear(monkeypatch):
+    def first_tile(huge_pages):
+        monkeypatch.setenv("THP_MEM_ALLOC_ENABLE", huge_pages)
+        net = gigatrain.stream(torchvision.models.resnet18().eval(), memory="1GiB", scratch=False)
+        return net._choose(torch.zeros(()).expand(1, 3, 4096, 4096))[1].sweeps[0].tile_bytes
+
+    assert first_tile("0") < first_tile("1") / 2
