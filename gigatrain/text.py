@@ -7,7 +7,7 @@ import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +50,14 @@ def as_path(text: str) -> Path:
     return Path(os.path.expanduser(text.replace("\\", "/")))  # noqa: PTH111  (which never raises)
 
 
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A path to write to, which becomes `path` only once it is complete."""
@@ -58,9 +66,10 @@ def replacing(path: Path) -> Iterator[Path]:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield partial
-            with partial.open("rb") as written:
-                os.fsync(written.fileno())  # or a power cut could leave the new name empty
+            _sync(partial)  # or a power cut could leave the new name empty
             partial.replace(path)
+            with suppress(OSError):  # not every file system can sync a folder
+                _sync(path.parent)
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
@@ -75,7 +84,12 @@ def write_text(path: Path, text: str) -> None:
 
 
 def _cell(value: Any) -> Any:
-    """Text that a spreadsheet would run as a formula gets an apostrophe, which marks it as text."""
+    """Text that a spreadsheet would run as a formula gets an apostrophe, which marks it as text.
+
+    NaN is left blank.
+    """
+    if isinstance(value, float) and math.isnan(value):
+        return ""
     if (
         isinstance(value, str)
         and value.startswith(tuple("=+-@\t\r"))

@@ -12,6 +12,9 @@ settings.register_profile(
 )
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
+# As the command line does. Plans depend on it, and must not depend on which test came first.
+os.environ["THP_MEM_ALLOC_ENABLE"] = "1"
+
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

@@ -173,10 +173,7 @@ def _describe(problem: Any) -> tuple[str, str]:
 
 
 def dump_config(config: Config, folder: Path) -> str:
-    return dump(portable_settings(config, folder))
-
-
-def dump(settings: Any) -> str:
+    settings = portable_settings(config, folder)
     return yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)
 
 
@@ -196,10 +193,7 @@ def portable_settings(config: Config, folder: Path) -> dict[str, Any]:
 
 
 def relative(path: Path, folder: Path) -> str:
-    try:
-        return Path(os.path.relpath(path, folder)).as_posix()
-    except ValueError:  # on another Windows drive
-        return str(path)
+    return os.path.relpath(path, folder)
 
 
 def portable_name(model: Model, folder: Path) -> str:

@@ -66,22 +66,29 @@ def label_columns(config: Config) -> tuple[str, ...]:
 class _Reader:
     """Makes a case of a row, or raises what is wrong with it."""
 
-    def __init__(self, config: Config, split_matters: bool) -> None:
+    def __init__(self, config: Config, images_only: bool) -> None:
         self.data: Data = config.data
-        data, kind = config.data, config.translation.kind
-        self.numbers, self.label_columns = config.task == "regression", label_columns(config)
+        data, kind, task = (
+            config.data,
+            config.translation.kind,
+            None if images_only else config.task,
+        )
+        self.numbers, self.label_columns = (
+            task == "regression",
+            label_columns(config) if task else (),
+        )
         self.multiple = isinstance(data.label, tuple)
-        self.unpaired = config.task == "translation" and kind == "unpaired"
+        self.unpaired = task == "translation" and kind == "unpaired"
         paths = {"image": data.image, "foreground": data.foreground}
-        if config.task == "segmentation":
+        if task == "segmentation":
             paths["mask"] = data.mask
-        if config.task == "translation" and kind != "reconstruction":
+        if task == "translation" and kind != "reconstruction":
             paths["target"] = data.target
         self.templates = {name: _template(text) for name, text in paths.items() if text}
         self.spacings = several(data.source_mpp or data.source_spacing)
         self.classes = {plain(k).casefold(): plain(v) for k, v in (data.labels or {}).items()}
         self.patient, self.split = data.patient or "patient", data.split or "split"
-        if not split_matters:
+        if images_only:
             self.patient = self.split = "\0"  # no column
         self.required = [
             *_FIELD.findall("".join(self.templates.values())),
@@ -176,9 +183,9 @@ class _Reader:
         return values[0] if len(values) == 1 else tuple(values) or None
 
 
-def read_cases(config: Config, problems: Problems, split_matters: bool = True) -> list[Case]:
+def read_cases(config: Config, problems: Problems, images_only: bool = False) -> list[Case]:
     """With the splits that the table gives. See `splits.assign` for the rest."""
-    reader, path = _Reader(config, split_matters), config.data.table
+    reader, path = _Reader(config, images_only), config.data.table
     table = read_table(path, reader.required, (reader.patient, reader.split))
     rows = list(filter(reader.wanted, table.rows))
     if not rows:
@@ -206,7 +213,8 @@ def read_cases(config: Config, problems: Problems, split_matters: bool = True) -
             (first := groups.setdefault(case.group, case)).labels, case.labels, config.data
         ):
             problems.add(case.line, f"it is scored with line {first.line}, {_UNRANKED}")
-    return cases if config.task == "translation" else _merged(cases, config.data, problems)
+    repeatable = images_only or config.task == "translation"
+    return cases if repeatable else _merged(cases, config.data, problems)
 
 
 def _check_commas(rows: list[Row], column: str, problems: Problems) -> None:

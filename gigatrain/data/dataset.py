@@ -26,7 +26,6 @@ class Dataset:
 
     def __init__(self, cases: Sequence[Case], problems: Problems, ranks: Ranks) -> None:
         self.cases, self.problems, self.ranks = list(cases), problems, ranks
-        self._files: dict[Case, list[Pyramid | None]] = {}
         self._files = self.for_each("Opening images", self._open)
 
     @staticmethod

@@ -1,6 +1,6 @@
 """The images of another table than the one that a run was trained on."""
 
-from gigatrain.config.schema import Config, Data, Translation
+from gigatrain.config.schema import Config, Data
 from gigatrain.data.cases import Case, columns_in, read_cases, several
 from gigatrain.data.problems import Problems
 from gigatrain.data.table import column_key, read_table
@@ -28,9 +28,7 @@ def read_inputs(config: Config) -> list[Case]:
 
     kept = {key: getattr(data, key) for key in keys if there(getattr(data, key))}
     where = {column: wanted for column, wanted in data.where.items() if there(column)}
-    # The task that needs no column but the image.
-    bare = {"task": "translation", "translation": Translation(kind="reconstruction")}
-    config = config.model_copy(update=bare | {"data": Data(table=data.table, where=where, **kept)})
-    cases = read_cases(config, problems, split_matters=False)
+    config = config.model_copy(update={"data": Data(table=data.table, where=where, **kept)})
+    cases = read_cases(config, problems, images_only=True)
     problems.stop_if_any()
     return cases

@@ -1,4 +1,7 @@
-"""Which side of the split each case is on: by patient, and alike for every class."""
+"""Which side of the split each case is on: by patient, and alike for every class.
+
+scikit-learn's splitters refuse a class with few patients, and may hold out all of them.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence

@@ -26,9 +26,8 @@ _PLANES = 128  # of a volume, at most, that are searched for the one to show
 def shrunk(image: Image, longest: int, nearest: bool) -> np.ndarray:
     extent = image.shape[1:]
     wanted = [max(min(size, round(size * longest / max(extent))), 1) for size in extent]
-    return Resampled(image, wanted, [a / b for a, b in zip(extent, wanted, strict=True)], nearest)[
-        :
-    ]
+    steps = [a / b for a, b in zip(extent, wanted, strict=True)]
+    return Resampled(image, wanted, steps, nearest)[:]
 
 
 def busiest_plane(labels: Image) -> float:
@@ -90,8 +89,8 @@ class Backdrop:
         palette = np.array([*map(class_colour, range(IGNORED)), (128, 128, 128)])
         rgb, opacity = palette[values], (values != 0) * _OPACITY
         if shaded is not None:
-            rgb[self._plane(shaded, nearest=True)[0] != 0] = 0, 0, 60
-            opacity[self._plane(shaded, nearest=True)[0] != 0] = _OPACITY
+            dark = self._plane(shaded, nearest=True)[0] != 0
+            rgb[dark], opacity[dark] = (0, 0, 60), _OPACITY
         return self._under(rgb, opacity, None)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gigatrain.errors import Error
 from gigatrain.runs.updates import Updater
@@ -31,6 +31,16 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], notes: dict[str, str] 
     copies = {key: value.detach().cpu().contiguous().clone() for key, value in tensors.items()}
     with replacing(path) as partial:
         partial.write_bytes(safetensors.torch.save(copies, notes))
+
+
+def put_weights(module: nn.Module, state: dict[str, Tensor], path: Path) -> None:
+    try:
+        module.load_state_dict(state)
+    except RuntimeError as error:
+        cause = str(error).splitlines()[-1].strip()[:200]
+        raise Error(
+            f"{path} does not fit the network: {cause} Restore the code as it was."
+        ) from None
 
 
 def save(run: Path, updater: Updater, position: Position, identity: dict[str, Any]) -> None:
@@ -86,11 +96,7 @@ def restore(
         else:
             number, _, name = name.partition(".")
             state.setdefault(int(number), {})[name] = value
-    try:
-        updater.objective.load_state_dict(network)
-    except RuntimeError as error:
-        cause = str(error).splitlines()[-1].strip()[:200]
-        raise Error(f"{run / LAST} does not fit the network: {cause} Restore its code.") from None
+    put_weights(updater.objective, network, run / LAST)
     updater.optimizer.load_state_dict(updater.optimizer.state_dict() | {"state": state})
     if notes["scaler"]:
         updater.scaler.load_state_dict(notes["scaler"])

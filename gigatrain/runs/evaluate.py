@@ -106,10 +106,8 @@ def evaluate(
         for case, record in zip(cases, records, strict=True)
     ]
     summary = _summary(task, cases, records)
-    for file, lines in (("cases.csv", rows), ("metrics.csv", summary)):
-        write_csv(
-            output / file, [{k: "" if v != v else v for k, v in line.items()} for line in lines]
-        )
+    write_csv(output / "cases.csv", rows)
+    write_csv(output / "metrics.csv", summary)
     print(f"{len(cases)} images of {name}; 95% intervals from resampled patients")
     for line in summary:
         figure = "{value:.4f}  [{low:.4f}, {high:.4f}]".format(**line)

@@ -93,7 +93,8 @@ class _Trainer:
         self._freeze(self.settings.epochs)  # the last epoch needs most
         for split in ("val", "train"):
             set_training(self.objective, self.config.model) if split == "train" else self.net.eval()
-            for case in dict.fromkeys(study.by_size(split)[:1] + study.by_size(split)[-1:]):
+            cases = study.by_size(split)
+            for case in dict.fromkeys(cases[:1] + cases[-1:]):
                 sample = (
                     self._drawn(0, (numbers[case], 0))
                     if case in numbers
@@ -237,26 +238,30 @@ class _Trainer:
             parameter.requires_grad_(epoch > self.settings.freeze_epochs)
 
     def _train(self, epoch: int, progress: Progress) -> None:
-        settings, job, count = self.settings, self.job, len(self.training)
         set_training(self.objective, self.config.model)
         self._freeze(epoch)
-        draws, losses = self._remaining(epoch), self.position.losses
-        for first in range(0, len(draws), settings.images_per_step):
-            step, own = draws[first : first + settings.images_per_step], {}
-            sizes = [_TRAINING_WORK * self._work(number) for number, _ in step]
-            mine = job.deal(sizes)
-            for done, at in enumerate(mine):
-                image = len(losses) + done * job.teams + 1
-                share = sizes[at] * sum(sizes) / sum(sizes[i] for i in mine)
-                progress.start(f"epoch {epoch}/{settings.epochs}, image {image}/{count}", share)
-                own[at] = self._accumulate(epoch, step[at], 1 / len(step))
-            start = epoch - 1 + len(losses) / count
-            found = {k: v for part in job.world.gather(own) for k, v in part.items()}
-            with self.changing:
-                self.updater.step(start, start + len(step) / count, len(step))
-                losses += [found[at] for at in range(len(step))]
-                if job.leads and time.monotonic() - self.saved > 60 * settings.checkpoint_minutes:
-                    self._save()
+        draws, size = self._remaining(epoch), self.settings.images_per_step
+        for first in range(0, len(draws), size):
+            self._step(epoch, draws[first : first + size], progress)
+
+    def _step(self, epoch: int, draws: list[Draw], progress: Progress) -> None:
+        settings, losses, count = self.settings, self.position.losses, len(self.training)
+
+        def on_start(done: int, share: float) -> None:
+            image = len(losses) + done + 1
+            progress.start(f"epoch {epoch}/{settings.epochs}, image {image}/{count}", share)
+
+        found = self.job.each(
+            [_TRAINING_WORK * self._work(number) for number, _ in draws],
+            lambda at: self._accumulate(epoch, draws[at], 1 / len(draws)),
+            on_start,
+        )
+        start = epoch - 1 + len(losses) / count
+        with self.changing:
+            self.updater.step(start, start + len(draws) / count, len(draws))
+            losses += found
+            if self.job.leads and time.monotonic() - self.saved > 60 * settings.checkpoint_minutes:
+                self._save()
 
     def _accumulate(self, epoch: int, draw: Draw, weight: float) -> float:
         """Add one image's gradients, all or none of them, and return its loss."""

@@ -3,10 +3,8 @@
 import fcntl
 import hashlib
 import json
-import math
-import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import fields
 from importlib.metadata import version
 from pathlib import Path
@@ -25,6 +23,7 @@ from gigatrain.errors import Error
 from gigatrain.models.build import build
 from gigatrain.runs import checkpoint
 from gigatrain.runs.setup import Network, Study, need_of
+from gigatrain.runs.trust import check_trusted, trust
 from gigatrain.tasks import TASKS, Task
 from gigatrain.text import read_text, write_csv, write_text
 
@@ -136,8 +135,7 @@ def begin(config: Config, cases: Sequence[Case]) -> None:
 
 def write_metrics(run: Path, history: Sequence[dict[str, float]]) -> None:
     if history:
-        rows = [{k: "" if math.isnan(v) else v for k, v in row.items()} for row in history]
-        write_csv(run / "metrics.csv", rows)
+        write_csv(run / "metrics.csv", history)
 
 
 def save_model(config: Config, study: Study, network: Network, epoch: int) -> None:
@@ -191,39 +189,12 @@ def load_state(run: Path, module: nn.Module) -> None:
         raise Error(
             f"{run / WEIGHTS} cannot be read: {error}. Copy the run folder again."
         ) from None
-    try:
-        module.load_state_dict(state)
-    except RuntimeError as error:
-        cause = str(error).splitlines()[-1].strip()[:200]
-        raise Error(
-            f"{run / WEIGHTS} does not fit the network: {cause} Restore the code as it was."
-        ) from None
+    checkpoint.put_weights(module, state, run / WEIGHTS)
 
 
 def fingerprint(run: Path) -> str:
     with (run / WEIGHTS).open("rb") as weights:
         return hashlib.file_digest(weights, "sha256").hexdigest()
-
-
-def _trust_mark(model: Model) -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    call = json.dumps([model.name, model.model_dump(mode="json")["args"]], sort_keys=True)
-    return cache / "gigatrain" / "trusted" / hashlib.sha256(call.encode()).hexdigest()
-
-
-def trust(model: Model) -> None:
-    """Note that this user has chosen to run this factory, so that loading need not ask."""
-    with suppress(OSError):  # a read-only home: loading will ask
-        _trust_mark(model).parent.mkdir(parents=True, exist_ok=True)
-        _trust_mark(model).touch()
-
-
-def check_trusted(run: Path, model: Model) -> None:
-    if model.is_factory and not _trust_mark(model).exists():
-        raise Error(
-            f"{run} needs to run the Python code {model.name}, which you have not trained with "
-            "on this machine. If you trust it, pass --trust-code (trust_code=True in Python)."
-        )
 
 
 def only_run(parent: Path = Path("runs")) -> Path:

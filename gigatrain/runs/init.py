@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 from gigatrain.config.files import relative
+from gigatrain.config.schema import DEFAULT_MODELS, Model
 from gigatrain.data.table import Table, column_key, read_table
 from gigatrain.errors import Error
 from gigatrain.images.annotations import is_annotation
@@ -46,7 +47,7 @@ def init(source: Path, path: Path) -> None:
         lines.append(
             f"  {key}: {json.dumps(value, ensure_ascii=False)}" + f"  # {note}" * bool(note)
         )
-    model = {"segmentation": "unet", "translation": "generator"}.get(task, "resnet18")
+    model = DEFAULT_MODELS.get(task) or Model().name
     write_text(path, "\n".join(lines) + "\n" + _ENDING.format(model=model))
     print(f"Wrote {path}, for {task}. Next: gigatrain check {path}")
 

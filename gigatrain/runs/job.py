@@ -7,11 +7,11 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -24,6 +24,8 @@ from gigatrain.errors import Error
 _PATIENCE = timedelta(days=30)
 _BEAT, _SILENCE, _SUSPICIOUS_SILENCE = 0.5, 40, 5  # seconds
 _TRANSPORT_ERRORS = "gloo", "nccl", "connection closed", "connection reset"
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -45,14 +47,24 @@ class Job:
     def leads(self) -> bool:
         return self.world.rank == 0
 
-    def deal(self, work: list[float]) -> list[int]:
-        """Which of some pieces of work are this team's, such that all have about as much."""
+    def each(
+        self, work: list[float], do: Callable[[int], T], on_start: Callable[[int, float], None]
+    ) -> list[T]:
+        """`do` for each of some pieces of work, by one team each, such that all have about as much.
+
+        `on_start` is told how many pieces all teams have done, and how much this one stands for.
+        """
         loads, mine = [0.0] * self.teams, []
         for piece in sorted(range(len(work)), key=lambda piece: -work[piece]):
             team = loads.index(min(loads))
             loads[team] += work[piece]
             mine += [piece] * (team == self.team_number)
-        return sorted(mine)
+        own = {}
+        for done, piece in enumerate(sorted(mine)):
+            on_start(done * self.teams, work[piece] * sum(loads) / loads[self.team_number])
+            own[piece] = do(piece)
+        found = {piece: value for part in self.world.gather(own) for piece, value in part.items()}
+        return [found[piece] for piece in range(len(work))]
 
 
 def connect() -> dist.Store:

@@ -47,12 +47,14 @@ class Judge:
     ) -> tuple[list[float], list[np.ndarray]]:
         """The losses and records of all `cases`, each from exactly one team."""
         self.net.eval()
-        sizes, own = [work(self.whole(case).source.image) for case in cases], {}
-        mine = self.job.deal(sizes)
-        for done, number in enumerate(mine):
-            share = sizes[number] * sum(sizes) / sum(sizes[i] for i in mine)
-            progress.start(f"{label} {done * self.job.teams + 1}/{len(cases)}", share)
+
+        def judge(number: int) -> tuple[float, np.ndarray]:
             loss, record = self(cases[number], self.whole(cases[number]))
-            own[number] = loss.item(), record.cpu().numpy()
-        found = {k: v for part in self.job.world.gather(own) for k, v in part.items()}
-        return [found[i][0] for i in sorted(found)], [found[i][1] for i in sorted(found)]
+            return loss.item(), record.cpu().numpy()
+
+        found = self.job.each(
+            [work(self.whole(case).source.image) for case in cases],
+            judge,
+            lambda done, share: progress.start(f"{label} {done + 1}/{len(cases)}", share),
+        )
+        return [loss for loss, _ in found], [record for _, record in found]

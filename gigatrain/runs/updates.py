@@ -37,10 +37,9 @@ class Updater:
 
     def settle(self) -> None:
         """Note the state between two steps. During a step, buffers change and weights do not."""
-        self._buffers = [buffer.clone() for buffer in self.objective.buffers()]
-        weights = dict(self.objective.named_parameters(remove_duplicate=False))
-        state = self.objective.state_dict().items()
-        self.settled = {key: value if key in weights else value.clone() for key, value in state}
+        self._buffers = {buffer: buffer.clone() for buffer in self.objective.buffers()}
+        state = self.objective.state_dict(keep_vars=True).items()
+        self.settled = {key: self._buffers.get(value, value) for key, value in state}
 
     def gradients(self, loss: Tensor) -> dict[nn.Parameter, Tensor | None]:
         """Changes nothing, so that it can be tried again."""
@@ -88,7 +87,7 @@ class Updater:
     def _combine(self, busy_teams: int) -> None:
         """Add up the teams' gradients, and average what they did to running statistics."""
         world, copies = self.job.world, self.job.team.size
-        buffers = list(zip(self.objective.buffers(), self._buffers, strict=True))
+        buffers = list(zip(self.objective.buffers(), self._buffers.values(), strict=True))
         mine = [p.grad is not None for p in self.parameters], [not a.equal(b) for a, b in buffers]
         reached, changed = map(_anywhere, zip(*world.gather(mine), strict=True))
         for parameter in (p for p, wanted in zip(self.parameters, reached, strict=True) if wanted):

@@ -70,6 +70,12 @@ class Classification(Pooled):
             truth = np.eye(self.outputs)[self.outputs - 1 - truth[:, ::-1].argmax(1)]
         return truth, scores
 
+    def _ranking(self, scores: np.ndarray) -> np.ndarray:
+        """The odds, which still differ where sure probabilities have all been rounded to 1."""
+        if self.multilabel:
+            return scores
+        return scores / (scores @ (1 - np.eye(self.outputs))).clip(1e-300)
+
     def exhibits(
         self, cases: Sequence[Case], records: Sequence[np.ndarray]
     ) -> list[Chart | Confusion]:
@@ -79,7 +85,8 @@ class Classification(Pooled):
         for k in range(self.outputs == 2 and not self.multilabel, self.outputs):
             known = ~np.isnan(truth[:, k])
             if len(set(truth[known, k])) == 2:
-                curves[self.classes[k]] = roc_curve(truth[known, k], scores[known, k])[:2]
+                ranks = self._ranking(scores)[known, k]
+                curves[self.classes[k]] = roc_curve(truth[known, k], ranks)[:2]
         chart = Chart("ROC: true positive rate", "false positive rate", curves, (0, 1))
         if self.multilabel:
             return [chart]
@@ -93,7 +100,7 @@ class Classification(Pooled):
             right = np.where(np.isnan(truth), np.nan, (scores > 0.5) == truth).ravel()
         else:
             right = scores.argmax(1) == truth.argmax(1)
-        areas = list(map(_area_under_curve, truth.T, scores.T))
+        areas = list(map(_area_under_curve, truth.T, self._ranking(scores).T))
         found = {"auc": mean_of_known(areas), "accuracy": mean_of_known(right)}
         if self.multilabel or self.outputs > 2:
             found |= {f"auc_{name}": area for name, area in zip(self.classes, areas, strict=True)}

@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from gigatrain.engine import trees
+from gigatrain.engine.graph import wide
 from gigatrain.errors import Error
 from gigatrain.images.arrays import InMemory
 from gigatrain.images.image import Image
@@ -24,7 +24,7 @@ def dense_output(output: Any, x: Tensor, channels: int) -> Tensor:
             f"The model returns {f'the shape {tuple(found[0].shape)}' if found else 'no tensor'}. "
             f"It must return {wanted}: the size of the image, and num_classes channels."
         )
-    return found[0].to(torch.promote_types(found[0].dtype, torch.float32))
+    return found[0].to(wide(found[0].dtype))
 
 
 def as_image(result: Tensor | Image, subject: Subject) -> Image:
@@ -32,11 +32,6 @@ def as_image(result: Tensor | Image, subject: Subject) -> Image:
     image = InMemory(result[0].cpu().numpy()) if isinstance(result, Tensor) else result
     image.spacing = subject.picture.image.spacing
     return image
-
-
-def check_finite(total: Tensor) -> None:
-    if not total.isfinite():
-        raise Error("The model's output is not finite. Look for NaN values in the image.")
 
 
 def geometry(pyramid: Pyramid) -> tuple[np.ndarray, bool]:

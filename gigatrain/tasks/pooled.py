@@ -20,7 +20,15 @@ from gigatrain.images.image import Image
 from gigatrain.images.views import Cropped
 from gigatrain.images.writers import write_ome_tiff
 from gigatrain.models.classifier import Classifier
-from gigatrain.tasks.task import Prediction, Stream, Subject, Task, Writer, save_preview
+from gigatrain.tasks.task import (
+    Prediction,
+    Stream,
+    Subject,
+    Task,
+    Writer,
+    check_finite,
+    save_preview,
+)
 
 # By the number of axes: cells along a heatmap; and, where windows are scored alone, their number
 # along the longest axis and their least side.
@@ -100,9 +108,8 @@ class Pooled(Task):
             logits, heat, covered = stream(_Explained(module, _CELLS[rank]))(image)
         else:
             logits, heat = stream(module)(image), None
-        scores = self.scores(self.logits(logits).double()).cpu().numpy()
-        if not np.isfinite(scores).all():
-            raise Error("The model's output is not finite. Look for NaN values in the image.")
+        check_finite(logits := self.logits(logits))
+        scores = self.scores(logits.double()).cpu().numpy()
         output, name, limits = self.shown(scores)
         if not files:
             return self.verdict(scores), lambda folder: None

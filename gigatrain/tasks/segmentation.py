@@ -32,6 +32,7 @@ from gigatrain.tasks.task import (
     Subject,
     Task,
     Writer,
+    check_finite,
     mean_of_known,
     save_preview,
 )
@@ -175,7 +176,7 @@ class Segmentation(Task):
         self, module: nn.Module, stream: Stream, subject: Subject, files: bool
     ) -> tuple[Prediction, Writer]:
         result, total = stream(_Classes(module, len(self.classes)))(subject.input)
-        dense.check_finite(total)
+        check_finite(total)
         mask = masked_like(subject.picture.image, dense.as_image(result, subject), 0)
         counts = label_counts(mask)
         pixels = {name: float(counts.get(k, 0)) for k, name in enumerate(self.classes)}

@@ -16,6 +16,7 @@ from gigatrain.data.dataset import Dataset
 from gigatrain.data.problems import Problems
 from gigatrain.data.reading import Preprocessing
 from gigatrain.data.samples import Picture, Sample
+from gigatrain.errors import Error
 from gigatrain.images.image import Image
 from gigatrain.images.pyramid import Pyramid
 from gigatrain.text import replacing
@@ -145,6 +146,11 @@ class Task(pydantic.BaseModel):
     ) -> tuple[Prediction, Writer]:
         """The writer may be used only with `files`, which can take more work."""
         raise NotImplementedError
+
+
+def check_finite(output: Tensor) -> None:
+    if not output.isfinite().all():
+        raise Error("The model's output is not finite. Look for NaN values in the image.")
 
 
 def save_preview(folder: Path, picture: PIL.Image.Image) -> None:

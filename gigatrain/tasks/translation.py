@@ -30,6 +30,7 @@ from gigatrain.tasks.task import (
     Subject,
     Task,
     Writer,
+    check_finite,
     mean_of_known,
     save_preview,
 )
@@ -254,7 +255,7 @@ class Translation(Task):
         self, module: nn.Module, stream: Stream, subject: Subject, files: bool
     ) -> tuple[Prediction, Writer]:
         result, total = stream(_Stored(module, self))(subject.input)
-        dense.check_finite(total)
+        check_finite(total)
         image = dense.as_image(result, subject)
         return Prediction(image=image), partial(self._write, image, subject)
 

@@ -326,3 +326,9 @@ def test_other_files_are_read_by_their_own_claims_with_a_warning(run):
     warnings = run("predict deep.tiff 0.tiff", fails=True)
     assert "in training was overridden" in warnings and "holds uint16" in warnings
     assert rows("predictions/predictions.csv")[0]["status"].startswith("failed")
+
+
+def test_sure_predictions_are_still_ranked():
+    task, cases = Classification(classes=["a", "b"]), [Case(0, None, ("a",)), Case(1, None, ("b",))]
+    records = [task.scores(torch.tensor([0.0, gap]).double()).numpy() for gap in (50, 60)]
+    assert task.metrics(cases, records)["auc"] == 1

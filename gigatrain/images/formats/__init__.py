@@ -12,6 +12,7 @@ from pathlib import Path
 from gigatrain.errors import Error
 from gigatrain.images.blocks import damaged
 from gigatrain.images.pyramid import Pyramid
+from gigatrain.text import natural
 
 # How each format's files start, in the order in which they are tried.
 SIGNATURES = {
@@ -46,13 +47,8 @@ def formats_of(file: Path) -> list[str]:
 
 def files_in(folder: Path) -> list[Path]:
     """Those that are not hidden, with `2` before `10`."""
-
-    def natural(path: Path) -> tuple[list, str]:
-        parts = re.split(r"(\d+)", path.name.lower())
-        return [int(part) if k % 2 else part for k, part in enumerate(parts)], path.name
-
     found = (path for path in folder.iterdir() if path.is_file() and path.name[0] != ".")
-    return sorted(found, key=natural)
+    return sorted(found, key=lambda path: natural(path.name))
 
 
 def _is_zarr(folder: Path) -> bool:
