@@ -1,154 +1,219 @@
-"""The cost of a streamed training step beside plain PyTorch, as Markdown tables.
+"""A step's time, FLOPs and memory beside plain PyTorch and the peers, as a Markdown table.
 
-python scripts/benchmark.py step      time and resident memory, measured on real tensors
-python scripts/benchmark.py work      FLOPs, counted on meta tensors, and the time to plan
-python scripts/benchmark.py scratch   steps whose stores outgrow the RAM that they are given
+pip install -e '.[benchmark]'
+python scripts/benchmark.py SLIDE [WORD]   the cases with WORD in their name; all take half an hour
 
-It exits with the number of targets missed.
+SLIDE is any real slide, whose tissue fills the JPEG file that `fit` reads. Each row runs in a
+fresh process on all cores, in float32, without scratch. It exits with the number of targets missed.
 """
 
 import sys
-import time
+import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 from typing import Any
+from unittest import mock
 
-import numpy as np
+import peers
 import torch
 from measuring import counted, in_new_process, run_as_child, table_head, table_row, timed
-from slides import islands
 from torch import nn
 from torchvision import models
 
 import gigatrain
-from gigatrain.engine.trees import tensors
-from gigatrain.images.masked import Masked
+from gigatrain.engine import allocator
+from gigatrain.models.unet import unet
 from gigatrain.units import format_bytes
 from tests.engine.exact import Fn
-from tests.engine.zoo import UNet3d, cycle_gan, dice_and_cross_entropy
-from tests.slides import InMemory
 
-GiB = 2**30
+PLAIN, OURS, HUGE = "plain PyTorch", "gigatrain", ", huge pages"
+HALF, FITS = "gigatrain, half of plain's memory", "gigatrain, all fits"
+FIT, TENSOR = "`fit` from a JPEG slide", "the same step from a tensor"
+
+Method = Callable[[nn.Module], Callable]
+
+
+def streaming(memory: str, host: str) -> Method:
+    return partial(gigatrain.stream, memory=memory, host_memory=host, scratch=False)
+
+
+def lightstream(*tiles: int) -> dict[str, Method]:
+    return {f"lightstream, tile {n}": partial(peers.Lightstream, tile=n) for n in tiles}
 
 
 @dataclass
 class Case:
     model: Callable[[], nn.Module]
-    inputs: Callable[[], list[Any]]
-    memory: str
-    host: str
-    flops: float = 0  # the target, over plain
+    shape: tuple[int, ...]
+    budgets: tuple[str, str]
+    others: dict[str, Method] = field(default_factory=dict)
+    training: bool = True
+    rounds: int = 1  # of plain PyTorch and ours in turn; the fastest counts
+
+    @property
+    def methods(self) -> dict[str, Method]:
+        found = {PLAIN: lambda model: model, OURS: streaming(*self.budgets)}
+        found |= {name + HUGE: method for name, method in found.items()}
+        return found | ({"checkpoint": peers.checkpointed} if self.training else {}) | self.others
 
 
-def _picture(side: int, count: int = 1) -> Callable[[], list[Any]]:
-    return lambda: [torch.randn(1, 3, side, side) for _ in range(count)]
+def _frozen(name: str) -> Callable[[], nn.Module]:
+    return lambda: models.get_model(name).eval()
 
 
-def _mostly_glass() -> list[Any]:
-    values = np.broadcast_to(np.uint8(0), (3, 16384, 16384))
-    return [Masked(InMemory(values), islands(512, 0.2), white=1).normalized(0.5, 0.25)]
+def _unet(rank: int, loss: bool) -> Callable[[], nn.Module]:
+    def build() -> nn.Module:
+        net = unet(3 if rank == 2 else 1, 2, "none", [1] * rank)
+        return Fn(lambda m, x: m.net(x).square().mean(), net=net) if loss else net
+
+    return build
 
 
-def _unet() -> nn.Module:
-    return Fn(dice_and_cross_entropy, net=UNet3d((32, 64, 128, 256, 512)))
+def _window(side: int) -> dict[str, Method]:
+    return {f"MONAI, window {side}": partial(peers.sliding_window, side=side)}
 
 
-def _volume() -> list[Any]:
-    return [torch.randn(1, 1, 256, 256, 256), torch.randint(2, (1, 256, 256, 256))]
-
-
-def _frozen() -> nn.Module:
-    return models.resnet18().eval()
-
-
+_SMALL, _LARGE = ("512MiB", "256MiB"), ("1GiB", "512MiB")
+_MORE = {HALF: streaming("2GiB", "1.4GiB"), FITS: streaming("16GiB", "0")}
+HEADLINE = "ResNet-18, 4096²"
 CASES = {
-    "ResNet-18, 4096²": Case(_frozen, _picture(4096), "1GiB", "512MiB", 1.6),
-    "ResNet-18, train-mode BatchNorm, 4096²": Case(
-        models.resnet18, _picture(4096), "1GiB", "6GiB", 1.8
+    HEADLINE: Case(
+        _frozen("resnet18"), (3, 4096, 4096), _LARGE, _MORE | lightstream(2560), rounds=3
     ),
-    "3D U-Net, 256³": Case(_unet, _volume, "3GiB", "6GiB", 1.9),
-    "ResNet-18, 16384², a fifth tissue": Case(_frozen, _mostly_glass, "1GiB", "2GiB", 0.6),
+    "ResNet-50, 1792²": Case(_frozen("resnet50"), (3, 1792, 1792), _LARGE, lightstream(1408)),
+    "DenseNet-121, 1536²": Case(_frozen("densenet121"), (3, 1536, 1536), _LARGE),
+    "ConvNeXt-T, 1536²": Case(_frozen("convnext_tiny"), (3, 1536, 1536), _LARGE),
+    "ResNet-18, train-mode BatchNorm, 2048²": Case(
+        models.resnet18, (3, 2048, 2048), ("384MiB", "1GiB")
+    ),
+    "2D U-Net, 1536²": Case(_unet(2, True), (3, 1536, 1536), _SMALL),
+    "3D U-Net, 128³": Case(_unet(3, True), (1, 128, 128, 128), _SMALL),
+    "2D U-Net, predicting 2560²": Case(
+        _unet(2, False), (3, 2560, 2560), _SMALL, _window(1024), False
+    ),
+    "3D U-Net, predicting 192³": Case(
+        _unet(3, False), (1, 192, 192, 192), _SMALL, _window(96), False
+    ),
 }
-SCRATCH = {
-    "3D U-Net, 256³": Case(_unet, _volume, "3GiB", "2GiB"),
-    "CycleGAN step, 1024²": Case(lambda: cycle_gan(64, 9), _picture(1024, 2), "3GiB", "2GiB"),
-}
 
 
-def step_of(net: nn.Module, inputs: list[Any]) -> Callable[[], None]:
-    return lambda: sum(output.sum() for output in tensors(net(*inputs))).backward()
+def step(net: Callable, x: torch.Tensor, training: bool) -> None:
+    with torch.set_grad_enabled(training):
+        output = net(x)
+    if training:
+        output.sum().backward()
 
 
-def measure(name: str, how: str) -> dict[str, Any]:
-    case = (SCRATCH if how == "scratch" else CASES)[name]
+def measure(name: str, method: str) -> dict[str, Any]:
+    if name not in CASES:
+        return measure_fit(Path(name), method)
+    case = CASES[name]
     torch.manual_seed(0)
-    net, inputs = case.model(), case.inputs()
-    if how != "plain":
-        net = gigatrain.stream(
-            net, memory=case.memory, host_memory=case.host, scratch=how == "scratch"
+    model, x = case.model(), torch.randn(1, *case.shape)
+    net = case.methods[method](model)
+    # The first call of a process loads parts of PyTorch.
+    small = gigatrain.stream(nn.Conv2d(1, 1, 1), tile=2) if OURS in method else nn.Conv2d(1, 1, 1)
+    found = timed(
+        partial(step, net, x, case.training), partial(step, small, torch.ones(1, 1, 4, 4), True)
+    )
+    weights = list((net if isinstance(net, nn.Module) else model).parameters())
+    assert not case.training or all(p.grad is not None and p.grad.isfinite().all() for p in weights)
+    if method == FITS:  # noise between processes would hide so small a difference
+        found["deciding"] = timed(lambda: case.methods[method](model)._choose(x))["seconds"]
+    # Counting would slow the step down, so it is done again on meta tensors, with the same plan.
+    (net if isinstance(net, nn.Module) else model).to("meta")
+    with mock.patch.object(allocator, "faults_pages", lambda _: HUGE not in method):
+        return found | {"flops": counted(partial(step, net, x.to("meta"), case.training))}
+
+
+def measure_fit(folder: Path, method: str) -> dict[str, Any]:
+    """With the default model and augmentation, and no pretrained weights."""
+    from gigatrain.config.files import load_config
+    from gigatrain.runs.fit import _Trainer
+    from gigatrain.runs.job import Job
+
+    trainer = _Trainer(load_config(folder / "run.yaml"), Job())
+    trainer.rehearse()
+    if method == TENSOR:
+        task, how = trainer.study.task, trainer.study.how
+        x = torch.from_numpy(task.arguments(trainer._drawn(1, (0, 0)), how)[0][:])[None]
+        trainer.net._choose(x)
+        found = timed(partial(step, trainer.net, x, True))
+    else:
+        found = timed(partial(trainer._accumulate, 1, (0, 0), 1))
+    return found | {"flops": trainer.net._last_plan.flops}
+
+
+def compare(title: str, name: str, order: list[str], huge: bool = False) -> dict[str, dict]:
+    """Prints a row for each method, over the first, and returns the figures."""
+    found: dict[str, dict] = {}
+    for method in order:
+        pages = str(int(huge or HUGE in method))
+        run = in_new_process(__file__, name, method, THP_MEM_ALLOC_ENABLE=pages)
+        print(f"{title}, {method}: {run['seconds']:.1f} s", file=sys.stderr)
+        found[method] = min(run, found.get(method, run), key=lambda r: r["seconds"])
+    first = dict(found[order[0]])
+    for method, run in found.items():
+        run |= {f"{key} ratio": run[key] / first[key] for key in ("seconds", "flops", "added")}
+        table_row(
+            title if method == order[0] else "",
+            method,
+            f"{run['seconds']:.0f} s" if method == order[0] else f"{run['seconds ratio']:.2f}×",
+            f"{run['flops ratio']:.2f}×",
+            f"{format_bytes(run['added'])}, {run['added ratio']:.2f}×",
         )
-    result = timed(step_of(net, inputs))
-    assert all(p.grad is not None and p.grad.isfinite().all() for p in net.parameters())
-    return result | {"scratch": net._last_plan.scratch_bytes if how == "scratch" else 0}
+    return found
 
 
-def flops_over_plain(case: Case) -> float:
-    with torch.device("meta"):
-        model, inputs = case.model(), case.inputs()
-    whole = [
-        x if isinstance(x, torch.Tensor) else torch.empty(1, *x.shape, device="meta")
-        for x in inputs
-    ]
-    net = gigatrain.stream(model, memory=case.memory, host_memory=case.host, scratch=False)
-    return counted(step_of(net, inputs)) / counted(step_of(model, whole))
+def from_slide(title: str, source: Path) -> dict[str, bool]:
+    import slides
+
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        slides.build(source, folder / "large.tiff", 3072, 1)
+        slides.build(source, folder / "speck.tiff", 256, 1)
+        (folder / "slides.csv").write_text("image,label\nlarge.tiff,a\nspeck.tiff,b\n")
+        (folder / "run.yaml").write_text(
+            "task: classification\ndata: {table: slides.csv, background: keep}\n"
+            "model: {pretrained: false, batchnorm: frozen}\n"
+            "memory: {device: 1GiB, host: 512MiB, scratch: false}\n"
+        )
+        found = compare(title, name, [TENSOR, FIT] * 3, huge=True)
+    return {"fit within 10% of a tensor": found[FIT]["seconds ratio"] <= 1.1}
 
 
-def step() -> list[bool]:
-    name = next(iter(CASES))
-    plain, streamed = (in_new_process(__file__, name, how) for how in ("plain", "streamed"))
-    flops, ratio = flops_over_plain(CASES[name]), streamed["seconds"] / plain["seconds"]
-    table_head(name, "FLOPs", "time", "resident memory added")
-    table_row("plain PyTorch", "1×", f"{plain['seconds']:.0f} s", format_bytes(plain["added"]))
-    table_row("streamed", f"{flops:.2f}×", f"{ratio:.2f}×", format_bytes(streamed["added"]))
-    return [flops <= CASES[name].flops, ratio <= 1.2, streamed["added"] <= 1.5 * GiB]
+def headline_targets(found: dict[str, dict]) -> dict[str, bool]:
+    ours, fits = found[OURS], found[FITS]
+    rival = min(
+        r["seconds"] for m, r in found.items() if "lightstream" in m and r["added"] <= 4.5e9
+    )
+    share = fits["deciding"] / fits["seconds"]
+    return {
+        "at most 1.5× the FLOPs": ours["flops ratio"] <= 1.5,
+        "at most the time of plain PyTorch": ours["seconds ratio"] <= 1,
+        "at most 1.5 GiB added": ours["added"] <= 1.5 * 2**30,
+        f"twice as fast as lightstream ({rival / ours['seconds']:.2f}×)": rival
+        >= 2 * ours["seconds"],
+        "under 1.3× the FLOPs in half the memory": found[HALF]["flops ratio"] < 1.3,
+        f"deciding that all fits adds at most 3% ({share:.1%})": share <= 0.03,
+    }
 
 
-def work() -> list[bool]:
-    table_head("case", "`memory`", "`host_memory`", "FLOPs over plain", "target")
-    met = []
+def main(source: str, word: str = "") -> int:
+    table_head("case", "method", "time", "FLOPs", "resident memory added")
+    met: dict[str, bool] = {}
     for name, case in CASES.items():
-        ratio = flops_over_plain(case)
-        table_row(name, case.memory, case.host, f"{ratio:.2f}×", f"{case.flops}×")
-        met.append(ratio <= case.flops)
-    print()
-    table_head("ResNet-50 near 50000², three new sizes", "slowest capture and plan")
-    for training in (False, True):
-        # Train-mode statistics need terabytes of stores at this size.
-        budget = {"memory": "24GB", "host_memory": "4TB" if training else "64GB", "scratch": False}
-        net, times = gigatrain.stream(models.resnet50().train(training), **budget), []
-        for side in (50000, 50001, 50123):
-            start = time.perf_counter()
-            net._choose(torch.zeros(()).expand(1, 3, side, side))
-            times.append(time.perf_counter() - start)
-        table_row("train-mode BatchNorm" if training else "frozen BatchNorm", f"{max(times):.1f} s")
-        met.append(max(times) < 3)
-    return met
-
-
-def scratch() -> list[bool]:
-    table_head("case", "`memory`", "`host_memory`", "scratch", "resident memory added", "time")
-    met = []
-    for name, case in SCRATCH.items():
-        found = in_new_process(__file__, name, "scratch")
-        sizes = map(format_bytes, (found["scratch"], found["added"]))
-        table_row(name, case.memory, case.host, *sizes, f"{found['seconds']:.0f} s")
-        met.append(found["added"] <= 5 * GiB)
-    return met
+        if word in name:
+            found = compare(name, name, [*[PLAIN, OURS] * (case.rounds - 1), *case.methods])
+            met |= headline_targets(found) if name == HEADLINE else {}
+    if word in (title := "ResNet-18, attention, 3072² slide"):
+        met |= from_slide(title, Path(source))
+    print("", *(f"{'met' if ok else 'MISSED'}: {name}" for name, ok in met.items()), sep="\n")
+    return sum(not ok for ok in met.values())
 
 
 if __name__ == "__main__":
     run_as_child(measure)
-    parts = {"step": step, "work": work, "scratch": scratch}
-    if not set(sys.argv[1:]) <= set(parts):
-        sys.exit(__doc__)
-    sys.exit(sum(not met for name in sys.argv[1:] or ["step"] for met in parts[name]()))
+    sys.exit(main(*sys.argv[1:]) if len(sys.argv) in (2, 3) else __doc__)

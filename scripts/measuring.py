@@ -1,61 +1,61 @@
 """What the benchmarks share: counting FLOPs and memory, and running a case in a fresh process."""
 
 import json
+import math
 import os
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # for the networks in tests/
 
 
-def timed(step: Callable[[], Any]) -> dict[str, float]:
-    """The seconds of `step`, and the most resident memory that it adds."""
-    process, done = psutil.Process(), threading.Event()
-    before = peak = process.memory_info().rss
-    earlier_record = peak_resident()
-
-    def watch() -> None:
-        nonlocal peak
-        while not done.wait(0.01):
-            peak = max(peak, process.memory_info().rss)
-
-    watcher = threading.Thread(target=watch, daemon=True)
-    watcher.start()
-    start = time.perf_counter()
-    try:
-        step()
-    finally:
-        done.set()
-    seconds, record = time.perf_counter() - start, peak_resident()
-    # The kernel's record misses nothing, but only speaks of this step if the step broke it.
-    return {"seconds": seconds, "added": (record if record > earlier_record else peak) - before}
+def resident(kind: str = "VmRSS") -> int:
+    """Now, or with "VmHWM" at its peak."""
+    status = Path("/proc/self/status").read_text()
+    return 1024 * int(status.split(f"{kind}:")[1].split()[0])
 
 
 def peak_resident() -> int:
-    status = Path("/proc/self/status").read_text()
-    return 1024 * int(status.split("VmHWM:")[1].split()[0])
+    return resident("VmHWM")
+
+
+def timed(step: Callable[[], Any], warm_up: Callable[[], Any] = lambda: None) -> dict[str, float]:
+    """The seconds of `step`, and the most resident memory that it and `warm_up` add."""
+    Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
+    before = resident()
+    warm_up()
+    start = time.perf_counter()
+    step()
+    return {"seconds": time.perf_counter() - start, "added": peak_resident() - before}
 
 
 def counted(step: Callable[[], Any]) -> int:
-    """The FLOPs of `step`. None of our cases has the grouped convolutions that it overcounts."""
+    """The FLOPs of `step`."""
+    import torch
     from torch.utils.flop_counter import FlopCounterMode
 
-    with FlopCounterMode(display=False) as counter:
+    def convolution_backward(gradient: Any, x: Any, weight: Any, *others: Any, **_: Any) -> int:
+        """PyTorch's own formula takes a grouped convolution for a dense one."""
+        transposed, wanted = others[4], others[7]
+        places = math.prod((x if transposed else gradient)[2:])
+        return 2 * x[0] * places * math.prod(weight) * sum(wanted[:2])
+
+    formulas = {torch.ops.aten.convolution_backward: convolution_backward}
+    with FlopCounterMode(display=False, custom_mapping=formulas) as counter:
         step()
     return counter.get_total_flops()
 
 
-def in_new_process(script: str, *arguments: Any) -> dict[str, Any]:
+def in_new_process(script: str, *arguments: Any, **variables: str) -> dict[str, Any]:
     """The JSON on the last line that `script --child arguments` prints."""
     command = [sys.executable, script, "--child", *map(str, arguments)]
-    done = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, env=os.environ)
+    done = subprocess.run(
+        command, check=True, stdout=subprocess.PIPE, text=True, env=os.environ | variables
+    )
     return json.loads(done.stdout.splitlines()[-1])
 
 

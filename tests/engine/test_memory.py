@@ -257,7 +257,11 @@ def test_cgroup_limits_bound_what_is_free(line, folder, names, tmp_path):
     assert list(devices.cgroup_rooms(tmp_path)) == [700]
 
 
-def test_the_gpu_check_runs_at_toy_size():
+def test_the_gpu_check_runs_at_toy_size_with_torch_alone():
     script = Path(__file__).parents[2] / "scripts" / "gpu-check"
-    done = subprocess.run([sys.executable, script, "--toy"], capture_output=True, text=True)
+    code = f"""import runpy, sys
+sys.modules.update(dict.fromkeys("psutil pydantic openslide imagecodecs yaml typer".split()))
+sys.path.append({str(script.parent)!r})
+runpy.run_path({str(script)!r}, run_name="__main__")"""
+    done = subprocess.run([sys.executable, "-c", code, "--toy"], capture_output=True, text=True)
     assert done.returncode == 0 and "All checks passed" in done.stdout, done.stdout + done.stderr

@@ -1,0 +1,147 @@
+"""What large steps cost, as Markdown tables.
+
+python scripts/work.py flops     FLOPs, planned and counted on meta tensors, and the time to plan
+python scripts/work.py scratch   real steps whose stores outgrow the RAM that they are given
+
+It exits with the number of targets missed.
+"""
+
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from measuring import counted, in_new_process, run_as_child, table_head, table_row, timed
+from slides import islands
+from torch import nn
+from torchvision import models
+
+import gigatrain
+from gigatrain.engine.trees import tensors
+from gigatrain.images.masked import Masked
+from gigatrain.units import format_bytes
+from tests.engine.exact import Fn
+from tests.engine.zoo import UNet3d, cycle_gan, dice_and_cross_entropy
+from tests.slides import InMemory
+
+GiB = 2**30
+
+
+@dataclass
+class Case:
+    model: Callable[[], nn.Module]
+    inputs: Callable[[], list[Any]]
+    memory: str
+    host: str
+    flops: float = 0  # the target, over plain
+    kind: str = "cpu"  # the device that it is planned for
+
+
+def _picture(side: int, count: int = 1) -> Callable[[], list[Any]]:
+    return lambda: [torch.randn(1, 3, side, side) for _ in range(count)]
+
+
+def _mostly_glass() -> list[Any]:
+    values = np.broadcast_to(np.uint8(0), (3, 16384, 16384))
+    return [Masked(InMemory(values), islands(512, 0.2), white=1).normalized(0.5, 0.25)]
+
+
+def _unet() -> nn.Module:
+    return Fn(dice_and_cross_entropy, net=UNet3d((32, 64, 128, 256, 512)))
+
+
+def _volume() -> list[Any]:
+    return [torch.randn(1, 1, 256, 256, 256), torch.randint(2, (1, 256, 256, 256))]
+
+
+def _frozen() -> nn.Module:
+    return models.resnet18().eval()
+
+
+CASES = {
+    "ResNet-18, train-mode BatchNorm, 4096²": Case(
+        models.resnet18, _picture(4096), "1GiB", "6GiB", 1.6
+    ),
+    "3D U-Net, 256³": Case(_unet, _volume, "3GiB", "6GiB", 1.6),
+    "ResNet-18, 16384², a fifth tissue": Case(_frozen, _mostly_glass, "1GiB", "2GiB", 0.6),
+    "ResNet-18, 65536²": Case(_frozen, _picture(65536), "24GB", "64GB", 1.45, "cuda"),
+    "ResNet-50, 65536²": Case(
+        lambda: models.resnet50().eval(), _picture(65536), "24GB", "64GB", 1.52, "cuda"
+    ),
+}
+SCRATCH = {
+    "3D U-Net, 256³": Case(_unet, _volume, "3GiB", "2GiB"),
+    "CycleGAN step, 1024²": Case(lambda: cycle_gan(64, 9), _picture(1024, 2), "3GiB", "2GiB"),
+}
+
+
+def step_of(net: nn.Module, inputs: list[Any]) -> Callable[[], None]:
+    return lambda: sum(output.sum() for output in tensors(net(*inputs))).backward()
+
+
+def measure(name: str) -> dict[str, Any]:
+    case = SCRATCH[name]
+    torch.manual_seed(0)
+    net = gigatrain.stream(case.model(), memory=case.memory, host_memory=case.host)
+    result = timed(step_of(net, case.inputs()))
+    assert all(p.grad is not None and p.grad.isfinite().all() for p in net.parameters())
+    return result | {"scratch": net._last_plan.scratch_bytes}
+
+
+def flops_over_plain(case: Case) -> tuple[float, float]:
+    """As planned, and as counted."""
+    with torch.device("meta"):
+        model, inputs = case.model(), case.inputs()
+    whole = [
+        x if isinstance(x, torch.Tensor) else torch.empty(1, *x.shape, device="meta")
+        for x in inputs
+    ]
+    net = gigatrain.stream(model, memory=case.memory, host_memory=case.host, scratch=False)
+    meta = torch.device("meta")
+    net._budgets[meta] = replace(net._budget(meta), kind=case.kind)
+    ratio = counted(step_of(net, inputs)) / counted(step_of(model, whole))
+    return net._last_plan.work_ratio, ratio
+
+
+def flops() -> list[bool]:
+    table_head("case", "for", "`memory`", "`host_memory`", "planned", "counted", "target")
+    met = []
+    for name, case in CASES.items():
+        planned, ratio = flops_over_plain(case)
+        ratios = (f"{value:.2f}×" for value in (planned, ratio, case.flops))
+        table_row(name, case.kind, case.memory, case.host, *ratios)
+        # The plan leaves out the rim that a convolution computes and crops off at the image's edge.
+        met += [ratio <= case.flops, abs(planned / ratio - 1) <= 0.03]
+    print()
+    table_head("ResNet-50 near 50000², three new sizes", "slowest capture and plan")
+    for training in (False, True):
+        # Train-mode statistics need terabytes of stores at this size.
+        budget = {"memory": "24GB", "host_memory": "4TB" if training else "64GB", "scratch": False}
+        net, times = gigatrain.stream(models.resnet50().train(training), **budget), []
+        for side in (50000, 50001, 50123):
+            start = time.perf_counter()
+            net._choose(torch.zeros(()).expand(1, 3, side, side))
+            times.append(time.perf_counter() - start)
+        table_row("train-mode BatchNorm" if training else "frozen BatchNorm", f"{max(times):.1f} s")
+        met.append(max(times) < 3)
+    return met
+
+
+def scratch() -> list[bool]:
+    table_head("case", "`memory`", "`host_memory`", "scratch", "resident memory added", "time")
+    met = []
+    for name, case in SCRATCH.items():
+        found = in_new_process(__file__, name)
+        sizes = map(format_bytes, (found["scratch"], found["added"]))
+        table_row(name, case.memory, case.host, *sizes, f"{found['seconds']:.0f} s")
+        met.append(found["added"] <= 5 * GiB)
+    return met
+
+
+if __name__ == "__main__":
+    run_as_child(measure)
+    part = {"flops": flops, "scratch": scratch}.get(" ".join(sys.argv[1:])) or sys.exit(__doc__)
+    sys.exit(sum(not met for met in part()))
