@@ -1,10 +1,19 @@
-"""Byte counts as people write and read them."""
+"""Byte counts and lengths, as people and files write them."""
 
 import re
 
 from gigatrain.errors import Error
 
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+_LENGTHS = {
+    1e-7: "angstrom",
+    1e-6: "nm nanometer",
+    1e-3: r"µm μm um micron microns micrometer \u00B5m",  # the last as ImageJ writes it
+    1: "mm millimeter",
+    10: "cm centimeter",
+    1000: "m meter",
+}
+MILLIMETRES = {name: size for size, names in _LENGTHS.items() for name in names.split()}
 
 
 def parse_bytes(size: int | float | str) -> int:

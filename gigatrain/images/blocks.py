@@ -57,6 +57,12 @@ def check_whole(name: object, shape: Sequence[int], itemsize: int) -> None:
         )
 
 
+def check_jpeg_end(data: bytes) -> None:
+    """Decoders fill in a missing end with grey, and say nothing."""
+    if b"\xff\xd9" not in data.rstrip(b"\0")[-16:]:
+        raise ValueError("its compressed pixels break off")
+
+
 class File:
     """Names an open file without holding it, so that images can be many, pickled and forked."""
 

@@ -90,13 +90,13 @@ class Resample(FieldOp):
     ) -> Tensor:
         x, dim = tiles[0], self.dim
         positions, weights = (t[slice(*region[self.axis])] for t in self.reach[self.axis].table)
-        index = torch.from_numpy(positions - need[self.axis][0]).to(x.device)
+        index = torch.from_numpy(positions - need[self.axis][0]).to(x.device, non_blocking=True)
         if self.largest:
             taps = x.index_select(dim, index.flatten()).unflatten(dim, index.shape)
             return taps.max(dim).values
         if index.shape[1] == 1:
             return x.index_select(dim, index[:, 0])
-        factors = torch.from_numpy(weights.T).to(x.device, wide(x.dtype))
+        factors = torch.from_numpy(weights.T).to(x.device, wide(x.dtype), non_blocking=True)
         factors = factors.reshape(*factors.shape, *[1] * (-dim - 1))
         out = x.index_select(dim, index[:, 0]) * factors[0]
         for tap in range(1, len(factors)):
@@ -199,7 +199,9 @@ def adaptive_avg_pool(site: Site, input: Tensor, output_size: Any) -> Any:
             start, stop = taps[dim].bins
             at = np.arange(*region[axes[dim]])[:, None]
             weights = torch.from_numpy(((start <= at) & (at < stop)) / (stop - start))
-            x = (x.movedim(dim, -1) @ weights.to(x.device, x.dtype)).movedim(-1, dim)
+            x = (x.movedim(dim, -1) @ weights.to(x.device, x.dtype, non_blocking=True)).movedim(
+                -1, dim
+            )
         return x
 
     op = Sum(layout, None, site.out, share)

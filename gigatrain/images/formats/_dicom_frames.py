@@ -16,7 +16,7 @@ from pydicom.encaps import generate_frames
 from pydicom.pixels import apply_color_lut, as_pixel_options, convert_color_space, get_decoder
 
 from gigatrain.errors import Error
-from gigatrain.images.blocks import check_size, check_whole, damaged
+from gigatrain.images.blocks import check_jpeg_end, check_size, check_whole, damaged
 from gigatrain.images.stored import Rescale
 
 # Files that stray from the standard in ways that do not touch their pixels are common.
@@ -206,9 +206,7 @@ class Instance:
             )
 
     def _decode(self, data: bytes) -> np.ndarray:
-        # Decoders fill in a missing end with grey, and say nothing.
-        if b"\xff\xd9" not in data.rstrip(b"\0")[-16:]:
-            raise ValueError("a compressed frame breaks off")
+        check_jpeg_end(data)
         lossy_jpeg = self.syntax in (uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit)
         if lossy_jpeg and self.photometric == "RGB" and b"JFIF" not in data[:32]:
             return imagecodecs.jpeg_decode(data, colorspace="RGB", outcolorspace="RGB")

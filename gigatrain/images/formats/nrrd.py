@@ -12,10 +12,10 @@ from gigatrain.images.blocks import check_whole
 from gigatrain.images.formats._volumes import affine_of, placed, voxels
 from gigatrain.images.pyramid import Pyramid
 from gigatrain.images.stored import ArrayLevel, Decoded
+from gigatrain.units import MILLIMETRES
 
 _CODECS = {"raw": None, "gz": "gzip", "gzip": "gzip", "bz2": "bzip2", "bzip2": "bzip2"}
 _SPACES = {"ras": (1, 1, 1), "las": (-1, 1, 1), "lps": (-1, -1, 1)}  # the signs that give RAS
-_MILLIMETRES = {"nm": 1e-6, "um": 1e-3, "micron": 1e-3, "microns": 1e-3, "cm": 10, "m": 1000}
 
 
 def _from_text(path: Path, out: BinaryIO) -> None:
@@ -55,7 +55,7 @@ def read(path: Path) -> Pyramid:
         spatial = [k for k, kind in enumerate(kinds) if kind in ("domain", "space", "???", "none")]
     spatial = spatial[-3:]
     level = ArrayLevel(path, array, spatial)
-    unit = _MILLIMETRES.get(header.get("spaceunits", header.get("units", ["mm"]))[-1], 1)
+    unit = MILLIMETRES.get(header.get("spaceunits", header.get("units", ["mm"]))[-1], 1)
     if directions is None:
         spacings = header.get("spacings")
         return placed(level, None if spacings is None else spacings[::-1][spatial] * unit, None)

@@ -9,18 +9,12 @@ import openslide
 import PIL.Image
 
 from gigatrain.errors import Error
-from gigatrain.images.blocks import BlockImage, File, check_size
+from gigatrain.images.blocks import BlockImage, File, check_jpeg_end, check_size
 from gigatrain.images.image import Region, blocks_in
 from gigatrain.images.pyramid import Pyramid
 
 _BLOCK = 512
 _CACHE = 8 * 2**20  # bytes for each open slide
-
-
-def check_jpeg_end(data: bytes) -> None:
-    """Decoders fill in a missing end with grey, and say nothing."""
-    if b"\xff\xd9" not in data.rstrip(b"\0")[-16:]:
-        raise ValueError("a JPEG tile breaks off")
 
 
 class _Open:

@@ -13,19 +13,26 @@ from defusedxml import ElementTree
 from tifffile import COMPRESSION, PHOTOMETRIC
 
 from gigatrain.errors import Error
-from gigatrain.images.blocks import BlockImage, File, Level, check_size, check_whole, damaged
+from gigatrain.images.blocks import (
+    BlockImage,
+    File,
+    Level,
+    check_jpeg_end,
+    check_size,
+    check_whole,
+    damaged,
+)
 from gigatrain.images.colours import Opaque, Paletted
 from gigatrain.images.formats import openslide
 from gigatrain.images.image import value_range
 from gigatrain.images.pyramid import Kind, Pyramid
 from gigatrain.images.stored import ArrayLevel, Decoded, Raw, usable
 from gigatrain.images.tones import Tones
+from gigatrain.units import MILLIMETRES
 
 _VENDORS = None, "aperio", "hamamatsu", "generic-tiff"  # others lay out tiles their own way
 _JPEG = COMPRESSION.OJPEG, COMPRESSION.JPEG, COMPRESSION.JPEG_LOSSY, COMPRESSION.ALT_JPEG
 _READABLE = PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.RGB, PHOTOMETRIC.PALETTE
-_MILLIMETRES = {"nm": 1e-6, "µm": 1e-3, "μm": 1e-3, "um": 1e-3, "mm": 1, "cm": 10, "m": 1000}
-_MILLIMETRES |= {"micron": 1e-3, r"\u00B5m": 1e-3}  # as ImageJ writes it
 _RESOLUTION_UNITS = {2: 25.4, 3: 10, 4: 1, 5: 1e-3}
 # A small region would decode far more than itself from pieces beyond these, in pixels.
 _LARGEST_PIECE, _WIDEST_PIECE = 2**22, 2**13
@@ -123,7 +130,7 @@ class _Level(BlockImage):
         if key.compression in _JPEG:
             options = {"jpegtables": page.jpegtables, "jpegheader": key.jpegheader}
             if key.jpegheader is None:
-                openslide.check_jpeg_end(data)
+                check_jpeg_end(data)
         return key.decode(data, index, **options)[0][0].transpose(2, 0, 1)
 
     def write(self, out: BinaryIO) -> None:
@@ -168,13 +175,13 @@ def _spacing(handle: _Open, rank: int) -> tuple[float, ...] | None:
     try:
         if handle.tiff.is_ome:
             pixels = next(p for p in handle.ome_pixels() if int(p["SizeX"]) == key.imagewidth)
-            units = (_MILLIMETRES[pixels.get(f"PhysicalSize{axis}Unit", "µm")] for axis in axes)
+            units = (MILLIMETRES[pixels.get(f"PhysicalSize{axis}Unit", "µm")] for axis in axes)
             return tuple(float(pixels[f"PhysicalSize{axis}"]) * next(units) for axis in axes)
         imagej = handle.tiff.imagej_metadata or {}
         if "unit" in imagej:
             steps = [imagej["spacing"]] if rank == 3 else []
             steps += [1 / r for r in key.resolution[::-1]]
-            return tuple(step * _MILLIMETRES[imagej["unit"]] for step in steps)
+            return tuple(step * MILLIMETRES[imagej["unit"]] for step in steps)
         if "XResolution" in key.tags and rank == 2:
             return tuple(_RESOLUTION_UNITS[key.resolutionunit] / r for r in key.resolution[::-1])
     except (KeyError, ValueError, ZeroDivisionError, StopIteration):

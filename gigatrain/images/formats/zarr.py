@@ -12,15 +12,7 @@ from gigatrain.images.blocks import File, check_whole
 from gigatrain.images.image import Region
 from gigatrain.images.pyramid import Pyramid
 from gigatrain.images.stored import ArrayLevel, guessed_spatial
-
-_MILLIMETRES = {
-    "angstrom": 1e-7,
-    "nanometer": 1e-6,
-    "micrometer": 1e-3,
-    "millimeter": 1,
-    "centimeter": 10,
-    "meter": 1000,
-}
+from gigatrain.units import MILLIMETRES
 
 
 def _open(path: Path) -> Any:
@@ -62,8 +54,8 @@ def _pyramid(name: Path, folder: Path, scales: dict) -> Pyramid:
         spatial = spatial[1:]
     scale = _scale(scales["datasets"][0], len(shape)) * _scale(scales, len(shape))
     spacing = None
-    if all(axes[k].get("unit") in _MILLIMETRES for k in spatial):
-        spacing = tuple(float(scale[k] * _MILLIMETRES[axes[k]["unit"]]) for k in spatial)
+    if all(axes[k].get("unit") in MILLIMETRES for k in spatial):
+        spacing = tuple(float(scale[k] * MILLIMETRES[axes[k]["unit"]]) for k in spatial)
     levels = [ArrayLevel(name, array, spatial) for array in arrays]
     return Pyramid(levels, spacing, "slide" if len(spatial) == 2 else "volume")
 

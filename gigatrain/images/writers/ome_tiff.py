@@ -11,13 +11,13 @@ import numpy as np
 
 from gigatrain.errors import Error
 from gigatrain.images.image import Image
+from gigatrain.images.stored import usable
 from gigatrain.images.writers.spool import Spool, spool_beside
 from gigatrain.text import replacing
 
 _TYPES = {"float32": "float", "float64": "double"} | {
     f"{sign}int{bits}": f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32)
 }
-_WIDENED = {"bool": "uint8", "float16": "float32"}
 _BLOCK_BYTES = 2**22  # of all channels and slices of the tile in hand; each level holds one
 _CLASSIC_BYTES = 2**31  # some readers take a classic TIFF's offsets as signed
 _NOT_XML = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
@@ -66,7 +66,7 @@ class _Pyramid:
 
     def __init__(self, image: Image, labels: bool) -> None:
         self._image, self._labels = image, labels
-        self.dtype = np.dtype(_WIDENED.get(image.dtype.name, image.dtype.name))
+        self.dtype = usable(image.dtype)
         self.samples = 3 if image.shape[0] == 3 and image.dtype == np.uint8 and not labels else 1
         self.channels = image.shape[0] // self.samples
         self.depth = image.shape[1] if len(image.shape) == 4 else 1

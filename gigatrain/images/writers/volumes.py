@@ -14,13 +14,13 @@ from typing import IO, Any
 import numpy as np
 
 from gigatrain.images.image import Image, blocks_in, corner
+from gigatrain.images.stored import usable
 from gigatrain.images.writers.colours import class_colour
 from gigatrain.images.writers.spool import spool_beside
 from gigatrain.text import replacing
 
 _SLAB_BYTES = 2**24
 _NIFTI1_SIDE = 2**15 - 1
-_WIDENED = {"bool": "uint8", "float16": "float32"}
 _RAS_TO_LPS = np.diag([-1, -1, 1, 1])
 
 
@@ -35,7 +35,7 @@ def write_nifti(path: Path, image: Image, affine: np.ndarray, reverse: bool) -> 
 
     sizes, affine = _file_grid(image, affine, reverse)
     channels = image.shape[0]
-    dtype = np.dtype(_WIDENED.get(image.dtype.name, image.dtype.name))
+    dtype = usable(image.dtype)
     header: Any = (
         nibabel.Nifti2Header() if max(image.shape) > _NIFTI1_SIDE else nibabel.Nifti1Header()
     )
