@@ -9,7 +9,7 @@ import ctypes
 import mmap
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -30,11 +30,16 @@ def _resident() -> int:
 
 
 class Allocator:
-    """For a call that adds `peak` bytes in all, and whose budget leaves `tile_room` for a tile."""
+    """For a call that is planned to add `peak` bytes in all, and may add `room` on the device."""
 
-    def __init__(self, device: torch.device, peak: int, tile_room: int) -> None:
-        self._device, self._tile_room = device, tile_room
+    def __init__(self, device: torch.device, peak: int, room: int, store_room: int) -> None:
+        self._device = device
         self._limit = _resident() + peak if _trim and device.type == "cpu" else None
+        self._tunes = device.type == "cuda" and torch.backends.cudnn.benchmark
+        if self._tunes:
+            torch.cuda.empty_cache()
+            self._cap = torch.cuda.memory_reserved(device) + room
+            self._seen = torch.cuda.memory_allocated(device) + store_room
 
     def make_room(self, tile_bytes: int) -> None:
         """Hand freed memory back to the system, unless a tile fits beside it, twice for misfits."""
@@ -43,18 +48,19 @@ class Allocator:
             _trim(0)
 
     @contextmanager
-    def capped(self, store_room: int) -> Iterator[None]:
+    def capped(self, store_room: Callable[[], int]) -> Iterator[None]:
         """While a sweep runs. Autotuning takes an allocation that fails as its limit."""
-        if self._device.type != "cuda" or not torch.backends.cudnn.benchmark:
+        if not self._tunes:
             yield
             return
         cuda, device = torch.cuda, self._device
-        cuda.empty_cache()
+        # What has come since the last sweep, but for stores, is the caller's.
+        self._cap += max(cuda.memory_allocated(device) + store_room() - self._seen, 0)
         before = cuda.get_per_process_memory_fraction(device)
-        allowed = cuda.memory_reserved(device) + self._tile_room + store_room
-        share = allowed / cuda.get_device_properties(device).total_memory
+        share = self._cap / cuda.get_device_properties(device).total_memory
         cuda.set_per_process_memory_fraction(min(share, before), device)
         try:
             yield
         finally:
             cuda.set_per_process_memory_fraction(before, device)
+            self._seen = cuda.memory_allocated(device) + store_room()

@@ -18,6 +18,7 @@ from gigatrain.engine.layout import Region
 from gigatrain.engine.shards import Grid, Loan, deal
 
 _MOST_TILES = 4e6
+_MOST_ON_CUDA = 2e9  # elements of a tensor, since many kernels index with 32 bits
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,12 +142,15 @@ class SweepModel:
         if last and self.backward:
             self.seconds -= self._forward_flops @ total / tiles / devices.SPEEDS[kind].flops
         self.peaks = self._memory.peak(largest)[0]
+        if kind == "cuda" and tile is None:
+            depths = np.array([node.field.depth for node in self.rows])[:, None]
+            self.peaks[(depths * np.prod(largest, axis=0)).max(0) > _MOST_ON_CUDA] = np.inf
         self.least_seconds = least_flops / devices.SPEEDS[kind].flops * (0.5 if last else 1)
         self._exact: dict[int, Sweep] = {}
 
     def estimate(self, budget: float) -> Estimate:
         """Of the fastest grid within `budget`. It takes forever if there is none."""
-        seconds = np.where(self.peaks <= budget, self.seconds, math.inf)
+        seconds = np.where(self.peaks < budget, self.seconds, math.inf)
         best = seconds.argmin()
         return Estimate(self, seconds[best], self.peaks[best], self.shares[best])
 

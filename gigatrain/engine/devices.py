@@ -29,7 +29,6 @@ _OUT_OF_MEMORY = (
     "can't allocate memory",
     "unable to find an engine",
 )
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _PAUSES = 0.01, 0.1, 1, 3  # seconds
 
 T = TypeVar("T")
@@ -184,8 +183,12 @@ def laid_out(weight: torch.Tensor, tile: torch.Tensor) -> torch.Tensor:
     gradient takes three times as long.
     """
     faster = tile.dtype.itemsize == 2 if tile.is_cuda else not torch.is_grad_enabled()
-    order = _CHANNELS_LAST.get(weight.ndim) if faster else None
-    return weight.to(tile.dtype, memory_format=order) if order else weight
+    return channels_last(weight.to(tile.dtype)) if faster else weight
+
+
+def channels_last(weight: torch.Tensor) -> torch.Tensor:
+    order = {4: torch.channels_last, 5: torch.channels_last_3d}.get(weight.ndim)
+    return weight.to(weight.dtype, memory_format=order) if order else weight
 
 
 def unfolded_limit(kind: str, dtype: torch.dtype, rank: int) -> float:

@@ -68,6 +68,10 @@ def is_fake(value: object) -> bool:
     return isinstance(value, fake_tensor.FakeTensor)
 
 
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
 def storage_id(tensor: Tensor) -> int:
     """Equal for a tensor and its views, for as long as one of them lives."""
     with torch._C.DisableTorchFunction():

@@ -70,7 +70,7 @@ class TileLoop:
         space = self.space
         with (
             closing(self.program.tiles(boxes[0] for boxes in order)) as tiles,
-            self.allocator.capped(space.free[space.device]),
+            self.allocator.capped(lambda: space.free[space.device]),
         ):
             for tile, boxes in zip(tiles, order, strict=True):
                 self.allocator.make_room(self.sweep.tile_bytes)
@@ -100,5 +100,6 @@ class TileLoop:
                 return self.space.courier.end_tile()
             # Only now has the exception let go of the failed tile's tensors.
             self.ceiling.lower(estimate, "A tile")
+            self.space.courier.complete()
         for half in _halves(boxes):
             self._attempt(half)

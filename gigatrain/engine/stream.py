@@ -162,8 +162,8 @@ class Streamed(nn.Module):
         ranks.each(partial(check_scratch, self._scratch, plan.scratch_bytes))
         space = Space(device, plan.device_store_bytes, budget.host, self._scratch, ranks.rank)
         progress = TileCount(plan, ranks.rank, self._on_tile)
-        tile_room = budget.device - plan.device_bytes + plan.tile_bytes
-        allocator = Allocator(device, plan.peak_bytes - plan.resident.weights, tile_room)
+        peak, room = (size - plan.resident.weights for size in (plan.peak_bytes, budget.device))
+        allocator = Allocator(device, peak, room, space.free[device])
         shared = Shared(captured.graph, space, ranks, self._ceiling, allocator, progress)
         call = Call(plan, shared)
         lease = _Lease(plan.resident.smalls + plan.device_store_bytes, plan.host_bytes, shared.kept)

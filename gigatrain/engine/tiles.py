@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gigatrain.engine.cone import Cone, walk
 from gigatrain.engine.graph import FieldOp, Graph, Source
-from gigatrain.engine.internals import storage_id
+from gigatrain.engine.internals import is_view, storage_id
 from gigatrain.engine.layout import Layout, Region, fills_storage
 
 
@@ -123,4 +123,5 @@ class TileProgram:
 
 def _is_new(value: Tensor, operands: list[Tensor]) -> bool:
     """Whether it has memory of its own. Overwriting a crop would cost more than it saves."""
-    return fills_storage(value) and storage_id(value) not in map(storage_id, operands)
+    shared = is_view(value) or storage_id(value) in map(storage_id, operands)
+    return fills_storage(value) and not shared

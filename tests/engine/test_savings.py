@@ -39,7 +39,14 @@ def read_then_overwritten(m, x):
     return m.b(y.clone()) + y.relu_()
 
 
+def padded_without_gradient(m, x):
+    with torch.no_grad():
+        y = F.pad(x, (1, 1, 1, 1))
+    return m.b(y.add_(m.a(F.pad(x, (1, 1, 1, 1)))))
+
+
 IN_PLACE = {
+    "a view made without gradient": (padded_without_gradient, False),
     "a spare tile": (lambda m, x: m.b(m.a(x).add_(x).relu_()), True),
     "a tile that is read twice": (read_then_overwritten, False),
     "a broadcast": (lambda m, x: m.b(m.a(x)[:, :1].expand_as(x).contiguous().relu_()), True),
@@ -110,13 +117,30 @@ AS_ON_A_GPU = {
 
 @pytest.mark.parametrize("name", AS_ON_A_GPU)
 def test_channels_last_in_backward_too(name, monkeypatch):
-    monkeypatch.setattr(window, "laid_out", torch.enable_grad()(last_channels))
+    monkeypatch.setattr(window, "laid_out", lambda weight, _: devices.channels_last(weight))
     model, *inputs, tile = AS_ON_A_GPU[name]()
     assert_exact(liven(model, *(x.detach() for x in inputs)).eval(), *inputs, tile=tile)
 
 
-def last_channels(weight, tile):
-    return weight.to(memory_format=devices._CHANNELS_LAST[weight.ndim])
+def test_padded_average_pooling_goes_backward_with_channels_first(monkeypatch):
+    class Watch(internals.DispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func is aten.avg_pool2d_backward.default:
+                strides.append(args[1].stride(-1))
+            return func(*args, **(kwargs or {}))
+
+    monkeypatch.setattr(window, "laid_out", lambda weight, _: devices.channels_last(weight))
+    model, strides = convolutions(lambda m, x: F.avg_pool2d(m.a(x), 3, 1, 1)), []
+    with Watch():
+        gigatrain.stream(model, tile=16)(picture(1, 3, 40, 50)).backward()
+    assert set(strides) == {1}
+
+
+def test_tiles_for_a_large_gpu_can_be_indexed_with_32_bits():
+    net = gigatrain.stream(torchvision.models.resnet18().eval())
+    net._budgets[torch.device("cpu")] = devices.Budget(140 * 10**9, 0, 0, "cuda")
+    (sweep,) = net._choose(torch.zeros(()).expand(1, 3, 60000, 60000))[1].sweeps
+    assert 2**30 < 64 * 16**2 * sweep.lengths[0] * sweep.lengths[1] < 2**31  # after conv1
 
 
 @pytest.fixture

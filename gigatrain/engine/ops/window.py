@@ -214,7 +214,14 @@ def avg_pool(
     windows = _pool_windows(site, input, kernel_size, stride, padding, 1)
     if _is_global(windows) and divisor_override is None:
         return input.mean(tuple(range(-len(windows), 0)), keepdim=True)
-    return aligned(site, input, windows)
+    pool = replay(site.func, trees.Template((site.args, site.kwargs)))
+
+    def call(tiles: Sequence[Tensor]) -> Tensor:
+        # With channels last, CUDA's backward forgets the padding in some releases of PyTorch.
+        unsafe = tiles[0].requires_grad and any(window.before for window in windows)
+        return pool([tiles[0].to(memory_format=torch.contiguous_format)] if unsafe else tiles)
+
+    return aligned(site, input, windows, call)
 
 
 @rule(F.pixel_shuffle)
