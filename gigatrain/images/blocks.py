@@ -14,6 +14,7 @@ from gigatrain.errors import Error
 from gigatrain.images.image import Image, Region, blocks_in, corner, lengths, slices
 from gigatrain.units import format_bytes, format_shape
 
+DECODING_THREAD = "gigatrain-decode"
 _OPEN_FILES = 16
 # Far above any real image, so that a header beyond them is taken for damaged.
 _MOST_CHANNELS, _LONGEST, _MOST_VALUES = 2**14, 2**22, 2**42
@@ -22,7 +23,7 @@ _LARGEST_WHOLE = 2**31  # bytes that are decoded in one piece
 
 @lru_cache(maxsize=1)
 def _decoders(process: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(min(os.cpu_count() or 1, 16), "gigatrain-decode")
+    return ThreadPoolExecutor(min(os.cpu_count() or 1, 16), DECODING_THREAD)
 
 
 @lru_cache(maxsize=_OPEN_FILES)

@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+import os
 import pickle
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -229,3 +230,18 @@ def test_bad_options(options, message, tmp_path):
         gigatrain.open(
             write_slide(tmp_path / "a.tiff", noise(64, 64, 3), factors=(1, 2)), **options
         )
+
+
+@pytest.mark.parametrize("compression", [None, "lzw", "packbits"])
+@pytest.mark.parametrize("harm", ["the file shrinks", "a tile is short"])
+def test_a_short_tile_is_never_filled_with_black(harm, compression, tmp_path):
+    path = write_slide(tmp_path / "a.tiff", noise(128, 128, 3), compression=compression)
+    if harm == "a tile is short":
+        with tifffile.TiffFile(path, mode="r+b") as tiff:
+            *sizes, last = tiff.pages[0].databytecounts
+            tiff.pages[0].tags["TileByteCounts"].overwrite((*sizes, last // 2))
+    slide = gigatrain.open(path)
+    if harm == "the file shrinks":
+        os.truncate(path, path.stat().st_size - 3000)
+    with pytest.raises(gigatrain.Error, match=r"a\.tiff is damaged at x=64, y=64"):
+        slide[:]

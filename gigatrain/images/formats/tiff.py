@@ -14,6 +14,7 @@ from tifffile import COMPRESSION, PHOTOMETRIC
 
 from gigatrain.errors import Error
 from gigatrain.images.blocks import (
+    DECODING_THREAD,
     BlockImage,
     File,
     Level,
@@ -37,8 +38,17 @@ _RESOLUTION_UNITS = {2: 25.4, 3: 10, 4: 1, 5: 1e-3}
 # A small region would decode far more than itself from pieces beyond these, in pixels.
 _LARGEST_PIECE, _WIDEST_PIECE = 2**22, 2**13
 
-# We say what is wrong with a file ourselves.
-logging.getLogger("tifffile").addHandler(logging.NullHandler())
+
+class _NoPadding(logging.Handler):
+    """We say what is wrong ourselves. Newer releases fill a short tile with black, and only log."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        ours = str(record.threadName).startswith(DECODING_THREAD)
+        if ours and record.getMessage().endswith("padded"):
+            raise ValueError("a tile has too few pixels")
+
+
+logging.getLogger("tifffile").addHandler(_NoPadding())
 
 
 def _depth_axis(series: Any) -> int | None:
@@ -92,7 +102,10 @@ class _Open:
 
     def segment(self, page: Any, index: int) -> bytes:
         place, size = page.dataoffsets[index], page.databytecounts[index]
-        return os.pread(self.tiff.filehandle.fileno(), size, place)
+        data = os.pread(self.tiff.filehandle.fileno(), size, place)
+        if len(data) < size:
+            raise EOFError("the file has become shorter")
+        return data
 
 
 class _Level(BlockImage):
