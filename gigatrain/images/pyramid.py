@@ -108,8 +108,8 @@ class Pyramid:
             claim = f"claims {self.claimed[-1] * 1000:.4g}" if self.claimed else "does not give its"
             raise Error(
                 f"{name} {claim} µm per pixel, so it cannot be resampled. "
-                "State its true resolution with source_mpp (data.source_mpp in a config, "
-                "--source-mpp for predict)."
+                "State its true resolution with source_mpp: for predict, --source-mpp; in a "
+                "config, data.source_mpp, as a number for all files or as a column of the table."
             )
         steps = [a / b for a, b in zip(spacing, self.spacing, strict=True)]
         return [round(step) if abs(step - round(step)) < _SAME * step else step for step in steps]

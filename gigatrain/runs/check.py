@@ -1,5 +1,6 @@
 """`check`: every problem in the data, what the data are like, and pictures of them."""
 
+import logging
 import statistics
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -21,7 +22,11 @@ from gigatrain.runs.setup import Study, open_study, work
 from gigatrain.text import replacing
 from gigatrain.units import format_shape
 
+log = logging.getLogger("gigatrain")
+
 _SIDE, _COLUMNS, _PER_SHEET = 256, 6, 48
+_FLAT = 8  # grey levels
+_NAMED = 5  # lines of the table
 
 
 def check(config: Config, output: Path, quick: bool) -> None:
@@ -58,8 +63,8 @@ def _print_summary(study: Study, counts: dict[Case, dict[int, int]]) -> None:
         cases = dataset.of_split(split)
         patients = len({case.patient for case in cases} - {""})
         print(
-            f"{split}: {census(study.task, cases)} images"
-            + f", {patients} patients" * bool(patients)
+            f"{split} images: {census(study.task, cases)}"
+            + f"; patients: {patients}" * bool(patients)
         )
         pixels = sum((Counter(counts[case]) for case in cases), Counter())
         for number, total in sorted(pixels.items()):
@@ -81,8 +86,9 @@ def _print_summary(study: Study, counts: dict[Case, dict[int, int]]) -> None:
     if known := [spacing for p in pyramids if (spacing := p.view(None).spacing)]:
         text = _spread(known, np.prod, lambda sizes: "×".join(f"{n * factor:.3g}" for n in sizes))
         print(f"Stored resolution in {unit}: {text}")
-    if len(known) < len(cases):
-        print(f"Without a plausible resolution: {len(cases) - len(known)} images")
+    if unknown := [case.line for case, p in zip(cases, pyramids, strict=True) if not p.spacing]:
+        lines = ", ".join(map(str, unknown[:_NAMED])) + ", ..." * (len(unknown) > _NAMED)
+        print(f"Without a plausible resolution: {len(unknown)} of {len(cases)} (line {lines})")
     print(f"Intensity: {how.intensity.kind}", *how.intensity.limits or ())
     if how.background:
         share = statistics.mean(work(view) / np.prod(view.shape[1:]) for view in views)
@@ -93,7 +99,11 @@ def _print_summary(study: Study, counts: dict[Case, dict[int, int]]) -> None:
 def _thumbnail(study: Study, case: Case) -> tuple[str, PIL.Image.Image]:
     name = case.image.name if case.image else ""
     caption = " ".join((f"{case.line}: {case.split}", *case.labels[:1], name))
-    return caption, study.thumbnail(case, _SIDE)
+    picture = study.thumbnail(case, _SIDE)
+    if np.ptp(np.asarray(picture)) < _FLAT:
+        advice = "If it is not blank, set data.intensity to percentiles or to a window."
+        log.warning("%s reaches the network as an even grey. %s", case.image, advice)
+    return caption, picture
 
 
 def _draw(study: Study, output: Path) -> None:

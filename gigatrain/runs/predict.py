@@ -93,7 +93,10 @@ def predict_files(
         for row in board.news() if job.leads else ():
             name = Path(row["image"]).name
             if row["status"] == "ok":
-                figures = (f"{k} {float(v):.6g}" for k, v in list(row.items())[4:])
+                figures = (
+                    f"{k} {v if v.isdecimal() else format(float(v), '.6g')}"
+                    for k, v in list(row.items())[4:]
+                )
                 progress.write(
                     f"{name}: {row['prediction'] or 'done'}  {'  '.join(figures)}".strip()
                 )

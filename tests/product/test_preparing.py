@@ -15,8 +15,9 @@ from gigatrain.data.samples import Picture, Sample
 from gigatrain.images.arrays import InMemory
 from gigatrain.images.intensity import Tones
 from tests.product.conftest import rows
-from tests.product.files import write_volumes
+from tests.product.files import write_volumes, write_xray
 from tests.product.test_commands import damage
+from tests.slides import noise
 
 
 def test_check_lists_every_problem_with_its_row(run):
@@ -38,12 +39,27 @@ def test_check_lists_every_problem_with_its_row(run):
     ]
 
 
+def test_check_names_the_rows_without_a_resolution(run):
+    PIL.Image.new("RGB", (90, 80), "pink").save("bare.png")
+    Path("slides.csv").write_text(Path("slides.csv").read_text() + "bare.png,a\n")
+    assert "resolution: 1 of 7 (line 8)" in run("check run.yaml")
+
+
+def test_check_warns_of_an_image_that_its_scale_makes_flat(run):
+    for i in range(2):
+        write_xray(Path(f"{i}.dcm"), noise(60, 50, seed=i).astype(int) // 8)
+    # Only a failure shows standard error.
+    Path("slides.csv").write_text("image,label\n0.dcm,a\n1.dcm,b\ngone.dcm,c\n")
+    assert "0.dcm reaches the network as an even grey" in run("check run.yaml", fails=True)
+    assert "even grey" not in run("check run.yaml data.intensity=percentiles", fails=True)
+
+
 def test_init_from_a_folder_of_classes(run):
     for i in range(6):
         Path("data", "ab"[i % 2]).mkdir(parents=True, exist_ok=True)
         shutil.move(f"{i}.tiff", f"data/{'ab'[i % 2]}")
     run("init data")
-    assert "train: 4 (2 'a', 2 'b')" in run("check config.yaml")
+    assert "train images: 4 (2 'a', 2 'b')" in run("check config.yaml")
     assert "exists" in run("init data", fails=True)
 
 
