@@ -24,6 +24,7 @@ from gigatrain.units import format_bytes, parse_bytes
 from tests.engine.exact import Fn
 from tests.engine.zoo import UNet3d, dice_and_cross_entropy
 
+_ROUNDS = 3
 CASES = {
     "ResNet-18, 3072²": {"memory": "512MiB", "host_memory": "2GiB"},
     "3D U-Net, InstanceNorm, 192×96×96": {"memory": "192MiB", "host_memory": "96MiB"},
@@ -67,12 +68,15 @@ def on_ranks(count: int, name: str) -> dict[str, Any]:
 
 def main() -> int:
     table_head("case", "`memory`", "`host_memory`", "ranks", "time", "stores of each rank")
-    (slide, volume), found = CASES, []
-    for name, count in ((slide, 1), (slide, 2), (volume, 2)):
-        found.append(result := on_ranks(count, name))
+    slide, volume = CASES
+    # In turn, and the fastest of each, since other work on the machine only ever slows a run.
+    rounds = [(on_ranks(1, slide), on_ranks(2, slide)) for _ in range(_ROUNDS)]
+    one, two = (min(runs, key=lambda run: run["seconds"]) for runs in zip(*rounds, strict=True))
+    large = on_ranks(2, volume)
+    for name, count, result in ((slide, 1, one), (slide, 2, two), (volume, 2, large)):
         stores = ", ".join(map(format_bytes, result["stores"]))
         table_row(name, *CASES[name].values(), count, f"{result['seconds']:.1f} s", stores)
-    one, two, large = found
+    print("\nEach round:", *(f"{a['seconds'] / b['seconds']:.2f}×" for a, b in rounds))
     speed, share = one["seconds"] / two["seconds"], max(two["stores"]) / one["stores"][0]
     print(f"\nTwo ranks are {speed:.2f}× as fast as one, and each holds {share:.0%} of the stores.")
     beyond_one = sum(large["stores"]) > sum(map(parse_bytes, CASES[volume].values()))

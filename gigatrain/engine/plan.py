@@ -62,7 +62,8 @@ class Plan:
 
     @property
     def flops(self) -> float:
-        spared = sum(sweep.first_flops for sweep in self.sweeps[-1:] if sweep.backward)
+        last = (sweep for sweep in self.sweeps[-1:] if sweep.backward)
+        spared = sum(sweep.first_flops * len(np.unique(sweep.sharing.owners)) for sweep in last)
         return sum(sweep.flops for sweep in self.sweeps) - spared
 
     @property
