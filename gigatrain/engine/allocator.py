@@ -33,8 +33,10 @@ class Allocator:
     """For a call that is planned to add `peak` bytes in all, and may add `room` on the device."""
 
     def __init__(self, device: torch.device, peak: int, room: int, store_room: int) -> None:
-        self._device = device
-        self._limit = _resident() + peak if _trim and device.type == "cpu" else None
+        self._device, self._limit = device, 0
+        if _trim and device.type == "cpu":
+            _trim(0)  # or what earlier calls left would raise the limit, call after call
+            self._limit = _resident() + peak
         self._tunes = device.type == "cuda" and torch.backends.cudnn.benchmark
         if self._tunes:
             torch.cuda.empty_cache()

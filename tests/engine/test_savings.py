@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 import gigatrain
-from gigatrain.engine import courier, devices, internals
+from gigatrain.engine import allocator, courier, devices, internals
 from gigatrain.engine.ops import window
 from tests.engine.exact import Fn, assert_exact, liven, picture
 from tests.engine.test_blanks import with_islands
@@ -180,3 +180,15 @@ def test_tiles_are_smaller_where_new_pages_are_dear(monkeypatch):
         return net._choose(torch.zeros(()).expand(1, 3, 4096, 4096))[1].sweeps[0].tile_bytes
 
     assert first_tile("0") < first_tile("1") / 2
+
+
+@pytest.mark.skipif(allocator._trim is None, reason="needs glibc")
+def test_freed_memory_is_kept_only_within_the_plan(monkeypatch):
+    sizes = [900 * 2**20]  # resident; a trim brings it down to 100 MiB
+    monkeypatch.setattr(allocator, "_resident", lambda: sizes[-1])
+    monkeypatch.setattr(allocator, "_trim", lambda _: sizes.append(100 * 2**20))
+    heap = allocator.Allocator(torch.device("cpu"), 500 * 2**20, 0, 0)
+    for grown, left in ((300, 300), (500, 100)):
+        sizes.append(grown * 2**20)
+        heap.make_room(100 * 2**20)
+        assert sizes[-1] == left * 2**20
