@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
+from importlib import import_module
 from typing import NoReturn, TypeVar
 
 import torch
@@ -172,6 +173,7 @@ def joined(per_image: int) -> Iterator[Job]:
         yield Job()
         return
     device = _own_device()
+    import_module("torch.distributed.nn")  # later, its default arguments would hold the group
     # With both, Python objects travel through RAM and not through the cards.
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, timeout=_PATIENCE)
@@ -191,4 +193,6 @@ def joined(per_image: int) -> Iterator[Job]:
         watch.fail(error)
     watch.stop()
     world.gather(None)
+    # A group's threads end with its last reference. One that outlives Python aborts the process.
+    world.group = team.group = None
     dist.destroy_process_group()

@@ -89,6 +89,19 @@ def test_devices_do_not_change_a_run_and_may_change_within_one(devices, per_imag
     assert_same_run("one", "many")
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_no_thread_of_a_group_outlives_the_job(run):
+    """One that wakes while Python shuts down aborts a finished run, now and then."""
+    Path("nets.py").write_text(
+        Path("nets.py").read_text()
+        + "import atexit, pathlib\n"
+        + "tasks = pathlib.Path('/proc/self/task')\n"
+        + "atexit.register(lambda: print('left', [p.read_text() for p in tasks.glob('*/comm')]))\n"
+    )
+    printed = command(f"fit {SETTINGS} --devices-per-image 2")
+    assert printed.count("left") == 2 and "gloo" not in printed
+
+
 def test_two_nodes_complete_a_run(run):
     run(f"fit {SETTINGS} train.epochs=2 output=one")
     with two_nodes(f"fit {SETTINGS} train.epochs=2 output=two --devices-per-image 2") as nodes:
