@@ -5,6 +5,7 @@ python scripts/ranks.py
 It exits with the number of targets missed.
 """
 
+import gc
 import json
 import os
 import subprocess
@@ -14,6 +15,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # later, its default arguments would hold the group
 from measuring import table_head, table_row
 from torch import nn
 from torchvision import models
@@ -91,4 +93,5 @@ if __name__ == "__main__":
     outcome = step(sys.argv[1])
     if dist.get_rank() == 0:
         print(json.dumps(outcome))
+    gc.collect()  # a group that outlives Python aborts the process now and then
     dist.destroy_process_group()

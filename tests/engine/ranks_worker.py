@@ -1,5 +1,6 @@
 """Runs on each rank under torchrun. Prints how every case ended, as one line of JSON."""
 
+import gc
 import json
 import logging
 import traceback
@@ -7,6 +8,7 @@ import traceback
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # later, its default arguments would hold the group
 import torch.nn.functional as F
 import torchvision
 from torch import nn
@@ -202,4 +204,5 @@ if __name__ == "__main__":
     dist.all_gather_object(everyone, outcomes)
     if dist.get_rank() == 0:
         print(json.dumps(everyone))
+    gc.collect()  # a group that outlives Python aborts the process now and then
     dist.destroy_process_group()
