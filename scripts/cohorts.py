@@ -2,8 +2,9 @@
 
 python scripts/cohorts.py bags FOLDER       one slide in three shows a patient's finding
 python scripts/cohorts.py survival FOLDER   censored times, whose hazard grows with the nuclei
+python scripts/cohorts.py sampling FOLDER   under 1% of a slide decides: exact, sampled, random bag
 
-Slides and finished runs in FOLDER are used again.
+Times are CPU seconds of `gigatrain fit`. Slides and finished runs in FOLDER are used again.
 It exits with the number of targets missed.
 """
 
@@ -57,14 +58,14 @@ def configure(folder: Path, rows: list[dict[str, Any]], task: str, data: str, re
 
 
 def trained(folder: Path, name: str, *settings: str) -> dict[str, float]:
-    """The figures on the test rows."""
+    """The figures on the test rows, and the seconds of training."""
     run, record = folder / "runs" / name, folder / f"{name}.json"
     if not record.exists():
-        command("fit", folder / "cohort.yaml", f"output={run}", *settings)
+        seconds = command("fit", folder / "cohort.yaml", f"output={run}", *settings)
         command("evaluate", run)
         found = read_rows(run / "evaluation" / "test" / "metrics.csv")
         figures = {row["metric"]: float(row["value"] or "nan") for row in found}
-        record.write_text(json.dumps(figures))
+        record.write_text(json.dumps(figures | {"seconds": seconds}))
     return json.loads(record.read_text())
 
 
@@ -123,9 +124,38 @@ def survival(folder: Path) -> list[bool]:
     return [run["c_index"] >= truth - 0.05 for run in runs]
 
 
+def sampling(folder: Path) -> list[bool]:
+    rows = [
+        {"image": draw(folder / f"{n}.tiff", 2048, n, finding=100 * (n % 2))}
+        | {"label": n % 2, "split": _split(n, 24)}
+        for n in range(24 + 40)
+    ]
+    rest = "model: tiny\nmemory: {device: 256MiB, host: 256MiB}\ntrain: {epochs: 6}"
+    configure(folder, rows, "classification", "val_fraction: 0, augment: false", rest)
+
+    def by_seed(name: str, *settings: str) -> list[dict[str, float]]:
+        runs = [trained(folder, f"{name}{s}", *settings, f"train.seed={s}") for s in SEEDS]
+        seconds = f"{_mean(runs, 'seconds'):.0f} s"
+        table_row(name, " ".join(settings), _each(runs, "auc"), seconds)
+        return runs
+
+    table_head("training", "settings", "AUC, by seed", "time")
+    exact, sampled = by_seed("exact"), by_seed("sampled", "train.backward_samples=4")
+    # As many pixels go backward as in a sampled step. Its epochs are set to take the same time.
+    bag = "data.patches=4", "model.patch=256"
+    short, long = (trained(folder, f"trial{n}", *bag, f"train.epochs={n}") for n in (2, 8))
+    epoch = (long["seconds"] - short["seconds"]) / 6
+    epochs = 2 + round((_mean(sampled, "seconds") - short["seconds"]) / epoch)
+    by_seed("bag", *bag, f"train.epochs={epochs}")
+    return [
+        _mean(sampled, "auc") >= _mean(exact, "auc") - 0.02,
+        _mean(sampled, "seconds") <= _mean(exact, "seconds") / 2,
+    ]
+
+
 if __name__ == "__main__":
     parts: dict[str, Callable[[Path], list[bool]]] = {
-        part.__name__: part for part in (bags, survival)
+        part.__name__: part for part in (bags, survival, sampling)
     }
     if len(sys.argv) != 3 or sys.argv[1] not in parts:
         sys.exit(__doc__)
