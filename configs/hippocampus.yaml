@@ -3,8 +3,16 @@ task: segmentation
 data:
   table: ../../shared/data/hippocampus/cases.csv    # columns: image, mask, split
   labels: {1: anterior, 2: posterior}
-  augment: {rotate: 0, scale: 0, gamma: 0.2}
+  augment:
+    flip: [2]    # left and right have the same classes here
+    rotate: 10
+    scale: 0.1
+    gamma: 0.2
+    noise: 0.1
+    blur: 0.8
+    brightness: 0.2
+    contrast: 0.2
 model:
   name: unet
-  args: {widths: [16, 32, 64]}
-train: {epochs: 5, lr: 3e-3, schedule: cosine, warmup: 0.2}
+  args: {widths: [16, 32, 64, 128], deep_supervision: true}
+train: {epochs: 16, lr: 3e-3, schedule: cosine, warmup: 0.5, precision: fastest}

@@ -44,6 +44,11 @@ def as_number(text: str) -> float | None:
     return float(text) if _NUMBER.fullmatch(text) and math.isfinite(float(text)) else None
 
 
+def bare_name(path: Path) -> str:
+    """Without its extensions, such as `.nii.gz` or `.seg.nrrd`."""
+    return re.sub(r"(\.[A-Za-z]\w{0,6})+$", "", path.name)
+
+
 def natural(text: str) -> tuple:
     """A key that sorts numbers by size, also within words: 2 before 10."""
     parts = [int(p) if i % 2 else p.casefold() for i, p in enumerate(re.split(r"(\d+)", text))]

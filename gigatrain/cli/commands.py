@@ -29,6 +29,18 @@ Devices = Annotated[
     int | None, Option(min=1, help="Start a process for each of this many GPUs, or on the CPU.")
 ]
 PerImage = Annotated[int | None, Option(min=1, help="The number of devices that share each image.")]
+Mirror = Annotated[
+    bool, Option("--mirror", help="For masks: average over the mirror images seen in training.")
+]
+Windows = Annotated[
+    bool, Option("--windows", help="For masks: slide a window of the size of the training crops.")
+]
+MinSize = Annotated[
+    float, Option(min=0, help="For masks: drop components under this many mL, or in 2D, mm².")
+]
+Largest = Annotated[
+    bool, Option("--largest", help="For masks: keep only the largest component of each class.")
+]
 
 
 def _examples(*lines: str) -> str:
@@ -57,7 +69,7 @@ def init(
     source: Annotated[Path, Argument(metavar="TABLE_OR_FOLDER")],
     output: Annotated[Path, Option(help="The config to write.")] = Path("config.yaml"),
 ) -> None:
-    """Write a commented config for a table, or for a folder of images."""
+    """Write a commented config for a table or a folder, also in the layout of nnU-Net or BraTS."""
     from gigatrain.runs.starter import init as starting
 
     starting.init(source, output)
@@ -138,6 +150,13 @@ def predict(
     table_only: Annotated[
         bool, Option("--table-only", help="Write only predictions.csv: no maps, masks or previews.")
     ] = False,
+    probabilities: Annotated[
+        bool, Option("--probabilities", help="For masks: also write each class's probability.")
+    ] = False,
+    mirror: Mirror = False,
+    windows: Windows = False,
+    min_size: MinSize = 0,
+    largest: Largest = False,
     devices: Devices = None,
     devices_per_image: PerImage = None,
     trust_code: TrustCode = False,
@@ -152,6 +171,7 @@ def predict(
     launch.launch(count)
     from gigatrain.runs.inference import finding
     from gigatrain.runs.inference.ensemble import load_models
+    from gigatrain.runs.inference.flags import MaskFlags
     from gigatrain.runs.inference.predict import Options, predict_files
     from gigatrain.runs.processes.job import joined
     from gigatrain.runs.saved import folds
@@ -161,7 +181,8 @@ def predict(
     inputs = finding.find_inputs(images, run, output)
     with joined(devices_per_image or launch.sharing(count, len(inputs))) as job:
         trained = load_models(runs, memory=memory, host_memory=host_memory, trust_code=trust_code)
-        options = Options(source_mpp, spacing, foreground, table_only)
+        masks = MaskFlags(probabilities, mirror, windows, min_size, largest)
+        options = Options(source_mpp, spacing, foreground, table_only, masks)
         if not (failures := predict_files(trained, inputs, output, options, job)):
             print(f"Results are in {output}")
     if failures and len(inputs) == 1:
@@ -245,6 +266,11 @@ def evaluate(
         Option(help="Default: test, or else val; of another table, every row."),
     ] = None,
     output: Annotated[Path | None, Option(help="Default: a folder under RUN/evaluation.")] = None,
+    mirror: Mirror = False,
+    windows: Windows = False,
+    min_size: MinSize = 0,
+    largest: Largest = False,
+    tolerance: Annotated[float, Option(min=0, help="Of the surface Dice, in mm.")] = 1,
     devices: Devices = None,
     devices_per_image: PerImage = None,
     trust_code: TrustCode = False,
@@ -264,11 +290,13 @@ def evaluate(
         raise Error(f"Write --against {other} to compare, or --model {other} for an ensemble.")
     launch.launch(launch.process_count(devices, devices_per_image))
     from gigatrain.runs.inference import evaluate as scoring
+    from gigatrain.runs.inference.flags import MaskFlags
     from gigatrain.runs.processes.job import joined
 
     with joined(devices_per_image or 1) as job:
+        masks = MaskFlags(False, mirror, windows, min_size, largest, tolerance)
         options = scoring.Options(
-            data, split, settings, output, by or (), against or (), trust_code
+            data, split, settings, output, by or (), against or (), trust_code, masks
         )
         scoring.evaluate(runs, options, job)
 

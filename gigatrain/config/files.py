@@ -12,11 +12,13 @@ import pydantic
 import yaml
 
 from gigatrain.config.model_names import is_local_folder
-from gigatrain.config.schema import Config, Model, Section
+from gigatrain.config.schema import Config, Model
+from gigatrain.config.values import Section
 from gigatrain.errors import Error
 from gigatrain.text import as_path, read_text
 
 _MOST_VALUES = 100_000
+_LIST = re.compile(r"\[.*,.*\]")
 # Overrides of these are text, however they look.
 _VERBATIM = (
     "output data.table data.image data.mask data.target data.foreground data.patient_pattern"
@@ -106,7 +108,8 @@ def apply_override(given: dict, override: str) -> None:
     if not equals:
         raise Error(f"'{override}' is not an override. Write key=value, as in train.epochs=5.")
     key = {"data": "data.table", "model": "model.name"}.get(key, key)
-    value = text if key in _VERBATIM.split() else _parse(text, override)
+    verbatim = key in _VERBATIM.split() and not (key == "data.image" and _LIST.fullmatch(text))
+    value = text if verbatim else _parse(text, override)
     is_path = key in (
         "output",
         "data.table",

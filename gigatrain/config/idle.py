@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from operator import attrgetter
 
 from gigatrain.config.files import keys
-from gigatrain.config.schema import TASK_KEYS, Config
+from gigatrain.config.schema import Config
+from gigatrain.config.task_keys import TASK_KEYS
 
 
 def is_set(config: Config, key: str) -> bool:

@@ -1,10 +1,8 @@
 """The one schema of a run's settings."""
 
-import os
-import re
 from operator import attrgetter
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
@@ -12,82 +10,24 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 from gigatrain.config.features import POOLING, check_feature_keys
 from gigatrain.config.model_names import BUILT_IN, is_local_folder
 from gigatrain.config.presets import find_preset
-from gigatrain.errors import Error
-from gigatrain.text import as_number, as_path
-from gigatrain.units import parse_bytes
-
-
-def _beside_config(path: Path, info: ValidationInfo) -> Path:
-    return Path(os.path.normpath((info.context or Path.cwd()) / as_path(str(path))))
-
-
-def _size(size: str) -> str:
-    try:
-        if parse_bytes(size) and re.fullmatch(r"[\d. ]{1,5}", size):
-            raise Error(f"{size} would be bytes. Add a unit, as in '{size}GiB'.")
-    except Error as error:
-        raise ValueError(str(error)) from None
-    return size
-
-
-def _precision(name: Any) -> Any:
-    aliases = {"32": "fp32", "float32": "fp32", "16": "fp16", "float16": "fp16", "bfloat16": "bf16"}
-    return aliases.get(str(name).lower(), str(name).lower())
-
-
-def _number(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("Give a number.")
-    return value
-
-
-def _text(value: Any) -> Any:
-    return value if isinstance(value, (dict, list)) else "" if value is None else str(value)
-
-
-def _pattern(text: str) -> str:
-    try:
-        re.compile(text)
-    except re.error as error:
-        raise ValueError(f"It is no regular expression: {error}") from None
-    return text
-
-
-def _window(limits: tuple[float, float]) -> tuple[float, float]:
-    if not limits[0] < limits[1]:
-        raise ValueError("Give the lower limit first")
-    return limits
-
-
-class TaskKeys(NamedTuple):
-    """What the schema knows of a task. The rest is in `tasks/<name>.py`."""
-
-    model: str  # the default of model.name
-    keys: str  # which it uses of the keys that only some tasks use, separated by spaces
-
-
-POOLED_KEYS = """data.features data.patches data.labels data.score_by data.bag data.covariates
-data.side model.pooling model.pool_background model.backbone model.patch
-model.heads model.standardize train.balance"""
-_SURVIVAL_KEYS = "data.time data.event data.censored data.intervals"
-TASK_KEYS = {
-    "classification": TaskKeys(
-        "resnet18", f"data.label data.repeats {POOLED_KEYS} train.class_weights"
-    ),
-    "regression": TaskKeys("resnet18", f"data.label data.repeats {POOLED_KEYS}"),
-    "survival": TaskKeys("resnet18", f"{_SURVIVAL_KEYS} {POOLED_KEYS}"),
-    "mixed": TaskKeys("resnet18", f"data.targets {_SURVIVAL_KEYS} {POOLED_KEYS}"),
-    "segmentation": TaskKeys(
-        "unet",
-        "data.mask data.labels data.outside data.annotation_origin data.mask_axes model.norm "
-        "train.class_weights",
-    ),
-    "translation": TaskKeys("generator", "data.target model.norm translation"),
-}
-# Setting one of these for a task that does not use it is an error. The others get a warning.
-_REFUSED_IF_UNUSED = """translation train.class_weights train.balance data.score_by data.labels
-model.norm model.backbone model.patch data.features data.patches data.bag data.covariates data.side
-data.targets data.time data.event data.censored"""
+from gigatrain.config.task_keys import REFUSED_IF_UNUSED, TASK_KEYS
+from gigatrain.config.values import (
+    Columns,
+    Count,
+    Location,
+    Pattern,
+    Positive,
+    Precision,
+    Section,
+    Share,
+    Size,
+    Switch,
+    Text,
+    Weight,
+    Window,
+    beside_config,
+)
+from gigatrain.text import as_number
 
 
 def _task_name(name: Any) -> Any:
@@ -98,33 +38,6 @@ def _task_name(name: Any) -> Any:
 
 
 TaskName = Annotated[str, BeforeValidator(_task_name)]
-Text = Annotated[str, BeforeValidator(_text)]
-Columns = Annotated[
-    tuple[str, ...],
-    Field(min_length=1),
-    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
-]
-Window = Annotated[tuple[float, float], AfterValidator(_window)]
-Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_number)]
-Weight = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
-Location = Annotated[Path, AfterValidator(_beside_config)]
-Switch = Annotated[bool | Location, Field(union_mode="left_to_right")]
-Size = Annotated[str, AfterValidator(_size)]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
-Count = Annotated[int, Field(ge=1), BeforeValidator(_number)]
-
-
-class Section(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(
-        extra="forbid", coerce_numbers_to_str=True, use_attribute_docstrings=True
-    )
-
-    @pydantic.model_validator(mode="before")
-    @classmethod
-    def _blank_is_default(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        return {k: v for k, v in given.items() if v is not None or k not in cls.model_fields}
 
 
 class Augment(Section):
@@ -144,6 +57,34 @@ class Augment(Section):
     """The largest change of saturation and tint, as a share."""
     gamma: Share | None = None
     """The largest change of gamma, as a share."""
+    noise: Weight | None = None
+    """The largest deviation of Gaussian noise, in units of the network's input."""
+    blur: Annotated[float, Field(ge=0, le=8)] | None = None
+    """The largest deviation of a Gaussian blur, in pixels."""
+    brightness: Weight | None = None
+    """The largest shift of a channel, in units of the network's input."""
+    contrast: Share | None = None
+    """The largest change of a channel's contrast, as a share."""
+    low_resolution: Annotated[float, Field(ge=0, lt=1)] | None = None
+    """The largest share of the resolution that is lost by shrinking the image and enlarging it again."""
+
+
+class Standardised(Section):
+    """nnU-Net's rule for CT."""
+
+    window: Window
+    """Values are clipped to it."""
+    mean: Annotated[float, Field(allow_inf_nan=False)]
+    """Is then taken off."""
+    std: Positive
+    """Is then divided by."""
+
+
+Rule = Literal["auto", "display", "percentiles", "zscore"] | Window | Standardised
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, (list, tuple)) else [value]
 
 
 def _folds(value: Any) -> Any:
@@ -165,8 +106,8 @@ def _fold(value: Any) -> Any:
 class Data(Section):
     table: Location
     """A CSV, TSV or xlsx file with one case a row."""
-    image: str = "image"
-    """The column of image paths, or a template such as `"images/{id}.tiff"`."""
+    image: str | Columns = "image"
+    """The column of image paths, or a template such as `"images/{id}.tiff"`. A list gives [a file for each channel](xray_and_volumes.md#several-files-as-channels)."""
     features: str | None = None
     """A column or template of [feature files](features.md#training-on-feature-files), in place of images."""
     label: str | Columns = "label"
@@ -191,6 +132,14 @@ class Data(Section):
     """For translation: the column or template of the images to translate into."""
     labels: Annotated[dict[Text, Text], Field(min_length=1)] | None = None
     """A map from labels, mask values or annotation names to classes, or to `ignore`. Later annotations are painted over earlier ones."""
+    regions: (
+        Annotated[
+            dict[Text, Annotated[tuple[Text, ...], Field(min_length=1), BeforeValidator(_listed)]],
+            Field(min_length=1),
+        ]
+        | None
+    ) = None
+    """[Overlapping classes](segmentation.md#regions), each a list of mask values or class names."""
     outside: Literal["background", "ignore"] = "background"
     """What a pixel is where no annotation is drawn."""
     mask_axes: Literal["auto", "xy", "yx"] = "auto"
@@ -203,7 +152,7 @@ class Data(Section):
     """What to do if the rows of one image have different labels."""
     patient: str | None = None
     """The column of patient ids; `patient` if there is one. No patient is on both sides of a split."""
-    patient_pattern: Annotated[str, AfterValidator(_pattern)] | None = None
+    patient_pattern: Pattern | None = None
     """A regular expression that finds the patient id within that column, or else within the image's path."""
     score_by: Columns | None = None
     """Columns whose equal rows are scored as one, by their mean prediction: a patient, or a breast."""
@@ -227,8 +176,8 @@ class Data(Section):
     """The same in mm: a number or a column, or one for each of the file's axes."""
     orientation: Literal["exif", "stored", "sform", "qform"] | None = None
     """For pictures with an EXIF orientation, `exif` or `stored`. For NIfTI whose affines differ, `sform` or `qform`. By default `stored` and `sform`, with a warning."""
-    intensity: Literal["auto", "display", "percentiles", "zscore"] | Window = "auto"
-    """How values are scaled. Two numbers are a window, such as `[-1000, 400]` for CT."""
+    intensity: Rule | Annotated[tuple[Rule, ...], Field(min_length=1)] = "auto"
+    """How values are scaled: `auto`, `display`, `percentiles`, `zscore`; a window, such as `[-1000, 400]` for CT; or `{window: [-200, 300], mean: 80, std: 40}`. A list of these has one for each channel."""
     background: Literal["auto", "skip", "keep"] = "auto"
     """`skip` sets glass, or air, to a constant and never reads it. `auto` does so on brightfield slides, except for translation."""
     markers: Literal["keep", "remove"] = "keep"
@@ -238,7 +187,11 @@ class Data(Section):
     foreground: str | None = None
     """A column or template of your own masks, at any resolution. Where one is zero is background."""
     crop: Count | tuple[Count, ...] | None = None
-    """Train on one random crop of this size per image and epoch. Validation takes whole images."""
+    """Train on [random crops](segmentation.md#crops) of this size. Validation takes whole images."""
+    crops: Count | None = None
+    """How many crops are drawn of each image in an epoch. By default one."""
+    crop_foreground: Share | None = None
+    """The share of the crops that are centred on a label. By default a third, if `crops` is set."""
     patches: Count | None = None
     """Train on this many [random foreground patches](features.md#random-patches) per image and epoch. Validation takes all."""
     augment: bool | Augment = True
@@ -253,6 +206,10 @@ class Data(Section):
             raise ValueError("markers: remove needs background: skip, and no foreground masks.")
         if self.foreground and self.background == "keep":
             raise ValueError("With background: keep, the foreground masks would do nothing.")
+        if (self.crops or self.crop_foreground) and not self.crop:
+            raise ValueError("Set crop too: the size of a crop, in pixels.")
+        if isinstance(self.image, tuple) and len(set(self.image)) < len(self.image):
+            raise ValueError("image names one file twice. Give each channel its own.")
         self.nested = self.nested or self.fold == "all"
         if self.nested and not self.folds:
             raise ValueError("Set folds too: a number, such as 5, or a column.")
@@ -275,9 +232,9 @@ def _absolute_name(name: str, info: ValidationInfo) -> str:
     """A model's name, with the whole path of any file or folder in it."""
     source, _, function = name.rpartition(":")
     if source.endswith(".py") and not Path(source).is_absolute():
-        return f"{_beside_config(Path(source), info)}:{function}"
+        return f"{beside_config(Path(source), info)}:{function}"
     if is_local_folder(name, info.context or Path.cwd()):
-        return str(_beside_config(Path(name), info))
+        return str(beside_config(Path(name), info))
     return name
 
 
@@ -317,6 +274,8 @@ class Model(Section):
     """`frozen` keeps the stored statistics, the default with pretrained weights or patches. `train` uses the whole image's."""
     norm: Literal["instance", "layer", "batch", "none"] | None = None
     """In a U-Net or generator. By default `instance` for whole volumes and for translation; else `none`. `layer` is over each pixel's channels."""
+    multiple: Count | tuple[Count, ...] | None = None
+    """A factory's network gets its input padded to a multiple of this, and its output cropped back. By default it is found by trial."""
 
     @property
     def is_factory(self) -> bool:
@@ -387,14 +346,16 @@ class Train(Section):
     """[A built-in loss](training.md#losses), `file.py:factory` or `package.module:factory`. By default, the task's own."""
     loss_args: dict[str, Any] = {}
     """Keyword arguments for it."""
+    deep_supervision: bool | None = None
+    """Whether the network's further outputs are coarser logits, [each with a loss](segmentation.md#deep-supervision). By default as `model.args.deep_supervision`."""
+    batch_size: Count | None = None
+    """Crops that go through the network together. By default 2, if `data.crops` is set."""
     images_per_step: Count = 1
-    """Images whose gradients are averaged for one optimizer step, counted across all devices."""
+    """Images, or batches of crops, whose gradients are averaged for one optimizer step, counted across all devices."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """Decides the split, the first weights, the order and the augmentation."""
-    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], BeforeValidator(_precision)] = (
-        "auto"
-    )
-    """`auto` is bf16 on a GPU that has it, and fp32 elsewhere. `fp32` is true float32, without TF32. Weights stay in float32. `predict` and `evaluate` [follow it](training.md#precision)."""
+    precision: Precision = "auto"
+    """`auto` is bf16 on a GPU that has it, and fp32 elsewhere. `fastest` is bf16 on a CPU that has it, too. `fp32` is true float32, without TF32. Weights stay in float32. `predict` and `evaluate` [follow it](training.md#precision)."""
     hours: Positive | None = None
     """Stop this long after the command started, with a checkpoint to resume from."""
     tensorboard: bool = False
@@ -442,6 +403,11 @@ class Config(Section):
     output: Location
     """The run folder. By default `runs/<config name>`, under the current folder."""
 
+    @property
+    def batch_size(self) -> int:
+        usual = 2 if self.data.crops and self.uses("train.batch_size") else 1
+        return self.train.batch_size or usual
+
     def uses(self, key: str) -> bool:
         """Whether the task uses this key, of those that only some tasks use."""
         return key in TASK_KEYS[self.task].keys.split()
@@ -475,12 +441,17 @@ class Config(Section):
 
     @pydantic.model_validator(mode="after")
     def _refuse_unused_keys(self) -> Self:
-        for key in _REFUSED_IF_UNUSED.split():
+        for key in REFUSED_IF_UNUSED.split():
             value = attrgetter(key)(self)
             is_set = value != type(value)() if isinstance(value, Section) else bool(value)
             if is_set and not self.uses(key):
                 raise ValueError(f"{key} would do nothing in {self.task}. Leave it out")
         check_feature_keys(self)
+        if (self.train.batch_size or 1) > 1 and not self.data.crop:
+            raise ValueError(
+                "train.batch_size needs data.crop, as whole images differ in size. For those, set "
+                "train.images_per_step"
+            )
         if (self.data.bag or self.data.covariates) and (
             self.model.is_factory and not self.model.backbone
         ):

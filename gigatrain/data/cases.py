@@ -18,7 +18,7 @@ _WHOLE = re.compile(r"([-+]?\d+)[.,]0+")
 class ImageFiles:
     """The files of one image, and of the masks and the target that go with it."""
 
-    paths: tuple[Path, ...]  # empty in a row that only adds a target to unpaired translation
+    paths: tuple[Path, ...]  # its channels; none in a row that only has an unpaired target
     mask: Path | None = None
     target: Path | None = None
     foreground: Path | None = None
@@ -30,9 +30,8 @@ class ImageFiles:
 
     @property
     def path(self) -> Path | None:
-        """The only file, if any. Raises if there are several, so that none is ignored."""
-        (path,) = self.paths or (None,)
-        return path
+        """The first file, which gives the image its name and its grid."""
+        return self.paths[0] if self.paths else None
 
     def by_role(self) -> list[tuple[str, Path]]:
         """Every file, as an image, a mask, a target or a foreground mask."""

@@ -15,7 +15,7 @@ from gigatrain.engine.backend.ranks import Ranks
 from gigatrain.errors import Error
 from gigatrain.features.files import open_features
 from gigatrain.images.levels.pyramid import Pyramid
-from gigatrain.images.opening import open_pyramid
+from gigatrain.images.opening import open_channels
 
 T = TypeVar("T")
 
@@ -25,22 +25,23 @@ _CHECKED_PIXELS = 2**27  # decoded before training, over all images together
 class _Opened(NamedTuple):
     """The files of one image."""
 
-    sources: list[Pyramid]
+    source: Pyramid | None
     target: Pyramid | None
 
 
 def _open(files: ImageFiles) -> _Opened:
-    def opened(path: Path) -> Pyramid:
+    def opened(*paths: Path) -> Pyramid:
         if files.is_features:
-            return open_features(path)
-        return open_pyramid(path, None, files.source_spacing, files.orientation)
+            return open_features(*paths)
+        return open_channels(paths, None, files.source_spacing, files.orientation)
 
     if files.mask and not files.mask.exists():
         raise Error(
             f"{files.mask} does not exist. Check the path, or leave the cell empty if the "
             "image is all background."
         )
-    return _Opened(list(map(opened, files.paths)), opened(files.target) if files.target else None)
+    source = opened(*files.paths) if files.paths else None
+    return _Opened(source, opened(files.target) if files.target else None)
 
 
 class Dataset:
@@ -52,8 +53,9 @@ class Dataset:
         self._opened = {files: opened for own in found.values() for files, opened in own.items()}
 
     def image(self, case: Case) -> Pyramid:
-        """The only file of a case's only image."""
-        (pyramid,) = self._opened[case.only_image].sources
+        """A case's only image."""
+        pyramid = self._opened[case.only_image].source
+        assert pyramid is not None
         return pyramid
 
     def target(self, case: Case) -> Pyramid | None:
@@ -90,7 +92,7 @@ class Dataset:
 
         def try_files(case: Case) -> None:
             images = (self._opened[image] for image in case.images)
-            files = (p for opened in images for p in (*opened.sources, opened.target))
+            files = (p for opened in images for p in opened)
             for pyramid in filter(None, files):
                 spacing = wanted_spacing(data, len(pyramid.levels[0].shape) - 1)
                 # A volume's axes may be turned, and it is read from its finest level anyway.

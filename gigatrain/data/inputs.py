@@ -30,6 +30,8 @@ def read_inputs(data: Data) -> list[Case]:
         )
 
     kept = {key: getattr(data, key) for key in keys if has_columns(getattr(data, key))}
+    if isinstance(data.image, tuple):  # so that a missing channel is named
+        kept["image"] = data.image
     columns = TaskColumns(merge_repeats=False)
     if data.features:
         kept["features"] = data.features if has_columns(data.features) else "features"

@@ -17,6 +17,7 @@ from gigatrain.config.schema import Config
 from gigatrain.data.cases import Case, canonical_label
 from gigatrain.data.guessing import BARCODE, find_patients, find_split
 from gigatrain.data.problems import Problems
+from gigatrain.data.rows import as_tuple
 from gigatrain.data.table import Table, column_key
 from gigatrain.images.identity import fingerprint
 
@@ -84,7 +85,7 @@ def _warn_of_patients(
 ) -> None:
     stated = any(case.patient for case in cases)
     drawn = config.data.folds or not any(row[config.data.split or "split"] for row in table.rows)
-    files = config.data.features or config.data.image
+    files = as_tuple(config.data.features or config.data.image)[0]
     for patients in find_patients(table.columns, table.rows, files):
         # Beside the user's own ids, only a barcode is sure to mean the same person.
         if stated and patients.keys.get("patient_pattern") != BARCODE:

@@ -13,12 +13,14 @@ from gigatrain.images.image import Image, Region, lengths
 from gigatrain.images.levels.pyramid import Pyramid
 from gigatrain.images.masks.annotations import is_annotation, on_slide, rasterised, read_annotations
 from gigatrain.images.masks.colours import Colours, Values, colour_name
-from gigatrain.images.masks.labels import Relabelled, label_counts, on_grid, open_labels
+from gigatrain.images.masks.labels import Relabelled, as_viewed, label_counts, on_grid, open_labels
 from gigatrain.images.masks.options import MaskOptions
 from gigatrain.images.masks.segments import Flattened, Segment, read_segments, voxel_counts
+from gigatrain.images.masks.structures import Structures, painted, read_structures
 
 Spacing = tuple[float, ...] | None
 
+OTHERS = "*"  # in data.labels, the structures that it does not name
 _COLOUR = re.compile("#[0-9a-f]{6}", re.IGNORECASE)
 
 
@@ -30,10 +32,11 @@ def can_go_by_names(paths: Iterable[Path | None], weighted: Iterable[str]) -> bo
     names: set[str] = set()
     for path in filter(None, paths):
         try:
-            segments = read_segments(path)
+            structures = read_structures(path)
+            segments = structures.segments if structures else read_segments(path)
         except Error:  # it is reported with its row, when the mask is read
             continue
-        if not segments and not is_annotation(path):
+        if not (structures or segments or is_annotation(path)):
             return False
         names.update(segment.name for segment in segments)
     return not any(name.isdecimal() and name not in names for name in weighted)
@@ -46,6 +49,12 @@ def labels_in(
     options = options or MaskOptions()
     if path is None:
         return set()
+    if structures := _structures(path, pyramid):
+        all_alike = dict.fromkeys(range(len(structures.segments)), 0)
+        present = label_counts(painted(structures, pyramid, all_alike, options))
+        by_name = options.segment_names or not structures.has_values
+        shown = (s for n, s in enumerate(structures.segments, start=1) if n in present)
+        return {segment.name if by_name else str(segment.value) for segment in shown}
     if is_annotation(path):
         return set(read_annotations(path).names)
     mask, segments = read_pyramid(path, pyramid.orientation), read_segments(path)
@@ -71,6 +80,8 @@ def open_mask(
     extent, steps = pyramid.grid(spacing)
     if path is None:
         return _EmptyMask(pyramid.levels[0]._name, (1, *extent), np.uint8, None)
+    if structures := _structures(path, pyramid):
+        return _by_structure(structures, pyramid, spacing, numbers, classes, options)
     if not is_annotation(path):
         mask = read_pyramid(path, pyramid.orientation)
         level, segments = mask.levels[0], read_segments(path)
@@ -92,6 +103,32 @@ def open_mask(
         raise Error(f"{path} has only points or lines, which cover no pixel. Draw areas instead.")
     annotations = on_slide(annotations, pyramid, options)
     return rasterised(annotations, numbers, extent, steps, pyramid.bounds, outside)
+
+
+def _structures(path: Path, pyramid: Pyramid) -> Structures | None:
+    """A SEG on an image without positions is read as a label image."""
+    found = read_structures(path)
+    return None if found and found.has_values and pyramid.affine is None else found
+
+
+def _by_structure(
+    structures: Structures,
+    pyramid: Pyramid,
+    spacing: Spacing,
+    numbers: Mapping[str, int],
+    classes: Sequence[str],
+    options: MaskOptions,
+) -> Image:
+    name, by_name = str(structures.path), not structures.has_values
+    keys = [_key(s, name, by_name, numbers, classes, options) for s in structures.segments]
+    # The smaller lies on top, unless data.labels gives an order. What it leaves to `*` is lowest.
+    order = {} if options.segment_names else {key: at for at, key in enumerate(numbers, start=1)}
+    wanted = (k for k, key in enumerate(keys) if key in numbers or numbers.get(OTHERS) != 0)
+    labels = painted(structures, pyramid, {k: order.get(keys[k], 0) for k in wanted}, options)
+    known = {n: numbers.get(key, numbers.get(OTHERS)) for n, key in enumerate(keys, start=1)}
+    names = {n: segment.name for n, segment in enumerate(structures.segments, start=1)}
+    mapping = {0: 0} | {n: number for n, number in known.items() if number is not None}
+    return Relabelled(as_viewed(labels, pyramid, spacing), mapping, partial(_segment_text, names))
 
 
 def _colour_text(value: int) -> str:

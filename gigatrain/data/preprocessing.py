@@ -1,5 +1,6 @@
 """How a file becomes a network's input, the same in training and in prediction."""
 
+import itertools
 import logging
 import statistics
 from collections import Counter
@@ -11,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 import pydantic
 
-from gigatrain.config.schema import Config, Data
+from gigatrain.config.schema import Config, Data, Standardised
 from gigatrain.data.inputs import stated_resolution
 from gigatrain.data.mammograms import Side, breast_side, largest_part
 from gigatrain.data.masks import can_go_by_names
@@ -19,7 +20,7 @@ from gigatrain.data.samples import ScaledImage, Vectors
 from gigatrain.errors import Error
 from gigatrain.features.files import FeatureFile
 from gigatrain.images.image import Image
-from gigatrain.images.intensity import Intensity, Tones, default_intensity
+from gigatrain.images.intensity import Intensity, Tones, default_intensity, measure_channels
 from gigatrain.images.levels.pyramid import Kind, Orientation, Pyramid
 from gigatrain.images.masks.background import Detector, choose_detector
 from gigatrain.images.masks.options import MaskOptions
@@ -50,7 +51,8 @@ class Preprocessing(pydantic.BaseModel):
     orientation: Orientation | None = None
     dtype: str = "uint8"  # of most training images
     encoder: str | None = None  # that most feature files of the training set name
-    intensity: Intensity
+    intensity: Intensity | tuple[Intensity, ...]  # for all channels, or for each
+    channel_files: tuple[str, ...] = ()  # data.image, if it is a list
     mean: tuple[float, ...] = (0,)
     std: tuple[float, ...] = (1,)
     background: Detector | None
@@ -75,12 +77,6 @@ class Preprocessing(pydantic.BaseModel):
         spacing = wanted_spacing(data, rank)
         known = [own for p in alike if (own := p.view(None).spacing)]
         usual = tuple(map(statistics.median_low, zip(*known, strict=True))) or None
-        if isinstance(data.intensity, tuple):
-            intensity = Intensity("window", data.intensity)
-        elif data.intensity == "auto":
-            intensity = statistics.mode(map(default_intensity, alike))
-        else:
-            intensity = Intensity(data.intensity)
         background = "skip" if data.foreground else data.background
         if background == "auto" and not (skip_glass and kind == "slide"):
             background = "keep"
@@ -88,17 +84,19 @@ class Preprocessing(pydantic.BaseModel):
             raise Error("data.side is for mammograms, and these are volumes. Leave it out.")
         by_names = not data.labels and can_go_by_names(masks, config.train.class_weights)
         counts = [p.levels[0].shape[0] for p in alike]
+        channels = statistics.mode([count for count in counts if count > 1] or counts)
         return Preprocessing(
             kind=kind,
             rank=rank,
-            channels=statistics.mode([count for count in counts if count > 1] or counts),
+            channels=channels,
             usual_channels=statistics.mode(counts),
             spacing=spacing,
             usual_spacing=spacing or usual,
             stated_spacing=stated_resolution(data),
             orientation=data.orientation,
             dtype=statistics.mode(p.levels[0].dtype.name for p in alike),
-            intensity=intensity,
+            intensity=_intensity(data, alike, channels),
+            channel_files=data.image if isinstance(data.image, tuple) and data.image[1:] else (),
             background=choose_detector(background, alike),
             own_masks=bool(data.foreground),
             masks=MaskOptions(data.mask_axes, data.annotation_origin, by_names),
@@ -117,6 +115,11 @@ class Preprocessing(pydantic.BaseModel):
             "masks": replace(self.masks, segment_names=by_names and self.masks.segment_names),
         }
         return self.model_copy(update=changes)
+
+    @property
+    def rules(self) -> tuple[Intensity, ...]:
+        """The intensity rule of each channel, or one for all."""
+        return self.intensity if isinstance(self.intensity, tuple) else (self.intensity,)
 
     @property
     def of_features(self) -> bool:
@@ -141,7 +144,12 @@ class Preprocessing(pydantic.BaseModel):
                 f"{name} has {len(extent)} axes, and the model takes {self.rank}. "
                 "Do not mix pictures with volumes."
             )
-        if channels not in (1, self.channels):
+        if channels != self.channels and self.channel_files:
+            raise Error(
+                f"{name} gives {channels} of the model's {self.channels} channels. Give a file "
+                f"for each of {', '.join(self.channel_files)}."
+            )
+        if channels != self.channels and (channels > 1 or len(self.rules) > 1):
             raise Error(
                 f"{name} has {channels} channels, and the model takes {self.channels}. "
                 "Export it with those channels."
@@ -181,7 +189,10 @@ class Preprocessing(pydantic.BaseModel):
             measured = without_background(view, pyramid, self.background, given)
         image = without_background(view, pyramid, self.background, given, labels, self.masks)
         # Not on `image`, or the scale would depend on the labels, which prediction lacks.
-        tones = self.intensity.measure(measured, pyramid)
+        if isinstance(self.intensity, tuple):
+            tones = measure_channels(self.intensity, measured, pyramid)
+        else:
+            tones = self.intensity.measure(measured, pyramid)
         fill = self.background.value(pyramid) if self.background else empty_value(view, tones)
         mirrored = self.side is not None and breast_side(image, tones) != self.side
         return ScaledImage(image, tones, fill, mirrored=mirrored)
@@ -229,9 +240,39 @@ class Preprocessing(pydantic.BaseModel):
         if self.stated_spacing and self.spacing and not pyramid.override:
             fact = "is read at the resolution that it claims, which in training was overridden."
             yield "claim", f"{fact} If it is wrong here too, state it with source_{key}."
-        if self.intensity.kind == "display" and not pyramid.display and image.dtype != self.dtype:
+        if (
+            self.intensity == Intensity("display")
+            and not pyramid.display
+            and image.dtype != self.dtype
+        ):
             fact = f"holds {image.dtype}, and most training images hold {self.dtype}."
             yield "depth", f"{fact} Convert it if it does not fill its range, or it will look dark."
+
+
+def _intensity(
+    data: Data, pyramids: Sequence[Pyramid], channels: int
+) -> Intensity | tuple[Intensity, ...]:
+    def rule_of(given: Any, files: Iterable[Pyramid]) -> Intensity:
+        if isinstance(given, Standardised):
+            return Intensity("window", given.window, (given.mean, given.std))
+        if isinstance(given, tuple):
+            return Intensity("window", given)
+        return (
+            statistics.mode(map(default_intensity, files)) if given == "auto" else Intensity(given)
+        )
+
+    rules: Any = data.intensity
+    if not isinstance(rules, tuple) or isinstance(rules[0], float):
+        rules = [rules]
+    if len(rules) == 1 and not pyramids[0].parts:
+        return rule_of(rules[0], pyramids)
+    if len(rules) not in (1, channels):
+        raise Error(
+            f"data.intensity has {len(rules)} rules, and the images have {channels} channels. "
+            "Give one rule, or one for each channel."
+        )
+    by_channel = zip(*(p.files for p in pyramids if len(p.files) == channels), strict=True)
+    return tuple(map(rule_of, itertools.cycle(rules), by_channel))
 
 
 def _of_features(files: Sequence[FeatureFile]) -> Preprocessing:

@@ -49,8 +49,8 @@ class _RowReader:
 
     def __init__(self, data: Data, columns: TaskColumns, images_only: bool) -> None:
         self.data, self.columns = data, columns
-        image = data.features or data.image
-        paths = {"image": image, "foreground": data.foreground, **columns.files}
+        self.channels = list(map(_template, as_tuple(data.features or data.image)))
+        paths = {"foreground": data.foreground, **columns.files}
         self.templates = {name: _template(text) for name, text in paths.items() if text}
         self.spacings = as_tuple(data.source_mpp or data.source_spacing)
         self.classes = {
@@ -61,7 +61,7 @@ class _RowReader:
         if images_only:
             self.patient = self.split = _NO_COLUMN
         self.required = [
-            *_FIELD.findall("".join(self.templates.values())),
+            *_FIELD.findall("".join((*self.channels, *self.templates.values()))),
             *columns.labels,
             *data.where,
             *(data.score_by or ()),
@@ -88,8 +88,10 @@ class _RowReader:
             self._cell(row, column)
         if row[self.split] and row[self.split].casefold() not in SPLITS:
             raise Error(f"'{row[self.split]}' is not a split. Write train, val or test.")
-        paths: dict[str, Any] = {name: self._path(row, name) for name in self.templates}
-        image = paths.pop("image")
+        paths: dict[str, Any] = {k: self._path(row, k, text) for k, text in self.templates.items()}
+        image = tuple(filter(None, (self._path(row, "image", text) for text in self.channels)))
+        if 0 < len(image) < len(self.channels):
+            raise Error("a channel of the image is missing. Fill it in, or remove the row.")
         paths["is_features"] = bool(self.data.features)
         if not image and not paths.get("target"):
             raise Error("there is neither an image nor a target. Fill one in, or remove the row.")
@@ -97,7 +99,7 @@ class _RowReader:
         labels = tuple(self._label(row, column, kind) for column, kind in columns)
         patient, spacing = self._patient(row), self._spacing(row)
         files = ImageFiles(
-            as_tuple(image),
+            image,
             source_spacing=spacing,
             orientation=self.data.orientation,
             line=row.line,
@@ -119,19 +121,19 @@ class _RowReader:
             raise Error(f"'{column}' is empty. Fill it in, or remove the row.")
         return row[column]
 
-    def _text(self, row: Row, name: str) -> str:
-        return _FIELD.sub(lambda match: self._cell(row, match[1]), self.templates[name])
+    def _text(self, row: Row, template: str) -> str:
+        return _FIELD.sub(lambda match: self._cell(row, match[1]), template)
 
-    def _path(self, row: Row, name: str) -> Path | None:
+    def _path(self, row: Row, name: str, template: str) -> Path | None:
         optional = name in self.columns.optional_files
-        if optional and not all(row[column] for column in _FIELD.findall(self.templates[name])):
+        if optional and not all(row[column] for column in _FIELD.findall(template)):
             return None
-        return Path(os.path.normpath(self.data.table.parent / as_path(self._text(row, name))))
+        return Path(os.path.normpath(self.data.table.parent / as_path(self._text(row, template))))
 
     def _patient(self, row: Row) -> str:
         if self.data.patient_pattern is None:
             return row[self.patient]
-        text = row[self.patient] or self._text(row, "image")
+        text = row[self.patient] or self._text(row, self.channels[0])
         found = re.search(self.data.patient_pattern, text)
         if found is None:
             raise Error(f"data.patient_pattern finds no patient in '{text}'. Correct one of them.")

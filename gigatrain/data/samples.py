@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from gigatrain.data.cases import Case
+from gigatrain.data.crops import LabelPlaces
 from gigatrain.images.image import Image, Region, View
 from gigatrain.images.intensity import Jitter, Normalized, Tones
 from gigatrain.images.reading.reader import Kept, Reader
+from gigatrain.images.views.stacked import Stacked
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Sample:
     labels: Image | None = None  # on the grid of `source`
     target: ScaledImage | None = None
     bag: tuple[ScaledImage, ...] = ()  # all images, if there are several; `source` is the largest
+    places: LabelPlaces | None = None  # if crops follow the labels
 
     @staticmethod
     def of_bag(sources: Sequence[ScaledImage]) -> "Sample":
@@ -65,6 +68,8 @@ class Batch:
 
     cases: tuple[Case, ...]
     samples: tuple[Sample, ...]
+    # Of several samples, once made. The engine knows an image that it read ahead by its identity.
+    arguments: list[Image] = field(default_factory=list, compare=False)
 
     @property
     def name(self) -> str:
@@ -81,8 +86,8 @@ class Batch:
         return [Batch((part,), (Sample(source),)) for part, source in pairs]
 
 
-class FloatLabels(View):
-    """A mask as floats, which the engine requires of an image. It is sent as bytes."""
+class AsFloats(View):
+    """An image as floats, which the engine requires. A mask is still sent as bytes."""
 
     def __init__(self, stored: Image) -> None:
         super().__init__(stored, dtype=np.float32)
@@ -99,3 +104,11 @@ class FloatLabels(View):
 
     def prepare(self, tile: Any, dtype: Any) -> Any:
         return tile.to(dtype)
+
+
+class BatchOfImages(AsFloats):
+    """Inputs of one shape, which the engine makes into one tensor (N, C, *spatial)."""
+
+    def __init__(self, images: Sequence[Image]) -> None:
+        super().__init__(Stacked([i.stored if isinstance(i, AsFloats) else i for i in images]))
+        self.batch = len(images)

@@ -300,7 +300,7 @@ class Normalized(View):
 
     def _standardised(self, values: Any) -> Any:
         tones, rank, zero, unit = self._tones, len(self.shape) - 1, self._mean, self._std
-        if tones.clip or self._jitter or self.stored.dtype.kind == "f":
+        if tones.clip or any(tones.clipped) or self._jitter or self.stored.dtype.kind == "f":
             values = tones.apply(values, rank)
         else:  # both steps are linear, so they merge into one pass
             width = np.subtract(tones.high, tones.low)

@@ -1,7 +1,9 @@
 """How stored values become a network's input: by window, percentiles or z-score."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal
 
 import numpy as np
@@ -17,7 +19,7 @@ from gigatrain.images.image import (
 from gigatrain.images.levels.pyramid import Pyramid
 from gigatrain.images.tones import Jitter, Tones
 
-__all__ = ["Intensity", "Jitter", "Normalized", "Tones", "default_intensity"]
+__all__ = ["Intensity", "Jitter", "Normalized", "Tones", "default_intensity", "measure_channels"]
 
 _PERCENTILES = 0.5, 99.5
 _CT_WINDOW = -1000.0, 1000.0  # from air to dense bone
@@ -30,6 +32,7 @@ class Intensity:
 
     kind: Literal["display", "window", "percentiles", "zscore"]
     limits: tuple[float, float] | None = None
+    moments: tuple[float, float] | None = None  # the mean and deviation to standardise a window by
 
     def __post_init__(self) -> None:
         if self.kind == "window" and self.limits is None:
@@ -40,6 +43,18 @@ class Intensity:
                 f"The intensity limits {low} and {high} are not valid. "
                 "Give the lower one first, and percentiles between 0 and 100."
             )
+
+    def __str__(self) -> str:
+        text = " ".join((self.kind, *map(str, self.limits or ())))
+        return text + (", mean {}, std {}".format(*self.moments) if self.moments else "")
+
+    @property
+    def statistics(self) -> tuple[float, float] | None:
+        """The mean and deviation of the scaled values, if the rule takes the network's place."""
+        if self.moments and self.limits:
+            (mean, std), (low, high) = self.moments, self.limits
+            return (mean - low) / (high - low), std / (high - low)
+        return (0, 1) if self.kind == "zscore" else None
 
     def measure(self, image: Image, pyramid: ImageFile | None) -> Tones:
         """The scaling that this rule gives for `image`, a view of `pyramid`."""
@@ -58,6 +73,26 @@ class Intensity:
             low, high = high, low
         high = np.where(low == high, low + (-1 if inverted else 1), high)
         return Tones(tuple(low.tolist()), tuple(high.tolist()))
+
+
+def measure_channels(rules: Sequence[Intensity], image: Image, pyramid: Pyramid) -> Tones:
+    """With a rule for each channel, which may each come from a file of their own."""
+
+    @cache
+    def measured(rule: Intensity, file: Pyramid) -> Tones:
+        return rule.measure(file.levels[0] if rule.kind == "display" else image, file)
+
+    lows, highs, clips = [], [], []
+    for channel, (rule, file) in enumerate(zip(rules, pyramid.files, strict=True)):
+        if (tones := measured(rule, file)).curve:
+            raise Error(
+                f"{file.levels[0]._name} has a lookup table, which one channel of several cannot "
+                "have. Set its data.intensity to percentiles, or to a window."
+            )
+        lows.append(tones.low[channel % len(tones.low)])
+        highs.append(tones.high[channel % len(tones.high)])
+        clips.append(tones.clip)
+    return Tones(tuple(lows), tuple(highs), all(clips), clipped=tuple(clips))
 
 
 def default_intensity(pyramid: Pyramid) -> Intensity:

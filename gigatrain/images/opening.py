@@ -11,6 +11,7 @@ import numpy as np
 from gigatrain.errors import Error
 from gigatrain.images.formats import read_pyramid
 from gigatrain.images.image import Image
+from gigatrain.images.levels.channels import stacked
 from gigatrain.images.levels.pyramid import Orientation, Pyramid
 from gigatrain.images.masks.background import Detector, choose_detector, given_mask, labelled_cells
 from gigatrain.images.masks.options import MaskOptions
@@ -96,6 +97,15 @@ def open_pyramid(
     pyramid = read_pyramid(path, orientation)
     pyramid.override = _millimetres(pyramid, "source_", source_mpp, source_spacing)
     return pyramid
+
+
+def open_channels(
+    paths: Sequence[Path],
+    source_mpp: float | None = None,
+    source_spacing: Spacing | None = None,
+    orientation: Orientation | None = None,
+) -> Pyramid:
+    return stacked([open_pyramid(path, source_mpp, source_spacing, orientation) for path in paths])
 
 
 def _millimetres(

@@ -104,7 +104,9 @@ class Backdrop:
         shares = tones.apply(values.astype(np.float32), 2)
         if shares.min() < 0 or shares.max() > 1:  # z-scores have no black and white
             shares = Intensity("percentiles").measure(InMemory(shares), None).apply(shares, 2)
-        shares = shares[:3] if len(shares) >= 3 else shares[:1].repeat(3, axis=0)
+        # A scan's channels are sequences, not colours.
+        coloured = len(shares) >= 3 and not (self._turned and image.dtype != np.uint8)
+        shares = shares[:3] if coloured else shares[:1].repeat(3, axis=0)
         return self._sized((shares * 255).round().transpose(1, 2, 0), smooth=True)
 
     def _overlay(self, rgb: np.ndarray, opacity: np.ndarray, box: tuple | None) -> PIL.Image.Image:

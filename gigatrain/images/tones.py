@@ -37,6 +37,7 @@ class Tones:
     clip: bool = True
     curve: tuple[float, ...] | None = None  # a lookup table over equal steps from 0 to 1
     darkest: float | None = None  # the darkest value that the file could hold
+    clipped: tuple[bool, ...] = ()  # for each channel, where only some are
 
     def apply(self, values: Any, rank: int) -> Any:
         width = np.subtract(self.high, self.low)
@@ -44,6 +45,9 @@ class Tones:
         values = _call("nan_to_num", values, nan=0.0, posinf=1.0, neginf=0.0)
         if self.clip:
             values = values.clip(0, 1)
+        elif any(self.clipped):
+            reach = np.where(self.clipped, 0, np.inf)
+            values = values.clip(*(per_channel(values, end, rank) for end in (-reach, 1 + reach)))
         if self.curve is None:
             return values
         index = (values * (len(self.curve) - 1)).round()

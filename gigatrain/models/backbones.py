@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gigatrain.config.presets import IMAGENET, Preset, Statistics, repository_of
+from gigatrain.config.presets import IMAGENET, Preset, Statistics, find_preset, repository_of
 from gigatrain.errors import Error
 from gigatrain.models import from_transformers, hub
+from gigatrain.models.inflating import inflate
 from gigatrain.models.patch_encoders import PatchEncoder, TimmEncoder, TransformersEncoder
 from gigatrain.models.sources import Source, find_source, timm_args
 from gigatrain.models.tiny import tiny
@@ -67,10 +68,11 @@ def make_backbone(
     With `all_maps`, it gives a map for each resolution, as a U-Net needs.
     `pretrained` says that it is meant to have weights, even if none are loaded now.
     """
-    if rank != 2 and name != "tiny":
+    if rank != 2 and (all_maps or find_preset(name)) and name != "tiny":
         raise Error(
-            f"{name} takes 2D images. For volumes, set model.name to tiny or unet, or to a 3D "
-            "network of your own, as file.py:factory."
+            f"{name} takes 2D images. For volumes, set model.name to "
+            f"{'unet' if all_maps else 'a ResNet'}, or to a 3D network of your own, as "
+            "file.py:factory."
         )
     folder = weights if isinstance(weights, Path) and weights.is_dir() else None
     file = weights if isinstance(weights, Path) and not folder else None
@@ -103,6 +105,8 @@ def make_backbone(
     if file:
         load_weights(backbone.net, file)
         backbone.weights, backbone.repository = file, None
+    if rank != 2 and source.library != "gigatrain":
+        inflate(backbone.net, backbone.for_images(), channels, name)
     return backbone
 
 
@@ -205,7 +209,7 @@ def _torchvision_statistics(name: str, net: nn.Module, args: dict[str, Any]) -> 
 @torch.no_grad()
 def feature_map(backbone: nn.Module, channels: int, rank: int) -> tuple[int, int] | str:
     """The channels and the stride of its feature map, or why it has none for every size."""
-    sizes = [(1, channels, *[128 if rank == 2 else 8] * (rank - 1), side) for side in (128, 256)]
+    sizes = [(1, channels, *[128 if rank == 2 else 32] * (rank - 1), side) for side in (128, 256)]
     try:
         short, long = (backbone.eval()(torch.zeros(size)).shape for size in sizes)
     except Exception as error:  # each network checks its input in its own way

@@ -18,6 +18,7 @@ from gigatrain.models.classifier import Classifier, Foreground
 from gigatrain.models.factories import call_factory, describe_failure
 from gigatrain.models.gan import Generator
 from gigatrain.models.hub import WeightFiles
+from gigatrain.models.padding import find_multiple, pad_inputs
 from gigatrain.models.tuning import backbone_of, tune
 from gigatrain.models.unet import UNet, unet
 from gigatrain.models.weights import load_weights, recorded_loads, warn_of_frozen_batchnorm
@@ -37,6 +38,7 @@ class Need:
     statistics: tuple[tuple[float, ...], ...] | None = None  # a stored run's mean and deviation
     patch: int | None = None  # run even a CNN on patches, by default of this size
     covariates: int = 0  # numbers that join the pooled vector
+    is_new: bool = False  # a stored run's network is built as it was, without trials
 
 
 @dataclass
@@ -62,7 +64,7 @@ def build(model: Model, need: Need, weights: bool = True, library: str | None = 
     backbone = None
     with recorded_loads() as loads:
         if model.is_factory and not model.backbone:
-            built = Built(*_from_factory(model, need, weights, num_classes=need.outputs))
+            built = _own_network(model, need, weights)
         elif model.name in ("unet", "generator"):
             built = Built(_built_in(model, need), need.channels)
             if weights and isinstance(model.pretrained, Path):
@@ -86,6 +88,19 @@ def build(model: Model, need: Need, weights: bool = True, library: str | None = 
     return built
 
 
+def _own_network(model: Model, need: Need, weights: bool) -> Built:
+    built = Built(*_from_factory(model, need, weights, num_classes=need.outputs))
+    given = (model.multiple,) * need.rank if isinstance(model.multiple, int) else model.multiple
+    if given and len(given) != need.rank:
+        raise Error(f"model.multiple: give one number, or one for each of the {need.rank} axes.")
+    if need.dense and need.is_new:
+        given = given or find_multiple(built.module, built.channels, need.rank)
+    if need.dense and (multiple := given):
+        pad_inputs(built.module, multiple)
+        built.offline["multiple"] = multiple
+    return built
+
+
 def _from_factory(model: Model, need: Need, weights: bool, **offered: int) -> tuple[nn.Module, int]:
     """The user's network, and the channels that it takes."""
     module = call_factory(model.name, model.args, in_channels=need.channels, **offered)
@@ -105,7 +120,9 @@ def _built_in(model: Model, need: Need) -> nn.Module:
             return unet(*first, need.spacing or [1] * need.rank, **model.args)
         return Generator(*first, need.rank, **model.args)
     except (TypeError, ValueError, IndexError, RuntimeError) as error:
-        known = "widths, a list" if model.name == "unet" else "width, blocks and bottleneck"
+        known = "width, blocks and bottleneck"
+        if model.name == "unet":
+            known = "widths, a list; blocks, a list as long; and deep_supervision"
         raise Error(f"model.args do not suit {model.name} ({error}). It takes {known}.") from None
 
 

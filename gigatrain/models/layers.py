@@ -38,6 +38,24 @@ class Repeated(nn.Module):
         return torch.cat([x] * self.channels, 1)
 
 
+class Averaged(nn.Module):
+    """Average pooling that rounds sizes up, as a padded convolution does. The edge adds zeros."""
+
+    def __init__(self, stride: Sequence[int]) -> None:
+        super().__init__()
+        self.stride = tuple(stride)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = crop_or_pad(x, rounded_up(x.shape[2:], self.stride))
+        # A CPU has no 3D pooling in half precision.
+        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        return function("avg_pool", len(self.stride))(wide, self.stride).to(x.dtype)
+
+
+def rounded_up(extent: Sequence[int], multiple: Sequence[int]) -> list[int]:
+    return [-(-size // step) * step for size, step in zip(extent, multiple, strict=True)]
+
+
 def normalisation(name: str, channels: int, rank: int) -> nn.Module:
     if name == "instance":
         return layer("InstanceNorm", rank)(channels, affine=True)
@@ -46,9 +64,7 @@ def normalisation(name: str, channels: int, rank: int) -> nn.Module:
     return ChannelNorm(channels) if name == "layer" else nn.Identity()
 
 
-def block(
-    before: int, after: int, norm: str, rank: int, kernel: Any = 3, **options: Any
-) -> nn.Module:
+def block(before: int, after: int, norm: str, rank: int, kernel: Any = 3, **options: Any) -> Any:
     """A padded convolution, a normalisation and an activation."""
     sizes = [kernel] * rank if isinstance(kernel, int) else kernel
     options = {

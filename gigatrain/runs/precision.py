@@ -9,7 +9,9 @@ import torch
 
 def autocast_dtype(precision: str, kind: str) -> torch.dtype | None:
     """The dtype for `train.precision` on a kind of device. None means float32."""
-    if precision == "auto":
+    if precision == "fastest" and kind == "cpu":
+        precision = "bf16" if torch.cpu.get_capabilities().get("avx512_bf16") else "fp32"
+    if precision in ("auto", "fastest"):
         native = not torch.cuda.is_available() or torch.cuda.is_bf16_supported(False)
         precision = "bf16" if kind == "cuda" and native else "fp32"
     return {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]

@@ -1,7 +1,7 @@
 """One file for each task, named as in the config. `base/` has what they share.
 
 To add a task, write `<name>.py` with a subclass of `Task` that it names `TASK`, and add a row to
-`TASK_KEYS` in `config/schema.py`.
+`TASK_KEYS` in `config/task_keys.py`.
 """
 
 from importlib import import_module

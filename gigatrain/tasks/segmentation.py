@@ -2,9 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable, Sequence
-from functools import partial
-from pathlib import Path
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -18,23 +16,25 @@ from gigatrain.data.dataset import Dataset
 from gigatrain.data.mask_checks import MaskCheck
 from gigatrain.data.masks import labels_in, open_mask
 from gigatrain.data.preprocessing import Preprocessing
-from gigatrain.data.samples import FloatLabels, Sample
+from gigatrain.data.samples import AsFloats, Sample
 from gigatrain.errors import Error
-from gigatrain.images import preview, writers
 from gigatrain.images.image import Image
-from gigatrain.images.masks.labels import IGNORED, label_counts
+from gigatrain.images.masks.labels import IGNORED
 from gigatrain.images.views.masked import masked_like
-from gigatrain.tasks.base import dense
+from gigatrain.tasks.base import dense, mask_metrics
 from gigatrain.tasks.base.charts import LineChart
-from gigatrain.tasks.base.pixel_losses import PIXEL_LOSSES, DiceAndCrossEntropy, own_loss
+from gigatrain.tasks.base.losses import chosen_loss
+from gigatrain.tasks.base.mask_predictor import MaskPredictor
+from gigatrain.tasks.base.pixel_classes import Exclusive, Outputs, Overlapping
+from gigatrain.tasks.base.pixel_losses import (
+    PIXEL_LOSSES,
+    DiceAndCrossEntropy,
+    monai_arguments,
+    own_loss,
+)
 from gigatrain.tasks.base.prediction import (
-    OpenedImage,
+    Inference,
     Prediction,
-    Predictor,
-    Stream,
-    Writer,
-    check_finite,
-    save_preview,
 )
 from gigatrain.tasks.base.task import Defaults, NetworkMaker, Records, Task, mean_of_known
 from gigatrain.text import natural
@@ -46,97 +46,43 @@ _SPECIAL = {"0": 0, _BACKGROUND: 0, IGNORE: IGNORED}
 
 
 class _Loss(nn.Module):
-    """Returns the loss, and for each class the counts of correct, predicted and labelled pixels."""
+    """Returns the loss, and each channel's counts of correct, predicted and labelled pixels."""
 
     weights: Tensor
 
-    def __init__(self, module: nn.Module, weights: Sequence[float], loss: Any = None) -> None:
+    def __init__(
+        self, module: nn.Module, outputs: Outputs, weights: Sequence[float], loss: Any, deep: bool
+    ) -> None:
         super().__init__()
-        self.module, self.loss = module, loss or DiceAndCrossEntropy()
+        self.module, self.outputs, self.deep = module, outputs, deep
+        self.loss = loss or DiceAndCrossEntropy()
         self.register_buffer("weights", torch.tensor(weights), persistent=False)
 
-    def forward(self, x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        weights, space = self.weights, (0, *range(2, x.ndim))
-        logits = dense.dense_output(self.module(x), x, len(weights))
-        classes = torch.arange(len(weights), device=x.device).view(1, -1, *[1] * (x.ndim - 2))
-        truth, known = labels == classes, labels != IGNORED
-        volumes = truth.sum(space)
+    def _loss(self, logits: Tensor, truth: Tensor, known: Tensor) -> Tensor:
         if isinstance(self.loss, DiceAndCrossEntropy):
-            loss = self.loss(logits, truth, known, weights)
-        else:
-            loss = own_loss(self.loss, logits, truth, known)
-        if self.training:
-            return loss, volumes
-        predicted = (logits.argmax(1, keepdim=True) == classes) & known
-        return loss, torch.stack([(predicted & truth).sum(space), predicted.sum(space), volumes])
+            return self.loss(logits, truth, known, self.weights, self.outputs)
+        return own_loss(self.loss, logits, truth, known, self.outputs)
 
-
-class _Classes(nn.Module):
-    """Returns the class of each pixel, and a mean that shows whether the logits are finite."""
-
-    def __init__(self, module: nn.Module, count: int) -> None:
-        super().__init__()
-        self.module, self.count = module, count
-
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        logits = dense.dense_output(self.module(x), x, self.count)
-        return logits.argmax(1, keepdim=True).to(torch.uint8), logits.mean()
-
-
-class _Predictor(Predictor["Segmentation"]):
-    def file_names(self, rank: int) -> list[str]:
-        if rank == 2:
-            return ["mask.ome.tif", "annotations.geojson"]
-        return ["mask.nii.gz", "mask.seg.nrrd"]
-
-    def predict(
-        self, module: nn.Module, stream: Stream, opened: OpenedImage, files: bool
-    ) -> tuple[Prediction, Writer]:
-        classes = self.task.classes
-        result, total = stream(_Classes(module, len(classes)))(opened.normalized)
-        check_finite(total)
-        mask = masked_like(opened.scaled.image, dense.as_image(result, opened), 0)
-        counts = label_counts(mask)
-        pixels = {name: float(counts.get(k, 0)) for k, name in enumerate(classes)}
-        present = ";".join(name for name in classes[1:] if pixels[name])
-        return Prediction(present, values=pixels, image=mask), partial(self._write, mask, opened)
-
-    def _write(self, mask: Image, opened: OpenedImage, folder: Path) -> None:
-        pyramid, scaled, classes = opened.pyramid, opened.scaled, self.task.classes
-        if opened.preprocessing.rank == 2:
-            writers.write_ome_tiff(folder / "mask.ome.tif", mask, True, opened.name)
-            scale, path = (
-                pyramid.grid(opened.preprocessing.spacing)[1],
-                folder / "annotations.geojson",
-            )
-            origin = (0, 0) if opened.preprocessing.masks.origin == "image" else pyramid.bounds
-            if (side := writers.write_geojson(path, mask, classes, scale, origin)) > 1:
-                log.warning(
-                    "%s: the mask is so intricate that its outlines are %d times coarser",
-                    path,
-                    side,
-                )
-        else:
-            restored = dense.write_volume(folder / "mask.nii.gz", mask, opened, labels=True)
-            affine, reverse = dense.geometry(pyramid)
-            writers.write_seg_nrrd(folder / "mask.seg.nrrd", restored, affine, classes, reverse)
-        backdrop = preview.Backdrop(
-            pyramid, scaled.image, scaled.tones, preview.busiest_plane(mask)
-        )
-        right = backdrop.with_labels(mask)
-        save_preview(folder, preview.page(opened.name, backdrop.plain, right, classes=classes))
-
-
-def _overlaps(record: np.ndarray) -> dict[str, np.ndarray]:
-    """Dice and IoU of each foreground class. NaN for one that is neither labelled nor predicted."""
-    correct, predicted, labelled = record[:, 1:]
-    both = np.where(predicted + labelled, predicted + labelled, np.nan)
-    return {"dice": 2 * correct / both, "iou": correct / (both - correct)}
+    def forward(self, x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        outputs, space = self.outputs, (0, *range(2, x.ndim))
+        deep = self.deep and self.training
+        logits, *coarser = dense.all_scales(self.module(x), x, outputs.channels, deep)
+        truth, known = outputs.truth(labels), labels != IGNORED
+        volumes, loss = truth.sum(space), self._loss(logits, truth, known)
+        if not self.training:
+            predicted = outputs.truth(outputs.labels(logits)) & known
+            counts = [(predicted & truth).sum(space), predicted.sum(space), volumes]
+            return loss, torch.stack(counts)
+        # Each scale counts half as much as the one before, and the weights add up to 1.
+        for level, own in enumerate(coarser, start=1):
+            shrunk = dense.shrunk_to(labels, own.shape[2:])
+            loss = loss + self._loss(own, outputs.truth(shrunk), shrunk != IGNORED) / 2**level
+        return loss / (2 - 0.5 ** len(coarser)) if coarser else loss, volumes
 
 
 def _dice_chart(task: "Segmentation", cases: Sequence[Case], records: Records) -> LineChart:
-    scores, lines = np.transpose([_overlaps(record)["dice"] for record in records]), {}
-    for name, each in zip(task.classes[1:], scores, strict=True):
+    scores, lines = np.transpose([task.scores(record)["dice"] for record in records]), {}
+    for name, each in zip(task.scored, scores, strict=True):
         known = np.sort(each[~np.isnan(each)]).tolist()
         lines[name] = range(1, len(known) + 1), known
     return LineChart("Dice of each case", "cases, from worst to best", lines, (0, 1), whole_x=True)
@@ -144,12 +90,29 @@ def _dice_chart(task: "Segmentation", cases: Sequence[Case], records: Records) -
 
 class Segmentation(Task):
     per_pixel: ClassVar[bool] = True
-    predictor: ClassVar = _Predictor
+    predictor: ClassVar = MaskPredictor
+    shared_fields: ClassVar = "classes", "regions"
     charts: ClassVar = (_dice_chart,)
     built_in_losses: ClassVar = PIXEL_LOSSES
 
     numbers: dict[str, int] = {}  # the class of each mask value and annotation name
     outside: int = 0  # the class of pixels where no annotation is drawn
+    regions: dict[str, list[int]] = {}  # the classes of each, if those are the network's outputs
+
+    @property
+    def channels(self) -> Outputs:
+        if self.regions:
+            return Overlapping(list(self.regions.values()))
+        return Exclusive(len(self.classes))
+
+    @property
+    def outputs(self) -> int:
+        return self.channels.channels
+
+    @property
+    def scored(self) -> list[str]:
+        """The names of what has metrics."""
+        return list(self.regions) or self.classes[1:]
 
     @classmethod
     def columns(cls, config: Config) -> TaskColumns:
@@ -173,9 +136,34 @@ class Segmentation(Task):
                 f"background, and there must be 1 to {IGNORED - 1}. Check data.mask and labels."
                 + (" Small regions may vanish in resampling, too." if preprocessing.spacing else "")
             )
-        for name in config.train.class_weights.keys() - set(classes):
-            raise Error(f"train.class_weights: '{name}' is none of {', '.join(classes)}.")
-        return cls(classes=classes)._with_mapping(names, config)
+        task = cls(classes=classes)._with_mapping(names, config)
+        task.regions = {
+            name: task._members(name, given) for name, given in (config.data.regions or {}).items()
+        }
+        for name in config.train.class_weights.keys() - set(known := task.regions or classes):
+            raise Error(f"train.class_weights: '{name}' is none of {', '.join(known)}.")
+        return task
+
+    def _members(self, region: str, given: Sequence[str]) -> list[int]:
+        known = {name: n for n, name in enumerate(self.classes)} | self.numbers
+        for name in map(canonical_label, given):
+            if known.get(name, 0) in (0, IGNORED):
+                raise Error(
+                    f"data.regions: '{name}' of {region} is no class or mask value of the "
+                    f"foreground, which has {', '.join(self.classes[1:])}. Correct it, or add it "
+                    "to data.labels."
+                )
+        return sorted({known[canonical_label(name)] for name in given})
+
+    def for_training(self, config: Config, dataset: Dataset) -> Self:
+        settings, offered = config.train, {"num_classes": self.outputs}
+        if (settings.loss or "").startswith("monai."):
+            offered |= monai_arguments(settings.loss_args, self.channels)
+            # Its target is one-hot already.
+            args = {key: v for key, v in settings.loss_args.items() if key != "to_onehot_y"}
+            settings = settings.model_copy(update={"loss_args": args})
+        self._loss = chosen_loss(settings, self.built_in_losses, **offered)
+        return self
 
     def _with_mapping(self, names: dict[str, str], config: Config) -> Self:
         for name in set(names.values()) - set(self.classes):
@@ -226,41 +214,51 @@ class Segmentation(Task):
         weights = config.train.class_weights
         if weights and self._loss and not isinstance(self._loss, DiceAndCrossEntropy):
             raise Error("train.class_weights cannot reach your own loss. Use train.loss_args.")
-        return _Loss(module, [weights.get(name, 1.0) for name in self.classes], self._loss)
+        each = [weights.get(name, 1.0) for name in self.regions or self.classes]
+        deep = config.train.deep_supervision
+        deep = bool(config.model.args.get("deep_supervision")) if deep is None else deep
+        return _Loss(module, self.channels, each, self._loss, deep)
 
     def arguments(self, sample: Sample, preprocessing: Preprocessing) -> list[Image]:
         assert sample.labels is not None
-        return [*super().arguments(sample, preprocessing), FloatLabels(sample.labels)]
+        return [*super().arguments(sample, preprocessing), AsFloats(sample.labels)]
 
     def _as_metrics(self, overlaps: dict[str, Any]) -> dict[str, float]:
         found = {kind: mean_of_known(values) for kind, values in overlaps.items()}
-        if len(self.classes) == 2:
-            return found
-        for kind, values in overlaps.items():
-            found |= {
-                f"{kind}_{n}": float(v) for n, v in zip(self.classes[1:], values, strict=True)
-            }
+        for kind, values in overlaps.items() if len(self.scored) > 1 else ():
+            found |= {f"{kind}_{n}": float(v) for n, v in zip(self.scored, values, strict=True)}
         return found
 
+    def scores(self, record: np.ndarray) -> dict[str, np.ndarray]:
+        return mask_metrics.of_case(record[..., self.channels.first_scored :])
+
+    def scores_predictions(self, preprocessing: Preprocessing, options: Inference) -> bool:
+        return preprocessing.rank == 3 or options != Inference()
+
+    def measure(self, result: Prediction, sample: Sample, options: Inference) -> np.ndarray:
+        assert result.image is not None and sample.labels is not None
+        found = mask_metrics.record(result.image, sample.labels, self.channels, options.tolerance)
+        return np.pad(found, [(0, 0), (self.channels.first_scored, 0)])
+
     def metrics(self, cases: Sequence[Case], records: Records) -> dict[str, float]:
-        each, count = list(map(_overlaps, records)), len(self.classes) - 1
-        return self._as_metrics(
-            {
-                kind: [mean_of_known([case[kind][k] for case in each]) for k in range(count)]
-                for kind in ("dice", "iou")
-            }
-        )
+        each = np.array(records, float) if records else np.zeros((0, 3, self.outputs))
+        return self._as_metrics(mask_metrics.of_cases(each[..., self.channels.first_scored :]))
 
     def selection_score(self, row: dict[str, float]) -> float:
         return row["val_dice"]
 
     def describe(self, case: Case, record: np.ndarray) -> dict[str, Any]:
-        return self._as_metrics(_overlaps(record))
+        volumes = mask_metrics.volumes(record[..., self.channels.first_scored :])
+        return self._as_metrics(self.scores(record)) | {
+            f"{kind}_{name}": float(value)
+            for kind, values in volumes.items()
+            for name, value in zip(self.scored, values, strict=True)
+        }
 
-    def mean_output(self, tasks: Sequence[Self], outputs: Sequence[Tensor]) -> Tensor:
-        """The logarithm of the mean probability."""
-        mean = super().mean_output(tasks, [logits.softmax(1) for logits in outputs])
-        return mean.clamp(min=1e-30).log()
+    def mean_output(self, tasks: Sequence[Self], outputs: Iterable[Tensor]) -> Tensor:
+        """The logits of the mean probability."""
+        channels = self.channels
+        return channels.logits(super().mean_output(tasks, map(channels.probabilities, outputs)))
 
 
 def _given_labels(config: Config) -> dict[str, str]:

@@ -1,6 +1,6 @@
 """An image for each image: from pairs, from two unpaired sets, or the input itself."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -328,7 +328,7 @@ class Translation(Task):
         """Errors are shares of the range of a model's own targets."""
         return record * self._scale_of(other) ** np.array([1, 2])
 
-    def mean_output(self, tasks: Sequence[Self], outputs: Sequence[Tensor]) -> Tensor:
+    def mean_output(self, tasks: Sequence[Self], outputs: Iterable[Tensor]) -> Tensor:
         (low, high), pairs = self.limits, zip(tasks, outputs, strict=True)
         in_our_range = [
             (output + 1) * self._scale_of(task) + (2 * (task.limits[0] - low) / (high - low) - 1)

@@ -10,7 +10,7 @@ import torch
 
 import gigatrain
 from gigatrain import tasks
-from gigatrain.config import schema
+from gigatrain.config import task_keys
 from gigatrain.data.cases import Case, ImageFiles
 from gigatrain.runs.inference.model import load_model
 from gigatrain.tasks.classification import Classification
@@ -87,7 +87,7 @@ def test_a_new_task_goes_through_every_command(run, monkeypatch, request):
     )
     Path("run.yaml").write_text("task: counting\ndata: slides.csv\ntrain: {epochs: 1}\n")
     assert "'segmentation' or 'translation'" in run("check run.yaml", fails=True)
-    monkeypatch.setitem(schema.TASK_KEYS, "counting", schema.TaskKeys("tiny", "data.label"))
+    monkeypatch.setitem(task_keys.TASK_KEYS, "counting", task_keys.TaskKeys("tiny", "data.label"))
 
     assert "train images: 4" in run("check run.yaml")
     assert "would do nothing in counting" in run("fit run.yaml train.balance=true", fails=True)

@@ -269,7 +269,7 @@ def test_estimates(run):
     assert (two["host_bytes"] + two["scratch_bytes"]) < 0.8 * (
         one["host_bytes"] + one["scratch_bytes"]
     )
-    assert "takes 2D images" in run("estimate-memory --size 9x9x9", fails=True)
+    assert "takes 2D images" in run("estimate-memory --size 9x9x9 --model seresnet18", fails=True)
     probed = json.loads(run("estimate-memory run.yaml memory.tile=64 --probe --json"))
     assert probed["epoch_seconds"] > probed["median"]["step_seconds"] > 0
     assert "step_seconds" in probed["measured"] and probed["size"] >= probed["median"]["size"]

@@ -12,6 +12,7 @@ import pytest
 from gigatrain.config.files import load_config
 from gigatrain.config.schema import Augment
 from gigatrain.data.augment import Augmenter
+from gigatrain.data.preprocessing import Preprocessing
 from gigatrain.data.samples import Sample, ScaledImage
 from gigatrain.images.intensity import Tones
 from gigatrain.images.storage.arrays import InMemory
@@ -91,11 +92,15 @@ def test_init_finds_the_files_that_ids_stand_for(run):
 
 
 @pytest.mark.parametrize("extent", [(60, 80), (12, 40, 50)])
-def test_masks_and_targets_move_with_their_image(extent):
+@pytest.mark.parametrize("on_labels", [None, 0])
+def test_masks_and_targets_move_with_their_image(extent, on_labels):
     labels = (np.indices(extent)[-2:] // 20 * np.reshape([1, 3], (2, *[1] * len(extent)))).sum(0)
     labels = InMemory(labels[None].astype(np.uint8))
     picture = ScaledImage(InMemory(labels[:].astype(np.float32)), Tones((0,), (20,)), 0)
-    augment = Augmenter(Augment(flip=True, turn=True, rotate=20, scale=0.2), (30,) * len(extent))
+    settings = Augment(flip=True, turn=True, rotate=20, scale=0.2)
+    augment = Augmenter(
+        settings, (30,) * len(extent), Preprocessing.model_construct(rank=len(extent)), on_labels
+    )
     seen = set()
     for seed in (0, 0, 1, 2, 3):
         moved = augment(Sample(picture, labels, picture), np.random.default_rng(seed))
@@ -108,7 +113,8 @@ def test_masks_and_targets_move_with_their_image(extent):
 
 def test_volumes_are_not_mirrored_by_default(run):
     for kind, mirrored in (("ct", False), ("volume", False), ("xray", False), ("slide", True)):
-        augment = Augmenter.of(load_config(Path("run.yaml")).data, kind, 3, Augment.model_fields)
+        images = Preprocessing.model_construct(kind=kind, rank=3)
+        augment = Augmenter.of(load_config(Path("run.yaml")), images, Augment.model_fields)
         turns = [augment._draw_turn(np.random.default_rng(seed), 3) for seed in range(9)]
         assert any(any(flips) for _, flips in turns) == mirrored
 

@@ -114,7 +114,7 @@ class Feed:
             request = self.request(region, request.workspace)
         holding, parts, room = region not in self._held, [], self._room
         for place, stored in self._held.get(region) or request:
-            self._prepare(tile[place], stored[None], request.workspace)
+            self._prepare(tile[place], stored.unflatten(0, (len(tile), -1)), request.workspace)
             room -= stored.nbytes
             if holding and room >= 0:  # a copy, if it is a view of more
                 parts.append((place, stored if fills_storage(stored) else stored.clone()))

@@ -37,6 +37,8 @@ class Readable(Protocol):
     tells for every combination of them whether that region is all one constant, the same for all.
     It gives None if the image has no such regions.
 
+    With `batch`, a number, its channels are those of so many images, one after the other.
+
     An `identity`, if it has one, must be equal on all ranks that share a call.
     """
 
@@ -60,7 +62,7 @@ def is_image(value: object) -> bool:
 
 @dataclass(eq=False)
 class Input:
-    """An argument that is a field: a tensor, or an image, which has a batch of one."""
+    """An argument that is a field: a tensor, or an image."""
 
     value: Any
     layout: Layout
@@ -173,7 +175,7 @@ def find_arguments(module: nn.Module, args: Sequence[Any], kwargs: dict) -> Argu
     inputs: dict[int, Input] = {}
 
     def mark(value: Any) -> Any:
-        shape = tuple(value.shape) if isinstance(value, Tensor) else (1, *value.shape)
+        shape = tuple(value.shape) if isinstance(value, Tensor) else _batch_shape(value)
         first = next(iter(inputs.values())).layout if inputs else None
         rank = len(first.extent) if first else len(shape) - 2
         if first is None and (rank < 1 or 0 in shape):
@@ -202,6 +204,11 @@ def find_arguments(module: nn.Module, args: Sequence[Any], kwargs: dict) -> Argu
     tensors = state + trees.tensors([given.value for given in inputs.values()])
     device = tensors[0].device if tensors else torch.device("cpu")
     return Arguments(tree, list(inputs.values()), original, device)
+
+
+def _batch_shape(image: Any) -> tuple[int, ...]:
+    count = getattr(image, "batch", 1)
+    return count, image.shape[0] // count, *image.shape[1:]
 
 
 def _is_field(shape: tuple[int, ...], first: Layout) -> bool:

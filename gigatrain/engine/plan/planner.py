@@ -13,7 +13,6 @@ from torch import nn
 from gigatrain.engine.backend import internals, rank_checks, trees
 from gigatrain.engine.backend.devices import Budget
 from gigatrain.engine.backend.ranks import Ranks
-from gigatrain.engine.backend.workspace import unfolded_limit
 from gigatrain.engine.capture import ops
 from gigatrain.engine.capture.capture import Captured, capture
 from gigatrain.engine.ir.graph import Graph, Mode
@@ -142,9 +141,7 @@ def _signature(module: nn.Module, arguments: Arguments, budget: Budget) -> tuple
     """
     inputs, parts = arguments.inputs, list(module.modules())
     extents = tuple(given.layout.extent for given in inputs)
-    # Where only thin inputs are unfolded, a smaller image can need more.
-    unfolds = 0 < unfolded_limit(budget.kind, inputs[0].dtype, len(extents[0])) < math.inf
-    one_size = unfolds or len(set(extents)) > 1
+    one_size = len(set(extents)) > 1
     return (
         arguments.device,
         (budget.kind, budget.ranks),

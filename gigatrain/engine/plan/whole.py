@@ -9,8 +9,6 @@ Extent = tuple[int, ...]
 
 _ROUNDING = 32  # pixels by which strides and padding may lengthen an axis
 _MARGIN = 1.25  # for whatever does not grow evenly with the pixels
-_ALIGNMENT = 128  # trial images differ by multiples of this, as some networks require
-_SMALLEST = 48  # side of a trial image
 _MOST_SIZES = 512
 
 
@@ -74,15 +72,21 @@ class Sizes:
         return max(needs, default=0)
 
 
+def _trial_sides(extent: Extent) -> tuple[int, int]:
+    """Trial images differ by multiples of the first, as some networks need, down to the second."""
+    return (128, 48) if len(extent) < 3 else (32, 8)
+
+
 def shrunk(extent: Extent) -> Extent:
     """A small trial size."""
-    return tuple(min(n, (n - _SMALLEST) % _ALIGNMENT + _SMALLEST) for n in extent)
+    step, least = _trial_sides(extent)
+    return tuple(min(n, (n - least) % step + least) for n in extent)
 
 
 def scaled(extent: Extent, times: float) -> Extent:
     """A trial size with at most `times` the pixels."""
-    factor = times ** (1 / len(extent))
-    return tuple(n + math.floor(n * (factor - 1) / _ALIGNMENT) * _ALIGNMENT for n in extent)
+    factor, step = times ** (1 / len(extent)), _trial_sides(extent)[0]
+    return tuple(n + math.floor(n * (factor - 1) / step) * step for n in extent)
 
 
 def _padded(extent: Extent) -> int:

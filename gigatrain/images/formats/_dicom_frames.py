@@ -263,6 +263,9 @@ class Instance:
         return frame.reshape(self.shape)
 
     def _decoded(self) -> Iterator[np.ndarray]:
+        if self.header.BitsAllocated == 1 and not self.syntax.is_encapsulated:
+            yield from self._bit_frames()
+            return
         if self.syntax.is_deflated:
             yield from pydicom.pixels.iter_pixels(
                 pydicom.dcmread(self.path), correct_unused_bits=self.shape[2] > 1
@@ -275,6 +278,17 @@ class Instance:
                 return
             frames = get_decoder(self.syntax).iter_array(stream, **self._options())
             yield from (frame for frame, _ in frames)
+
+    def _bit_frames(self) -> Iterator[np.ndarray]:
+        """A frame may start within a byte, and pydicom then cannot read it on its own."""
+        size, deflated = math.prod(self.shape), self.syntax.is_deflated
+        whole = io.BytesIO(pydicom.dcmread(self.path).PixelData) if deflated else None
+        with whole or self.path.open("rb") as stream:
+            for first, skip in (divmod(k * size, 8) for k in range(self.count)):
+                stream.seek(first + (0 if deflated else self.offset))
+                data = np.frombuffer(stream.read(size // 8 + 2), np.uint8)
+                bits = np.unpackbits(data, bitorder="little")
+                yield bits[skip : skip + size].reshape(self.shape)
 
     def _decode(self, data: bytes) -> np.ndarray:
         check_jpeg_end(data)

@@ -170,6 +170,7 @@ def _series(path: Path, instances: Sequence[Instance]) -> Pyramid:
         level, spacing, affine, "ct" if first.header.get("Modality") == "CT" else kind
     )
     pyramid.display = _display(frames[middle], values)
+    pyramid.dicom_frames = [(instance.path, k) for instance, k in frames]
     return pyramid
 
 

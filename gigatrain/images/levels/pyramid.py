@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -97,6 +98,13 @@ class Pyramid:
     qform: np.ndarray | None = None  # a NIfTI's second affine, if it has both
     nifti_fields: dict[str, Any] | None = None  # the header fields that give its geometry
     orientation: Orientation | None = None  # the user's choice for an ambiguous file
+    parts: "Sequence[Pyramid]" = ()  # the files, if its channels come from several
+    dicom_frames: Sequence[tuple[Path, int]] = ()  # each slice's file, and its frame in that
+
+    @property
+    def files(self) -> "list[Pyramid]":
+        """The file of each channel."""
+        return [part for part in self.parts or [self] for _ in range(part.levels[0].shape[0])]
 
     @property
     def inverted(self) -> bool:

@@ -61,6 +61,14 @@ def on_grid(
     options: MaskOptions,
 ) -> Image:
     """`labels`, a view of level 0 of `mask`, on the grid of `pyramid.view(spacing)`."""
+    labels, factors = in_axes_of(path, mask, labels, pyramid, options)
+    return as_viewed(labels, pyramid, spacing, factors)
+
+
+def in_axes_of(
+    path: Path, mask: Pyramid, labels: Image, pyramid: Pyramid, options: MaskOptions
+) -> tuple[Image, Sequence[float]]:
+    """`labels` with the axes of `pyramid`, and how many of its level-0 pixels each covers."""
     image = pyramid.levels[0]
     labels = with_axes_of(pyramid, mask, labels, partial(_fits, pyramid), options)
     whole = uncropped(path, pyramid, mask, labels)
@@ -77,6 +85,16 @@ def on_grid(
         )
     if whole is None:
         check_place(pyramid, mask)
+    return labels, factors
+
+
+def as_viewed(
+    labels: Image,
+    pyramid: Pyramid,
+    spacing: tuple[float, ...] | None,
+    factors: Sequence[float] = (1, 1, 1),
+) -> Image:
+    """From the axes of `pyramid` to the grid of `pyramid.view(spacing)`."""
     extent, steps = pyramid.grid(spacing)
     steps = [step / factors[axis] for step, axis in zip(steps, pyramid.turn[0], strict=True)]
     labels = Resampled(pyramid.oriented(labels), extent, steps, nearest=True)

@@ -72,7 +72,10 @@ class InMemory(Image):
 
 
 class OnDisk(Image):
-    """A writable image in a temporary file in `folder`. It is zero until written."""
+    """A writable image in a temporary file in `folder`. It is zero until written.
+
+    The file has channels last, so that many channels take no more system calls than one.
+    """
 
     def __init__(
         self,
@@ -98,15 +101,16 @@ class OnDisk(Image):
 
     def write(self, region: Region, array: np.ndarray) -> None:
         """Set all channels of `region`. Threads may write disjoint regions at once."""
-        box = ((0, self.shape[0]), *region)
-        if any(lo < 0 or hi > size for (lo, hi), size in zip(box, self.shape, strict=True)):
+        box, shape = (*region, (0, self.shape[0])), (*self.shape[1:], self.shape[0])
+        if any(lo < 0 or hi > size for (lo, hi), size in zip(box, shape, strict=True)):
             raise IndexError(f"{region} is not inside {self!r}.")
-        array = np.ascontiguousarray(np.broadcast_to(array, lengths(box)), self.dtype)
+        array = np.broadcast_to(array, (self.shape[0], *lengths(region)))
+        array = np.ascontiguousarray(np.moveaxis(array, 0, -1), self.dtype)
         axis = len(box) - 1
-        while axis and array.shape[axis] == self.shape[axis]:
+        while axis and array.shape[axis] == shape[axis]:
             axis -= 1
         try:
-            for index, place in _runs(self.shape, box, axis):
+            for index, place in _runs(shape, box, axis):
                 rest, offset = array[index].reshape(-1).view(np.uint8).data, place * array.itemsize
                 while rest:
                     count = os.pwrite(self._file.fileno(), rest, offset)
@@ -115,5 +119,5 @@ class OnDisk(Image):
             raise self._failure(error) from None
 
     def _read(self, region: Region) -> np.ndarray:
-        box = ((0, self.shape[0]), *region)
-        return read_box(self._file.fileno(), 0, self.shape, self.dtype, box)
+        box, shape = (*region, (0, self.shape[0])), (*self.shape[1:], self.shape[0])
+        return np.moveaxis(read_box(self._file.fileno(), 0, shape, self.dtype, box), -1, 0)

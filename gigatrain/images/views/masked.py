@@ -1,7 +1,7 @@
 """An image whose background is a constant."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -82,6 +82,17 @@ class Masked(Mapped):
         if 0 not in lengths(have):
             out[slices(have, corner(region))] = values
         return out
+
+
+def unmasked(image: Image) -> Image:
+    return image._source if isinstance(image, Masked) else image
+
+
+def under_mask(image: Image, change: Callable[[Image], Image]) -> Image:
+    """`change(image)`, with any skipped background as it was."""
+    if not isinstance(image, Masked):
+        return change(image)
+    return masked_like(image, change(image._source), image._constant)
 
 
 def masked_like(image: Image, other: Image, constant: float) -> Image:

@@ -70,13 +70,23 @@ class Warped(Mapped):
     """`source` turned, scaled or sheared about its centre, with `fill` where it has no pixels.
 
     `matrix` takes a pixel's offset from the centre to its offset in the source. Values are
-    interpolated linearly, or with `nearest` not at all.
+    interpolated linearly, or with `nearest` not at all. The view may have an `extent` of its own,
+    and its centre may lie elsewhere in the source.
     """
 
     _workspace = 80
 
-    def __init__(self, source: Image, matrix: Any, nearest: bool, fill: float) -> None:
-        super().__init__(source)
+    def __init__(
+        self,
+        source: Image,
+        matrix: Any,
+        nearest: bool,
+        fill: float,
+        extent: Sequence[int] | None = None,
+        centre: Sequence[float] | None = None,
+    ) -> None:
+        super().__init__(source, extent and (source.shape[0], *extent))
+        self._centre = centre or [(size - 1) / 2 for size in source.shape[1:]]
         self._matrix, self._nearest = np.array(matrix, float), nearest
         if self.dtype.kind != "f":
             fill = np.clip(round(fill), *value_range(self.dtype))
@@ -89,7 +99,7 @@ class Warped(Mapped):
         """
         centre = (self.shape[axis + 1] - 1) / 2
         terms = np.outer(self._matrix[:, axis], np.asarray(positions) - centre)
-        terms[axis] += centre
+        terms[axis] += self._centre[axis]
         shape = (-1 if other == axis else 1 for other in range(len(terms)))
         return np.rint(terms * 2**_BITS).astype(np.int64).reshape(len(terms), *shape)
 
@@ -101,7 +111,7 @@ class Warped(Mapped):
         return tuple(zip(lo.tolist(), hi.tolist(), strict=True))
 
     def _need(self, region: Region) -> Region:
-        spans = zip(self._source_box(region), self.shape[1:], strict=True)
+        spans = zip(self._source_box(region), self._source.shape[1:], strict=True)
         return tuple((min(max(lo, 0), size), min(max(hi, 0), size)) for (lo, hi), size in spans)
 
     def _compute(self, values: Any, have: Region, region: Region, backend: Backend) -> Any:
@@ -149,7 +159,7 @@ class Warped(Mapped):
     def _cells(self) -> tuple[int, np.ndarray, bool] | None:
         """A grid over the source: its step, the summed-area table of cells that are not
         blank, and whether `fill` equals the source's background."""
-        extent = self.shape[1:]
+        extent = self._source.shape[1:]
         step = max(math.ceil((math.prod(extent) / _CELLS) ** (1 / len(extent))), 4)
         starts = [np.arange(0, size, step) for size in extent]
         blank = self._source._blank(
@@ -171,7 +181,7 @@ class Warped(Mapped):
         ends = [(self._terms(k, lo), self._terms(k, hi - 1)) for k, (lo, hi) in enumerate(spans)]
         lo = reduce(np.add, (np.minimum(*pair) for pair in ends)) >> _BITS
         hi = (reduce(np.add, (np.maximum(*pair) for pair in ends)) >> _BITS) + 2
-        extent = np.reshape(self.shape[1:], (-1, *[1] * len(spans)))
+        extent = np.reshape(self._source.shape[1:], (-1, *[1] * len(spans)))
         edges = lo.clip(0, extent) // step, -(-hi.clip(0, extent) // step)
         found = sum(
             (-1) ** sum(sides) * counts[*(edges[side][axis] for axis, side in enumerate(sides))]

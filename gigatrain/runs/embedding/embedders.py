@@ -166,7 +166,7 @@ class _OfRun(Embedder):
     def __call__(self, request: Request, on_tile: OnTile | None) -> Embedding:
         model = self._model
         opened = self._job.team.each(
-            lambda: model.open(request.image, request.mpp, request.spacing, request.foreground)
+            lambda: model.open(request.paths, request.mpp, request.spacing, request.foreground)
         )
         image, preprocessing = opened.normalized, opened.preprocessing
         with errors_naming(request.image), autocast(self._job.device, self._dtype):

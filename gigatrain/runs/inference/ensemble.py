@@ -100,7 +100,7 @@ class MeanNetwork(nn.ModuleList):
         self.task, self.tasks = task, tasks
 
     def forward(self, x: Tensor) -> Tensor:
-        outputs = [dense_output(network(x), x, self.task.outputs) for network in self]
+        outputs = (dense_output(network(x), x, self.task.outputs) for network in self)
         return self.task.mean_output(self.tasks, outputs)
 
 

@@ -3,7 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +19,7 @@ from gigatrain.runs.budgets import limits_of
 from gigatrain.runs.inference import cohort as cohorts
 from gigatrain.runs.inference.cohort import Cohort
 from gigatrain.runs.inference.ensemble import joined_task, load_models
+from gigatrain.runs.inference.flags import MaskFlags
 from gigatrain.runs.inference.model import LoadedModel, load_model
 from gigatrain.runs.precision import inference_dtype
 from gigatrain.runs.processes.job import Job
@@ -28,7 +29,8 @@ from gigatrain.runs.saved import folder, folds, sources
 from gigatrain.runs.saved.own_files import OwnFiles
 from gigatrain.runs.study.frozen import make_scorer
 from gigatrain.runs.study.scores import Scores, differences, with_intervals
-from gigatrain.runs.study.study import Study
+from gigatrain.runs.study.study import Study, computed_pixels
+from gigatrain.tasks.base.prediction import OpenedImage
 from gigatrain.text import natural
 
 log = logging.getLogger("gigatrain")
@@ -48,6 +50,7 @@ class Options:
     by: Sequence[str] = ()  # columns
     against: Sequence[Path] = ()  # the runs of another model
     trust_code: bool = False
+    masks: MaskFlags = field(default_factory=MaskFlags)
 
 
 def evaluate(runs: Sequence[Path], options: Options, job: Job) -> None:
@@ -62,12 +65,12 @@ def evaluate(runs: Sequence[Path], options: Options, job: Job) -> None:
     for member in members:
         cohort.as_read_by(member)  # so that it fails before any work
     columns = {name: cohort.column(name) for name in options.by}
-    output = options.output or runs[0] / "evaluation" / _folder_name(cohort, runs, options.against)
+    output = options.output or runs[0] / "evaluation" / _folder_name(cohort, runs, options)
     required = [*_HEADERS, *(["by_column.csv"] if columns else [])]
     required += ["comparison.csv"] if options.against else []
     job.world.from_first(lambda: _own_files(output).check_free(*required))
-    scores = _scores(runs, cohort, options.trust_code, job)
-    others = _scores(options.against, cohort, options.trust_code, job) if options.against else None
+    scores = _scores(runs, cohort, options, job)
+    others = _scores(options.against, cohort, options, job) if options.against else None
     if not job.leads:
         return
     findings = findings_of(scores, _name(runs), cohort.name, _notes(runs, cohort, options.against))
@@ -105,10 +108,13 @@ def _name(runs: Sequence[Path]) -> str:
     return "+".join(run.resolve().name for run in runs)
 
 
-def _folder_name(cohort: Cohort, runs: Sequence[Path], against: Sequence[Path]) -> str:
-    """So that an ensemble's or a comparison's files do not replace those of the first run alone."""
+def _folder_name(cohort: Cohort, runs: Sequence[Path], options: Options) -> str:
+    """So that the files of an ensemble, a comparison or a flag do not replace the plain ones."""
     name = f"{cohort.name}-with-{_name(runs[1:])}" if runs[1:] else cohort.name
-    return f"{name}-against-{_name(against)}" if against else name
+    for flag in fields(options.masks):
+        if (value := getattr(options.masks, flag.name)) != flag.default:
+            name += f"-{flag.name}" if value is True else f"-{flag.name}{value:g}"
+    return f"{name}-against-{_name(options.against)}" if options.against else name
 
 
 def _own_files(output: Path) -> OwnFiles:
@@ -165,15 +171,16 @@ def _check_comparable(cohort: Cohort, first: Path, against: Sequence[Path]) -> N
     cohort.as_read_by(members[0])
 
 
-def _scores(runs: Sequence[Path], cohort: Cohort, trust_code: bool, job: Job) -> Scores:
+def _scores(runs: Sequence[Path], cohort: Cohort, options: Options, job: Job) -> Scores:
     if _is_out_of_fold(cohort):
-        return _out_of_fold(runs[0], cohort, trust_code, job)
+        return _out_of_fold(runs[0], cohort, options, job)
     members = folds.members_of(runs)
     task, each = joined_task(members), []
     # The networks of a per-pixel task run as one. Others are loaded one at a time.
     for part in [members] if task.per_pixel else [[member] for member in members]:
         config, cases = cohort.as_read_by(part[0])
-        model = load_models(part, trust_code=trust_code)
+        model = load_models(part, trust_code=options.trust_code)
+        model.predictor.options = options.masks.for_model(model)
         records = score(model, config, cases, job)
         each.append([task.converted(model.task, record) for record in records])
         del model
@@ -194,6 +201,9 @@ def score(model: LoadedModel, config: Config, cases: Sequence[Case], job: Job) -
     study.prepare()
     if job.leads:
         preprocessing.warn_if_unlike(study.dataset.images(cases))
+    if task.scores_predictions(preprocessing, model.predictor.options):
+        model.memory = config.memory
+        return _measured(model, study, cases, job)
     objective = task.objective(model.module, lambda *_: model.module, config, preprocessing)
     runner = Runner(objective.to(job.device), limits_of(config.memory), job.team)
     dtype = inference_dtype(model.precision, job.device.type)
@@ -203,7 +213,33 @@ def score(model: LoadedModel, config: Config, cases: Sequence[Case], job: Job) -
         return scorer.score(cases, progress, "image")[1]
 
 
-def _out_of_fold(run: Path, cohort: Cohort, trust_code: bool, job: Job) -> Scores:
+def _measured(
+    model: LoadedModel, study: Study, cases: Sequence[Case], job: Job
+) -> list[np.ndarray]:
+    """The records of what `predict` would give, for metrics that are no sums over pixels."""
+    sizes = [computed_pixels(study.sample(case).source.image) for case in cases]
+
+    def measure(number: int) -> np.ndarray:
+        sample = study.sample(case := cases[number])
+        opened = OpenedImage(
+            case.name, study.dataset.image(case), sample.source, study.preprocessing
+        )
+        result = model.predict([opened], {}, files=False)[0]
+        return job.team.from_first(
+            lambda: study.task.measure(result, sample, model.predictor.options)
+        )
+
+    model.module.to(job.device)
+    with Progress(sum(sizes), job.leads) as progress:
+        model.team, model.on_tile = job.team, progress.on_tile
+        return job.each(
+            sizes,
+            measure,
+            lambda done, share: progress.start(f"image {done + 1}/{len(cases)}", share),
+        )
+
+
+def _out_of_fold(run: Path, cohort: Cohort, options: Options, job: Job) -> Scores:
     """Each case is scored anew by the fold that held it out, as overrides may change its files."""
     members, table = folds.members_of([run]), cohort.config.data.table
     numbers = {key: k for k, member in enumerate(members) for key in folds.held_out_keys(member)}
@@ -219,7 +255,9 @@ def _out_of_fold(run: Path, cohort: Cohort, trust_code: bool, job: Job) -> Score
     scored: dict[Case, tuple[int, np.ndarray]] = {}
     for number, member in enumerate(members):
         if own := held_out[number]:
-            records = score(load_model(member, trust_code=trust_code), config, own, job)
+            model = load_model(member, trust_code=options.trust_code)
+            model.predictor.options = options.masks.for_model(model)
+            records = score(model, config, own, job)
             scored |= {case: (number, record) for case, record in zip(own, records, strict=True)}
     return scores_of_folds(members, config, {case: scored[case] for case in cases})
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from gigatrain.config.files import load_config
 from gigatrain.config.schema import Data
 from gigatrain.data.inputs import read_inputs
+from gigatrain.data.layouts import by_channel, total_segmentator
 from gigatrain.errors import Error
 from gigatrain.features.files import SUFFIXES
 from gigatrain.images.formats import looks_like_image
@@ -31,6 +32,8 @@ class Input:
     bag: tuple[str, ...] = ()
     table: Path | None = None
     covariates: dict[str, str] = field(default_factory=dict)
+    channels: tuple[Path, ...] = ()  # the further files of the image
+    name: str = ""  # of its case, where the file's name does not say it
 
 
 def images_in(folder: Path, skipped: Path | None = None) -> Iterator[Path]:
@@ -61,6 +64,8 @@ def _results_in(folder: Path, output: Path) -> set[Path]:
 def find_inputs(given: Sequence[Path], run: Path | None, output: Path) -> list[Input]:
     """A table names its images as the run's own table did, or in a column `image`."""
     found: list[Input] = []
+    channels = read_card(run).preprocessing.channel_files if run else ()
+    named, met = list[Path](), list[Path]()  # files that may be channels: as given, or in folders
     for path in given:
         if path.suffix.lower() in TABLES:
             data = Data(table=path)
@@ -70,13 +75,36 @@ def find_inputs(given: Sequence[Path], run: Path | None, output: Path) -> list[I
         elif path.is_dir() and run and read_card(run).preprocessing.of_features:
             found += map(Input, _feature_files_in(path))
         elif path.is_dir() and not looks_like_image(path):
-            written = _results_in(path, output)
-            if not (inside := [p for p in images_in(path, output) if p not in written]):
-                raise Error(f"There is no image in {path}. Check the path.")
-            found += map(Input, inside)
+            inside = _inputs_in(path, output)
+            if channels:
+                met += [one.path for one in inside]
+            else:
+                found += inside
+        elif channels:
+            named.append(path)
         else:
             found.append(Input(path))
+    if named or met:
+        scans, others = by_channel(dict.fromkeys(named + met), channels)
+        found += [Input(s.images[0], channels=s.images[1:], name=s.name) for s in scans]
+        # One file may hold all the channels. In a folder of cases, the others are masks.
+        found += [Input(path) for path in others if path in named or not scans]
     return _each_once(found)
+
+
+def _inputs_in(folder: Path, output: Path) -> list[Input]:
+    """Of a data set in a known layout, the images without their masks."""
+    if layout := total_segmentator(folder):
+        names = sorted({scan.images[0].name for scan in layout.scans})
+        images = (c / name for c in (folder, *sorted(folder.glob("[!.]*/"))) for name in names)
+        return [Input(path, name=path.absolute().parent.name) for path in images if path.exists()]
+    if (folder / "dataset.json").is_file() and (folder / "imagesTr").is_dir():
+        has_tests = any((folder / "imagesTs").glob("[!.]*"))
+        folder /= "imagesTs" if has_tests else "imagesTr"
+    written = _results_in(folder, output)
+    if not (inside := [path for path in images_in(folder, output) if path not in written]):
+        raise Error(f"There is no image in {folder}. Check the path.")
+    return list(map(Input, inside))
 
 
 def _inputs_of(data: Data) -> Iterator[Input]:
@@ -86,6 +114,7 @@ def _inputs_of(data: Data) -> Iterator[Input]:
         for image in case.images:
             if image.path:
                 one = Input(image.path, image.foreground, image.source_spacing, image.slide, group)
+                one = replace(one, channels=image.paths[1:])
                 yield replace(one, bag=case.bag, table=data.table, covariates=cells)
 
 
@@ -93,10 +122,14 @@ def _each_once(found: Sequence[Input]) -> list[Input]:
     inputs: dict[str, Input] = {}
     for item in found:
         before = inputs.get(key := os.path.normpath(item.path.absolute()), item)
-        if (before.bag, before.covariates) != (item.bag, item.covariates):
+        if (before.bag, before.covariates, before.channels) != (
+            item.bag,
+            item.covariates,
+            item.channels,
+        ):
             raise Error(
-                f"{item.path} is given twice, in different bags or with different covariates. An "
-                "image has one result in a folder, so predict those into separate ones."
+                f"{item.path} is given twice, in different bags or with different covariates or "
+                "channels. An image has one result in a folder, so predict into separate ones."
             )
         inputs[key] = item
     return list(inputs.values())

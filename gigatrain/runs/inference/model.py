@@ -19,7 +19,7 @@ from gigatrain.features.files import FeatureFile, open_features
 from gigatrain.features.places import places_on
 from gigatrain.images.intensity import default_intensity
 from gigatrain.images.levels.pyramid import Pyramid
-from gigatrain.images.opening import Spacing, open_pyramid
+from gigatrain.images.opening import Spacing, open_channels, open_pyramid
 from gigatrain.images.storage.arrays import OnDisk
 from gigatrain.models.classifier import Classifier
 from gigatrain.runs.budgets import limits_of
@@ -48,16 +48,21 @@ class LoadedModel:
         self._runners: dict[tuple, Runner] = {}
 
     def open(
-        self, path: Path, mpp: float | None, spacing: Spacing | None, foreground: Path | None
+        self,
+        paths: Sequence[Path],
+        mpp: float | None,
+        spacing: Spacing | None,
+        foreground: Path | None,
     ) -> OpenedImage:
+        """`paths` are the files of one image."""
         preprocessing = self.card.preprocessing
         if preprocessing.of_features:
-            pyramid: Pyramid = open_features(path)
+            pyramid: Pyramid = open_features(*paths)
         else:
-            pyramid = open_pyramid(path, mpp, spacing, preprocessing.orientation)
+            pyramid = open_channels(paths, mpp, spacing, preprocessing.orientation)
         scaled = preprocessing.scaled(pyramid, foreground)
         preprocessing.warn_if_unlike([pyramid])
-        return OpenedImage(path.name, pyramid, scaled, preprocessing)
+        return OpenedImage(paths[0].name, pyramid, scaled, preprocessing)
 
     def place(
         self, opened: OpenedImage, slide: Path, mpp: float | None, spacing: Spacing | None

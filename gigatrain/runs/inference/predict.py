@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -17,13 +17,14 @@ from gigatrain.engine.backend import cards
 from gigatrain.errors import Error
 from gigatrain.runs.inference import groups, results, staleness
 from gigatrain.runs.inference.finding import Input, cases_in
+from gigatrain.runs.inference.flags import MaskFlags
 from gigatrain.runs.inference.model import LoadedModel
 from gigatrain.runs.inference.results import Entry, Results, Row
 from gigatrain.runs.inference.staleness import Request
 from gigatrain.runs.processes.job import Job, connect
 from gigatrain.runs.processes.progress import Progress
 from gigatrain.runs.processes.stopping import stoppable
-from gigatrain.tasks.base.prediction import Writer, table_cells
+from gigatrain.tasks.base.prediction import Inference, Writer, table_cells
 from gigatrain.text import printable
 
 log = logging.getLogger("gigatrain")
@@ -38,15 +39,24 @@ class Options:
     source_spacing: tuple[float, ...] | float | None = None
     foreground: str | None = None  # a path, with {stem} for the image's name
     table_only: bool = False
+    masks: MaskFlags = field(default_factory=MaskFlags)
 
-    def request(self, given: Input) -> Request:
+    def request(self, given: Input, inference: Inference | None = None) -> Request:
         mask, spacing = given.foreground, self.source_spacing
         if self.foreground:
             mask = Path(self.foreground.replace("{stem}", given.path.stem))
         if not spacing and not self.source_mpp:
             spacing = given.source_spacing  # type: ignore[assignment]
         slide = None if self.table_only else given.slide
-        return Request(given.path, self.source_mpp, spacing, mask, slide)
+        return Request(
+            given.path,
+            self.source_mpp,
+            spacing,
+            mask,
+            slide,
+            given.channels,
+            inference or Inference(),
+        )
 
     def writes_files(self, model: LoadedModel, request: Request) -> bool:
         """Without its slide, a feature file has nothing to draw on."""
@@ -145,6 +155,9 @@ def predict_files(
     """Add a row to predictions.csv and write the results of each input. Returns how many failed."""
     if options.table_only and not model.predictor.has_values:
         raise Error(f"A {model.card.task} has no values for the table. Leave out --table-only.")
+    if options.table_only and options.masks.probabilities:
+        raise Error("--probabilities writes files, and --table-only none. Leave out one of them.")
+    model.predictor.options = options.masks.for_model(model)
     cases = cases_in(inputs)
     for together in cases:
         model.check_case(len(together), together[0].covariates)
@@ -209,7 +222,7 @@ def _pending(
     model_time, optional = staleness.model_time(model), model.predictor.optional_files
 
     def finished(given: Input, image: str) -> Entry | None:
-        request = options.request(given)
+        request = options.request(given, model.predictor.options)
         if image in folder.rows and image not in folder.entries:
             settings = given.source_spacing, options.source_mpp, options.source_spacing
             stated = *settings, options.foreground
@@ -223,8 +236,11 @@ def _pending(
         # If the image is gone, its earlier result is kept.
         if folder.rows.get(image, {}).get("status") == "ok" and not given.path.exists():
             missing.add(image)
-        files = options.writes_files(model, request := options.request(given))
-        names = {"id": folder.id_for(image, given.path, files), "image": image}
+        files = options.writes_files(
+            model, request := options.request(given, model.predictor.options)
+        )
+        named = given.path.with_name(f"{given.name}.nii") if given.name else given.path
+        names = {"id": folder.id_for(image, named, files), "image": image}
         bag = {"bag": printable(";".join(given.bag))} if model.task.pools_bags else {}
         return _Pending(given, request, names | bag, files)
 
@@ -252,7 +268,7 @@ def _predict(
     for (_, request, _, files), entry in zip(case, entries, strict=True):
         # Before it is read, so that a change during the prediction shows next time.
         entry.source = job.team.from_first(request.source)
-        where = request.image, request.mpp, request.spacing, request.foreground
+        where = request.paths, request.mpp, request.spacing, request.foreground
         images.append(opened := job.team.each(partial(model.open, *where)))
         opened.name = printable(opened.name)
         if request.slide:

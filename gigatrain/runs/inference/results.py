@@ -27,7 +27,7 @@ Row = dict[str, str]
 TABLE = "predictions.csv"
 OLD_STAMP = ".source"  # in each image's folder, from releases without a journal
 _JOURNAL, _MODEL, _STAGING = ".journal", ".model", ".unfinished"
-_OUR_COLUMN = re.compile("(id|image|status|prediction)$|(prob|value|pixels)_")
+_OUR_COLUMN = re.compile("(id|image|status|prediction)$|(prob|value|pixels|ml)_")
 _STALE = "stale: {}. Predict this image again."
 
 

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from gigatrain.runs.inference.finding import Input
 from gigatrain.runs.inference.model import LoadedModel
 from gigatrain.runs.inference.results import OLD_STAMP, Entry, Results, digest
 from gigatrain.runs.saved.folder import CARD
-from gigatrain.tasks.base.prediction import PREVIEW
+from gigatrain.tasks.base.prediction import PREVIEW, Inference
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,11 +27,19 @@ class Request:
     spacing: Spacing | None
     foreground: Path | None
     slide: Path | None = None  # if `image` is a feature file
+    channels: tuple[Path, ...] = ()  # the further files of the image
+    options: Inference = field(default_factory=Inference)
+
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        return self.image, *self.channels
 
     def source(self, before: dict[str, Any] | None = None) -> dict[str, Any]:
         """As the journal stores it. Files whose status is as it was `before` are not read."""
-        found: dict[str, Any] = {"resolution": json.dumps([self.mpp, self.spacing])}
+        options = [astuple(self.options)] if self.options != Inference() else []
+        found: dict[str, Any] = {"resolution": json.dumps([self.mpp, self.spacing, *options])}
         files = {"image": self.image, "foreground": self.foreground, "slide": self.slide}
+        files |= {f"channel {number}": path for number, path in enumerate(self.channels, start=1)}
         for key, path in files.items():
             if path:
                 known = Stamp(*before[key]) if before and key in before else None
@@ -129,6 +137,7 @@ def adopt(
         sources = [f for p in (request.image, request.foreground) if p for f in files_of(p)]
         if (
             row["status"] == "ok"
+            and request.options == Inference()
             and (place / OLD_STAMP).read_bytes() == expected
             and len(entry.files) == len(names)
             and max([changed, *(file.stat().st_mtime_ns for file in sources)]) <= written

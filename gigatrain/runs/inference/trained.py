@@ -39,9 +39,13 @@ class Trained:
         The result has `prediction` and, by task, `probabilities`, `values` or a lazy `image`.
         `source_mpp` or `source_spacing` overrides the file's resolution. `foreground` is the
         image's mask, for a model that was trained with masks. For a model of bags, `path` and
-        `foreground` may be lists. `covariates` go by column, and None is a missing value.
+        `foreground` may be lists, and so may `path` for an image with a file for each
+        channel, in the order of `data.image`. `covariates` go by column, and None is a missing
+        value.
         """
-        paths, model = _paths(path), self._model
+        model, given = self._model, _paths(path)
+        count = min(len(model.card.preprocessing.channel_files), len(given)) or 1
+        paths = [given[first : first + count] for first in range(0, len(given), count)]
         masks: Sequence[Path | None] = _paths(foreground) if foreground else [None] * len(paths)
         if not paths or len(masks) != len(paths):
             raise Error("Give at least one image, and with `foreground` a mask for each.")

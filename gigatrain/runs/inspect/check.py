@@ -113,7 +113,7 @@ def _print_summary(study: Study, counts: dict[Case, dict[int, int]]) -> None:
         if len(unknown) > _NAMED:
             lines += ", ..."
         print(f"Without a plausible resolution: {len(unknown)} of {len(cases)} (line {lines})")
-    print(f"Intensity: {preprocessing.intensity.kind}", *preprocessing.intensity.limits or ())
+    print("Intensity:", "; ".join(map(str, preprocessing.rules)))
     if preprocessing.background:
         share = statistics.mean(computed_pixels(view) / np.prod(view.shape[1:]) for view in views)
         kind = preprocessing.background.kind

@@ -21,6 +21,8 @@ _CHECKSUM = "gigatrain_sha256"
 _EARLIER: dict[str, Any] = {
     **dict.fromkeys(("model.patch", "model.start_from", "data.patches", "data.side")),
     **dict.fromkeys(("train.backbone_lr", "train.backward_samples", "train.loss")),
+    **dict.fromkeys(("data.regions", "data.crops", "data.crop_foreground", "model.multiple")),
+    **dict.fromkeys(("train.batch_size", "train.deep_supervision")),
     "model.tune": "all",
     "model.heads": 1,
     "model.standardize": False,
@@ -126,6 +128,13 @@ def read(run: Path) -> Checkpoint | None:
     return Checkpoint(notes, tensors)
 
 
+def _given(value: Any) -> Any:
+    """Without the blank entries of a mapping, which an earlier release may have lacked."""
+    if not isinstance(value, dict):
+        return value
+    return {key: part for key, part in value.items() if part is not None}
+
+
 def unpack(
     run: Path, saved: Checkpoint, identity: dict[str, Any]
 ) -> tuple[TrainingState, Position]:
@@ -136,7 +145,7 @@ def unpack(
     changes = [
         f"{key} was {value!r}, and is {now.get(key)!r}"
         for key, value in before.items()
-        if now.get(key) != value
+        if _given(now.get(key)) != _given(value)
     ]
     changes += [f"{key} is new" for key in now if key.startswith("case ") and key not in before]
     if changes:

@@ -117,7 +117,8 @@ def _split_rows(config: Config, cases: Sequence[Case]) -> list[dict[str, str]]:
     for case in cases:
         labels = {"label": ";".join(case.labels)} if case.labels else {}
         for image in case.images:
-            files = {"image": image.path, "mask": image.mask, "target": image.target}
+            further = {f"image_{k}": path for k, path in enumerate(image.paths[1:], start=2)}
+            files = {"image": image.path, **further, "mask": image.mask, "target": image.target}
             row = {name: relative(path, config.output) for name, path in files.items() if path}
             rows.append(row | labels | {"patient": case.patient, "split": case.split})
     return rows

@@ -6,17 +6,20 @@ import re
 from collections import Counter, defaultdict
 from pathlib import Path
 
-from gigatrain.config.files import relative
-from gigatrain.config.schema import TASK_KEYS
+from gigatrain.config.files import relative, validate
+from gigatrain.config.schema import Data
+from gigatrain.config.task_keys import TASK_KEYS
 from gigatrain.data.cases import MISSING, canonical_label
 from gigatrain.data.guessing import BARCODE, find_patients, find_split
+from gigatrain.data.layouts import Layout, find_layout
 from gigatrain.data.rows import SPLITS
 from gigatrain.data.table import Table, column_key, read_table
 from gigatrain.errors import Error
 from gigatrain.images.formats import looks_like_image
 from gigatrain.images.masks.annotations import is_annotation
 from gigatrain.runs.inference.finding import images_in
-from gigatrain.text import as_number, as_path, write_csv, write_text
+from gigatrain.runs.starter.volumes import Keys, choices
+from gigatrain.text import as_number, as_path, bare_name, write_csv, write_text
 
 _TRIED = 20  # rows, to see which column names files
 _MOST_CLASSES = 20
@@ -51,10 +54,21 @@ def init(source: Path, path: Path) -> None:
             f"--output names the config, and {path} would be its table too. "
             f"Give --output {path.with_suffix('.yaml')}, which writes both."
         )
-    table_path = _tabulate(source, path.with_suffix(".csv")) if source.is_dir() else source
-    task, keys = _guess(table_path, read_table(table_path, ()))
+    table_path = path.with_suffix(".csv") if source.is_dir() else source
+    if source.is_dir() and table_path.exists():
+        raise Error(f"{table_path} exists. Give that table, or choose another name with --output.")
+    keys: Keys
+    if layout := find_layout(source) if source.is_dir() else None:
+        task, keys = "segmentation", _from_layout(layout, source, table_path)
+    else:
+        if source.is_dir():
+            _tabulate(source, table_path)
+        task, keys = _guess(table_path, read_table(table_path, ()))
     keys = {"table": (relative(table_path.absolute(), path.absolute().parent), "")} | keys
     _check_name(Path(keys["table"][0]))
+    ending = _ending(task)
+    if "mask" in keys and (chosen := _chosen(keys, path, layout)):
+        keys, ending = keys | chosen[0], chosen[1]
     *others, last = TASK_KEYS
     lines = [
         "# Guessed by `gigatrain init`. Read it, then run `gigatrain check` and `gigatrain fit`.",
@@ -64,14 +78,65 @@ def init(source: Path, path: Path) -> None:
     for key, (value, note) in keys.items():
         line = f"  {key}: {json.dumps(value, ensure_ascii=False)}"
         lines.append(f"{line}  # {note}" if note else line)
-    model = f"# model:\n#   name: {TASK_KEYS[task].model}"
-    if "model.heads" in TASK_KEYS[task].keys.split():
-        model = _POOLED_MODEL.format(name=TASK_KEYS[task].model)
-    write_text(path, "\n".join(lines) + "\n" + _ENDING.format(model=model))
+    write_text(path, "\n".join(lines) + "\n" + ending)
     for key, (_, note) in keys.items():
         if note.startswith("CHECK: "):
             print(f"Check data.{key}: {note.removeprefix('CHECK: ')}.")
     print(f"Wrote {path}, for {task}. Next: gigatrain check {path}")
+
+
+def _ending(task: str) -> str:
+    model = f"# model:\n#   name: {TASK_KEYS[task].model}"
+    if "model.heads" in TASK_KEYS[task].keys.split():
+        model = _POOLED_MODEL.format(name=TASK_KEYS[task].model)
+    return _ENDING.format(model=model)
+
+
+def _chosen(keys: Keys, path: Path, layout: Layout | None) -> tuple[Keys, str] | None:
+    given = {key: value for key, (value, _) in keys.items()}
+    try:
+        data = validate(Data, given, str(path), path.absolute().parent)
+        return choices(data, layout.modalities if layout else ())
+    except Error as error:  # `check` will list all such problems
+        print(f"No settings are chosen from the images, as one cannot be read: {error}")
+        return None
+
+
+def _cells(files: dict[str, Path | None], table: Path) -> dict[str, str]:
+    cells = {k: relative(f.absolute(), table.absolute().parent) for k, f in files.items() if f}
+    for name in cells.values():
+        _check_name(Path(name))
+    return cells
+
+
+def _from_layout(layout: Layout, folder: Path, path: Path) -> Keys:
+    """Write its table, and return its keys."""
+    if not layout.scans:
+        raise Error(f"{folder} is laid out as for {layout.name}, but has no image to train on.")
+    columns = [re.sub(r"\W+", "_", name) for name in layout.channels]
+    if len({*map(column_key, columns), "", "mask", "split", "patient"}) < len(columns) + 4:
+        columns = [f"channel_{number:04}" for number in range(len(columns))]
+    has_splits, rows = all(scan.split for scan in layout.scans), []
+    for scan in layout.scans:
+        files: dict[str, Path | None] = dict(zip(columns, scan.images, strict=True))
+        # BraTS numbers a patient's visits at the end.
+        patient = re.sub(r"(?<=-\d{5})-\d{3}$", "", scan.name)
+        row = {"patient": patient} | _cells(files | {"mask": scan.mask}, path)
+        rows.append(row | {"split": scan.split} if has_splits else row)
+    write_csv(path, rows)
+    print(f"Wrote {path}, with {len(rows)} cases in the layout of {layout.name}.")
+    keys: Keys = {
+        "image": (columns, "a file for each channel") if columns[1:] else (columns[0], "")
+    }
+    keys["mask"] = (
+        "mask",
+        "" if layout.labels else 'to choose: labels: {liver: liver, "*": background}',
+    )
+    if layout.labels:
+        keys["labels"] = layout.labels, ""
+    if layout.regions:
+        keys["regions"] = layout.regions, "what the network predicts, and what is scored"
+    return keys
 
 
 def _check_name(path: Path) -> None:
@@ -88,8 +153,7 @@ def _check_name(path: Path) -> None:
 
 def _stem(path: Path) -> str:
     """Without its extensions, or what sets a mask or a channel apart from its image."""
-    name = re.sub(r"(\.[A-Za-z]\w{0,6})+$", "", path.name)
-    return re.sub(r"[-_ ](mask|labels?|seg|0000)$", "", name, flags=re.IGNORECASE)
+    return re.sub(r"[-_ ](mask|labels?|seg|0000)$", "", bare_name(path), flags=re.IGNORECASE)
 
 
 def _pairs(folder: Path, images: list[Path]) -> dict[Path, Path]:
@@ -141,10 +205,8 @@ def _are_classes(cells: list[str]) -> bool:
     return 1 < len(counts) <= _MOST_CLASSES and (len(counts) == 2 or 2 * single <= len(counts))
 
 
-def _tabulate(folder: Path, path: Path) -> Path:
+def _tabulate(folder: Path, path: Path) -> None:
     """Write a table of the folder's images with their masks, or with subfolders as classes."""
-    if path.exists():
-        raise Error(f"{path} exists. Give that table, or choose another name with --output.")
     if not (images := list(images_in(folder))):
         raise Error(f"There is no image in {folder}. Give a folder of images, or a table.")
     masks, rows = _pairs(folder, images), []
@@ -154,12 +216,7 @@ def _tabulate(folder: Path, path: Path) -> Path:
     patients = next(filter(_are_patients, levels), None)
     labels = next((names for names in levels if not _are_patients(names)), [""] * len(places))
     for number, (image, parts) in enumerate(places.items()):
-        files = {"image": image} | ({"mask": masks[image]} if masks else {})
-        row = {
-            key: relative(file.absolute(), path.absolute().parent) for key, file in files.items()
-        }
-        for name in row.values():
-            _check_name(Path(name))
+        row = _cells({"image": image, "mask": masks.get(image)}, path)
         if not masks:
             row["label"] = labels[number]
         if patients and len(set(patients)) < len(patients):
@@ -174,7 +231,6 @@ def _tabulate(folder: Path, path: Path) -> Path:
         print(f"Fill in the column 'label' of {path}.")
     write_csv(path, rows)
     print(f"Wrote {path}, with {len(rows)} images.")
-    return path
 
 
 def _template(
@@ -199,13 +255,13 @@ def _template(
     return min(found, key=lambda text: (-found[text], bool(_MASK.search(text))), default=None)
 
 
-def _guess(path: Path, table: Table) -> tuple[str, dict[str, tuple[str, str]]]:
+def _guess(path: Path, table: Table) -> tuple[str, Keys]:
     columns = {name: [row[name] for row in table.rows] for name in table.columns if name}
     nearby: dict[str, list[Path]] = {}
     templates = {name: _template(path, name, cells, nearby) for name, cells in columns.items()}
     files = {name: text for name, text in templates.items() if text}
     image = next((name for name in files if not _MASK.search(name)), None)
-    keys = {
+    keys: Keys = {
         "image": (files[image], "a column, or a template")
         if image
         else ("image", "CHECK: no column names files that are here")

@@ -1,5 +1,6 @@
 """Builds the network and the objective of a run."""
 
+import itertools
 import logging
 from dataclasses import dataclass, replace
 
@@ -40,7 +41,7 @@ class Network:
 
 def network_need(task: Task, preprocessing: Preprocessing) -> Need:
     # Z-scores put the background's constant at another value in each image.
-    skipped = preprocessing.background if preprocessing.intensity.kind != "zscore" else None
+    skipped = None if any(r.statistics for r in preprocessing.rules) else preprocessing.background
     constant = skipped.constant if skipped else None
     shape = preprocessing.channels, task.outputs, preprocessing.rank, task.per_pixel
     need = Need(*shape, preprocessing.usual_spacing, constant, preprocessing.normalisation)
@@ -57,15 +58,17 @@ def make_network(
         model.norm = "instance" if instance else "none"
     model.args = {**defaults.model_args, **model.args}
     torch.manual_seed(config.train.seed)
-    need = network_need(task, preprocessing)
+    need = replace(network_need(task, preprocessing), is_new=True)
     if config.data.patches and not config.data.features:
         if need.rank != 2:
             raise Error("data.patches is for 2D images. For volumes, set data.crop.")
         need = replace(need, patch=CNN_PATCH)
     built = build(model, need, weights)
     mean, std = ((0,), (1,)) if config.data.features else built.statistics
-    if fixed := (0, 1) if preprocessing.intensity.kind == "zscore" else defaults.mean_and_std:
-        mean, std = ((value,) * built.channels for value in fixed)
+    if not config.data.features:
+        usual = zip(itertools.cycle(preprocessing.rules), zip(mean, std, strict=True))
+        each = (rule.statistics or defaults.mean_and_std or own for rule, own in usual)
+        mean, std = zip(*each, strict=True)
     preprocessing = preprocessing.model_copy(
         update={"channels": built.channels, "mean": mean, "std": std}
     )

@@ -9,15 +9,16 @@ import PIL.Image
 from gigatrain.config.schema import Config
 from gigatrain.data.augment import Augmenter
 from gigatrain.data.cases import Case, parts_of
+from gigatrain.data.crops import LabelPlaces
 from gigatrain.data.dataset import Dataset
 from gigatrain.data.preprocessing import Preprocessing
-from gigatrain.data.samples import Batch, Sample
+from gigatrain.data.samples import Batch, BatchOfImages, Sample
 from gigatrain.features.files import FeatureFile
 from gigatrain.features.places import outline
 from gigatrain.images import preview
 from gigatrain.images.image import Image
 from gigatrain.images.storage.arrays import InMemory
-from gigatrain.images.views.masked import masked_like
+from gigatrain.images.views.masked import masked_like, unmasked
 from gigatrain.tasks import Task
 
 
@@ -38,9 +39,13 @@ class Study:
         return self._samples[case]
 
     def arguments(self, batch: Batch) -> list[Image]:
-        """What the objective is called with. Lazy images cannot be stacked, so a batch has one."""
-        (sample,) = batch.samples
-        return self.task.arguments(sample, self.preprocessing)
+        """What the objective is called with."""
+        each = (self.task.arguments(sample, self.preprocessing) for sample in batch.samples)
+        if len(batch.samples) == 1:
+            return next(each)
+        if not batch.arguments:
+            batch.arguments.extend(map(BatchOfImages, zip(*each, strict=True)))
+        return batch.arguments
 
     def whole(self, case: Case) -> Batch:
         """A case as it is validated: not cropped, and not augmented."""
@@ -48,8 +53,7 @@ class Study:
 
     def augmenter(self, config: Config) -> Augmenter:
         defaults = self.task.defaults(config).augmentations
-        kind, rank = self.preprocessing.kind, self.preprocessing.rank
-        return replace(Augmenter.of(config.data, kind, rank, defaults), patch=self.patch)
+        return replace(Augmenter.of(config, self.preprocessing, defaults), patch=self.patch)
 
     def count(self, split: str) -> str:
         """The number of images in a split, and of each class, as in "4 (2 'a', 2 'b')"."""
@@ -67,6 +71,19 @@ class Study:
             "Preparing images", lambda case: {part: self.sample(part) for part in case.parts}
         )
         self._samples = {part: sample for own in found.values() for part, sample in own.items()}
+
+    def find_labels(self) -> None:
+        """Note where the labels of the training images lie, for crops to follow."""
+
+        def places(case: Case) -> LabelPlaces | None:
+            sample = self.sample(case)
+            if case.split != "train" or not sample.labels:
+                return None
+            return LabelPlaces.of(unmasked(sample.labels))
+
+        for case, found in self.dataset.for_each("Finding labels", places).items():
+            if found:
+                self._samples[case] = replace(self.sample(case), places=found)
 
     def pixels(self, case: Case) -> int:
         """Of its largest image."""

@@ -20,7 +20,7 @@ from gigatrain.runs.failures import errors_naming
 from gigatrain.runs.precision import autocast
 from gigatrain.runs.study.scoring import Scorer
 from gigatrain.runs.study.study import computed_pixels
-from gigatrain.runs.train.sampler import Draw, Sampler
+from gigatrain.runs.train.sampler import Sampler
 
 _STILL_FITS = 1.1  # times an automatic budget, which leaves more room than that
 
@@ -51,7 +51,7 @@ class RunPlanner:
         ):
             if training:
                 number, at = self._numbers[case]
-                yield self._sampler.batch(0, (Draw(number, 0),)).parts[at]
+                yield self._sampler.example(number).parts[at]
             else:
                 yield self._study.whole(case)
 

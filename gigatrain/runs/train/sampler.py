@@ -13,7 +13,7 @@ from gigatrain.runs.study.study import Study, computed_pixels
 
 class Draw(NamedTuple):
     number: int  # of the training case
-    repeat: int  # how often it came before in this epoch, as it may with train.balance
+    repeat: int  # how often it came before in this epoch, with train.balance or data.crops
 
 
 Draws = tuple[Draw, ...]  # those of one batch
@@ -28,14 +28,23 @@ class Sampler:
         samples = (study.sample(case) for case in study.dataset.cases if case.split == "train")
         self._targets = [sample.target for sample in samples if sample.target]
         self._augmenter = study.augmenter(config)
+        if self._augmenter.on_labels is not None:
+            study.find_labels()
+        self.count = len(self.cases) * (config.data.crops or 1)  # of an epoch's draws
+        self._batch_size = config.batch_size
         # The engine recognises an image that it has read ahead by its identity.
         self.batch = lru_cache(maxsize=2)(self._batch)
 
     def steps(self, epoch: int, done: int) -> list[Step]:
-        """An epoch's steps, after its first `done` cases. Each batch has one case."""
-        batches: list[Draws] = [(draw,) for draw in self._order(epoch)[done:]]
+        """An epoch's steps, after its first `done` draws."""
+        order, size = self._order(epoch), self._batch_size
+        batches = [tuple(order[first : first + size]) for first in range(done, len(order), size)]
         size = self._settings.images_per_step
         return [batches[first : first + size] for first in range(0, len(batches), size)]
+
+    def example(self, number: int) -> Batch:
+        """A full batch of one case, to plan with."""
+        return self.batch(0, tuple(Draw(number, k) for k in range(self._batch_size)))
 
     def pixels(self, draws: Draws) -> float:
         """How many are computed for a batch."""
@@ -46,11 +55,12 @@ class Sampler:
 
     def _order(self, epoch: int) -> list[Draw]:
         generator, count = np.random.default_rng([self._settings.seed, epoch]), len(self.cases)
-        order = generator.permutation(count)
+        order = generator.permutation(self.count) % count
         if self._settings.balance:
             strata = self._strata(self.cases)
             sizes = Counter(strata)
-            order = generator.choice(count, count, p=[1 / sizes[s] / len(sizes) for s in strata])
+            chances = [1 / sizes[stratum] / len(sizes) for stratum in strata]
+            order = generator.choice(count, self.count, p=chances)
         seen: Counter[int] = Counter()
         draws = []
         for number in order.tolist():

@@ -242,11 +242,11 @@ class Trainer:
             self._step(epoch, step, progress)
 
     def _step(self, epoch: int, step: Step, progress: Progress) -> None:
-        settings, losses, count = self.settings, self.position.losses, len(self.sampler.cases)
+        settings, losses, count = self.settings, self.position.losses, self.sampler.count
         cases = sum(map(len, step))
 
         def on_start(done: int, share: float) -> None:
-            image = len(losses) + done + 1
+            image = len(losses) + done * len(step[0]) + 1
             progress.start(f"epoch {epoch}/{settings.epochs}, image {image}/{count}", share)
 
         found = self.job.each(

@@ -1,9 +1,11 @@
 """What segmentation and translation share: a network that gives an image."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch.nn.functional as F
 from torch import Tensor
 
 from gigatrain.engine.backend import trees
@@ -25,6 +27,36 @@ def dense_output(output: Any, x: Tensor, channels: int) -> Tensor:
             f"It must return {wanted}: the size of the image, and num_classes channels."
         )
     return found[0].to(wide(found[0].dtype))
+
+
+def all_scales(output: Any, x: Tensor, channels: int, deep: bool) -> list[Tensor]:
+    """The logits that a model returns in training, the finest first.
+
+    Those that are stacked along a second dimension all count. Of a list, all count if `deep`.
+    """
+    first, *rest = trees.tensors(output) or [x]  # `dense_output` names the lack of any
+    if first.ndim == x.ndim + 1:
+        return [dense_output(first[:, k], x, channels) for k in range(first.shape[1])]
+    found = [dense_output(output, x, channels)]
+    for logits in rest if deep else ():
+        if logits.ndim != x.ndim or logits.shape[:2] != found[0].shape[:2]:
+            raise Error(
+                f"The model also returns the shape {tuple(logits.shape)}, which is not {channels} "
+                "channels of logits. Return only those, or set train.deep_supervision to false."
+            )
+        found.append(logits.to(found[0].dtype))
+    return found
+
+
+def shrunk_to(labels: Tensor, extent: Sequence[int]) -> Tensor:
+    """The labels under the pixels of a coarser output: every second, fourth and so on."""
+    picks: list[Any] = []
+    for size, own in zip(labels.shape[2:], extent, strict=True):
+        steps = (2**k for k in range(size.bit_length()) if abs(size / 2**k - own) < 1)
+        if (step := next(steps, None)) is None:
+            return F.interpolate(labels, tuple(extent), mode="nearest-exact")
+        picks.append(slice(0, min(own * step, size), step))
+    return labels[..., *picks]
 
 
 def as_image(result: Tensor | Image, opened: OpenedImage) -> Image:

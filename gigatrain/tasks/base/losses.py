@@ -24,13 +24,16 @@ Weight = Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False)]
 Positive = Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False)]
 
 
-def chosen_loss(settings: Train, built_in: Losses, outputs: int) -> Any:
-    """What the factory returns. None if the config leaves the task's own loss as it is."""
+def chosen_loss(settings: Train, built_in: Losses, **offered: Any) -> Any:
+    """What the factory returns. None if the config leaves the task's own loss as it is.
+
+    The user's factory gets those of `offered` that it names.
+    """
     if not settings.loss and not settings.loss_args:
         return None
     name = settings.loss or next(iter(built_in), "")
     if ":" in name:
-        return _own_loss(name, settings.loss_args, outputs)
+        return _own_loss(name, settings.loss_args, offered)
     if name not in built_in:
         raise Error(
             f"train.loss: '{name}' is no loss of this task. Write {', '.join(built_in)}, or "
@@ -44,8 +47,8 @@ def chosen_loss(settings: Train, built_in: Losses, outputs: int) -> Any:
         raise Error(f"{problem} The loss {name} takes {takes or 'no argument'}.") from None
 
 
-def _own_loss(name: str, args: dict[str, Any], outputs: int) -> Loss:
-    loss = call_code(name, args, "train.loss_args", num_classes=outputs)
+def _own_loss(name: str, args: dict[str, Any], offered: dict[str, Any]) -> Loss:
+    loss = call_code(name, args, "train.loss_args", **offered)
     if not callable(loss):
         raise Error(f"{name} must return a loss: a function or an nn.Module.")
     if isinstance(loss, nn.Module) and any(p.requires_grad for p in loss.parameters()):

@@ -32,6 +32,7 @@ class Prediction:
     probabilities: dict[str, float] = field(default_factory=dict)
     values: dict[str, float] = field(default_factory=dict)  # by column; or pixels by class
     image: Image | None = None  # class numbers, or the translation, at the model's resolution
+    millilitres: dict[str, float] = field(default_factory=dict)  # of a volume's classes and regions
     # What an ensemble or a group averages, where a result is a few numbers.
     _record: np.ndarray | None = field(default=None, repr=False, compare=False)
 
@@ -41,7 +42,20 @@ def table_cells(result: Prediction, exact: bool = False) -> dict[str, Any]:
     cells = {f"prob_{k}": v if exact else f"{v:.8g}" for k, v in result.probabilities.items()}
     kind = "value" if result.image is None else "pixels"
     cells |= {f"{kind}_{k}": v if exact else f"{v:.12g}" for k, v in result.values.items()}
+    cells |= {f"ml_{k}": v if exact else f"{v:.8g}" for k, v in result.millilitres.items()}
     return {"prediction": result.prediction} | cells
+
+
+@dataclass(frozen=True)
+class Inference:
+    """How a mask is predicted and scored. The commands have a flag for each."""
+
+    probabilities: bool = False  # whether they are written too
+    mirror: tuple[int, ...] = ()  # the axes, all of whose mirror images are averaged
+    windows: tuple[int, ...] = ()  # the size of sliding windows, in place of the whole image
+    min_size: float = 0  # of a component: in mL, or in mm² for 2D images
+    largest: bool = False  # whether only the largest component of each class is kept
+    tolerance: float = 1  # of the surface Dice, in mm
 
 
 @dataclass
@@ -64,11 +78,12 @@ class Predictor(Generic[T]):
     """Each task names a subclass of this."""
 
     has_values: ClassVar[bool] = True  # whether predictions.csv is of use without the files
+    takes_options: ClassVar[bool] = False
     has_pictures: ClassVar[bool] = False  # for the report
     optional_files: ClassVar[frozenset[str]] = frozenset()  # a complete result may lack these
 
     def __init__(self, task: T) -> None:
-        self.task = task
+        self.task, self.options = task, Inference()
 
     def file_names(self, rank: int) -> list[str]:
         """The files that the writer makes for an image with `rank` axes, besides the preview."""

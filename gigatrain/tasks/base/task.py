@@ -1,7 +1,9 @@
 """What the training loop, the report and prediction need to know of a task."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -19,7 +21,7 @@ from gigatrain.data.samples import Sample, ScaledImage
 from gigatrain.images.image import Image
 from gigatrain.tasks.base.charts import Chart, ConfusionMatrix
 from gigatrain.tasks.base.losses import Losses, chosen_loss
-from gigatrain.tasks.base.prediction import Predictor
+from gigatrain.tasks.base.prediction import Inference, Prediction, Predictor
 from gigatrain.text import natural
 
 # Builds another network like the model, given its input and output channels.
@@ -81,7 +83,7 @@ class Task(pydantic.BaseModel):
 
     def for_training(self, config: Config, dataset: Dataset) -> Self:
         """The task from `of`, with what all tasks take from the config alike."""
-        self._loss = chosen_loss(config.train, self.built_in_losses, self.outputs)
+        self._loss = chosen_loss(config.train, self.built_in_losses, num_classes=self.outputs)
         return self
 
     def for_table(self, config: Config) -> Self:
@@ -153,11 +155,10 @@ class Task(pydantic.BaseModel):
     def loss(self, output: Any, cases: Sequence[Case]) -> tuple[Tensor, Tensor]:
         """From the objective's output for a batch: losses and records, a row for each case.
 
-        By default, the objective returns the loss and the record of a batch of one.
+        By default, the objective returns one loss and one record, which all its cases share.
         """
-        assert len(cases) == 1
         loss, record = output
-        return loss[None], record[None]
+        return loss.expand(len(cases)), record.expand(len(cases), *record.shape)
 
     # Scoring
 
@@ -180,6 +181,13 @@ class Task(pydantic.BaseModel):
         return [chart for make in makers if (chart := make(self, cases, records))]
 
     # Evaluations, folds and ensembles. The defaults suit any task whose records can be averaged.
+
+    def scores_predictions(self, preprocessing: Preprocessing, options: Inference) -> bool:
+        """Whether an evaluation takes its records from `measure`, in place of the objective."""
+        return False
+
+    def measure(self, result: Prediction, sample: Sample, options: Inference) -> np.ndarray:
+        raise NotImplementedError
 
     def with_thresholds(self, cases: Sequence[Case], records: Records) -> Self:
         """The task as it is stored with a model that gave these records in validation."""
@@ -216,9 +224,12 @@ class Task(pydantic.BaseModel):
         """A record of `other`'s model in this task's terms, if those depend on the training set."""
         return record
 
-    def mean_output(self, tasks: Sequence[Self], outputs: Sequence[Tensor]) -> Tensor:
-        """For a per-pixel task: the output of an ensemble, from those of its networks."""
-        return sum(outputs[1:], outputs[0]) / len(outputs)
+    def mean_output(self, tasks: Sequence[Self], outputs: Iterable[Tensor]) -> Tensor:
+        """For a per-pixel task: the output of an ensemble, from those of its networks.
+
+        Each is computed when it is asked for, so that only one is in memory beside the sum.
+        """
+        return reduce(operator.add, outputs) / len(tasks)
 
 
 def mean_of_known(values: Sequence[float] | np.ndarray) -> float:

@@ -70,7 +70,7 @@ def _index_pairs(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return owner, np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]
 
 
-def _inside(start: np.ndarray, end: np.ndarray, region: Region) -> np.ndarray:
+def inside_rings(start: np.ndarray, end: np.ndarray, region: Region) -> np.ndarray:
     """Which pixels have their centre inside the closed rings that these (x, y) edges make up."""
     (top, bottom), (left, right) = region
     height, width = lengths(region)
@@ -98,8 +98,16 @@ class _Outlines:
         self._points = shapely.get_coordinates(rings)
         self._sides = shapely.get_num_coordinates(rings) - 1
         self._first = np.cumsum(self._sides + 1) - self._sides - 1
-        diagonals = shapely.linestrings(shapely.bounds(rings).reshape(-1, 2, 2))
-        self._index = shapely.STRtree(diagonals)
+        self._boxes = shapely.bounds(rings).reshape(-1, 2, 2)
+        self._index = shapely.STRtree(shapely.linestrings(self._boxes))
+
+    def draw(self, count: int, generator: np.random.Generator) -> np.ndarray:
+        """Random points (y, x), each in the box of a ring. Larger boxes get more of them."""
+        if not len(boxes := self._boxes):
+            return np.zeros((0, 2))
+        sizes = (boxes[:, 1] - boxes[:, 0] + 1).prod(1) ** 0.5
+        drawn = boxes[generator.choice(len(boxes), count, p=sizes / sizes.sum())]
+        return generator.uniform(drawn[:, 0], drawn[:, 1])[:, ::-1]
 
     def edges(self, region: Region) -> tuple[np.ndarray, np.ndarray]:
         """The starts and ends of the edges that decide `region`."""
@@ -128,9 +136,17 @@ class Rasterised(Image):
             for value, outlines in self._layers:
                 start, end = outlines.edges(part)
                 if len(start):
-                    inside = _inside(start, end, part)
+                    inside = inside_rings(start, end, part)
                     np.copyto(out[slices(part, corner(region))], np.uint8(value), where=inside)
         return out
+
+    def places(self, count: int, generator: np.random.Generator) -> dict[int, np.ndarray]:
+        """Random pixels (y, x) of each value, from `count` tries for each name and outside."""
+        tries = [outlines.draw(count, generator) for _, outlines in self._layers]
+        tries.append(generator.uniform(0, self.shape[1:], (count, 2)))
+        pixels = np.concatenate(tries).astype(np.int32).clip(0, np.subtract(self.shape[1:], 1))
+        values = np.array([self._read(((y, y + 1), (x, x + 1))).item() for y, x in pixels.tolist()])
+        return {value: pixels[values == value] for value in np.unique(values).tolist()}
 
     def _coarse_foreground(self, shape: Sequence[int]) -> np.ndarray:
         """The cells of a grid over the image that a foreground shape touches.
@@ -147,7 +163,7 @@ class Rasterised(Image):
             pixels = tuple((int(lo * size), int(hi * size) + 1) for (lo, hi), size in spans)
             for outlines in layers:
                 start, end = (xy / cell for xy in outlines.edges(pixels))
-                marked[slices(part, (0, 0))] |= _inside(start, end, part)
+                marked[slices(part, (0, 0))] |= inside_rings(start, end, part)
                 _mark_edges(marked, start, end, reach)
         return marked
 

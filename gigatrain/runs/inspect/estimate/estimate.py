@@ -144,7 +144,7 @@ def _set_up(workload: Workload, request: Request) -> _Setup:
         budget = replace(budget, kind=kind, device=_card_budget(memory.device, gpu))
     budget = budget.without(optimizer_bytes(net, config.train.optimizer))
     precision = config.train.precision
-    if gpu and precision == "auto":
+    if gpu and precision in ("auto", "fastest"):
         precision = "bf16" if gpu.has_bf16 else "fp32"
     return _Setup(net, device, budget, autocast_dtype(precision, kind))
 

@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from gigatrain.config.files import apply_override, load_config, validate
-from gigatrain.config.schema import TASK_KEYS, Config
+from gigatrain.config.schema import Config
+from gigatrain.config.task_keys import TASK_KEYS
 from gigatrain.data.cases import Case, parts_of
 from gigatrain.data.preprocessing import Preprocessing
 from gigatrain.data.problems import Problems

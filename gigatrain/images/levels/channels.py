@@ -1,0 +1,75 @@
+"""Several files as the channels of one image, on the grid of the first."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from gigatrain.errors import Error
+from gigatrain.images.image import Image, Turned
+from gigatrain.images.levels.pyramid import Pyramid, nearest_turn
+from gigatrain.images.storage.blocks import Level
+from gigatrain.images.views.spatial import Warped
+from gigatrain.images.views.stacked import Stacked
+from gigatrain.units import format_shape
+
+_SAME_PLACE = 0.01  # voxels
+_AIR = -1000  # in a CT
+_LEAST_COVER = 0.05  # of the first file, or the other is likely from another study
+_PROBES = 16  # along each axis, to measure that
+
+
+class _StackedLevel(Stacked, Level):
+    def __init__(self, parts: Sequence[Image], stored: Sequence[Level]) -> None:
+        super().__init__(parts)
+        self._stored = stored
+
+    def check(self, pixels: float) -> None:
+        for level in self._stored:
+            level.check(pixels / len(self._stored))
+
+
+def stacked(files: Sequence[Pyramid]) -> Pyramid:
+    first = files[0]
+    if len(files) == 1:
+        return first
+    stored = [file.levels[0] for file in files]
+    levels = [_StackedLevel([_on_grid(file, first) for file in files], stored)]
+    for coarser in zip(*(file.levels[1:] for file in files), strict=False):
+        if len({level.shape[1:] for level in coarser}) > 1:
+            break
+        levels.append(_StackedLevel(coarser, coarser))
+    return replace(first, levels=levels, display=None, parts=files)
+
+
+def _on_grid(file: Pyramid, first: Pyramid) -> Image:
+    level, grid = file.levels[0], first.levels[0]
+    extent, own = grid.shape[1:], level.shape[1:]
+    if file.affine is None or first.affine is None:
+        if own != extent or file.ijk != first.ijk:
+            raise Error(
+                f"{level._name} ({format_shape(own)}) and {grid._name} ({format_shape(extent)}) "
+                "are channels of one image, and one has no place in space to match them by. "
+                "Save them in one format, on one grid."
+            )
+        return level
+    to_own = np.linalg.inv(file.affine) @ first.affine
+    probes = np.stack(np.meshgrid(*(np.linspace(0, n - 1, _PROBES) for n in extent))).reshape(3, -1)
+    places = to_own[:3, :3] @ probes + to_own[:3, 3:]
+    order, flips = nearest_turn(np.linalg.inv(to_own)[:3, :3])
+    turned = [
+        own[k] - 1 - places[k] if flip else places[k] for k, flip in zip(order, flips, strict=True)
+    ]
+    if (same := Turned(level, order, flips)).shape[1:] == extent and abs(
+        turned - probes
+    ).max() < _SAME_PLACE:
+        return same
+    inside = ((places > -1) & (places < np.array(own)[:, None])).all(0).mean()
+    if inside < _LEAST_COVER:
+        raise Error(
+            f"{level._name} covers only {inside:.0%} of {grid._name}. Check that they are of one "
+            "study and are registered, or list the smaller first in data.image."
+        )
+    centre = to_own[:3] @ [*((n - 1) / 2 for n in extent), 1]
+    fill = _AIR if file.kind == "ct" else 0
+    return Warped(level, to_own[:3, :3], False, fill, extent, centre.tolist())

@@ -1,0 +1,82 @@
+"""Masks that hold each structure apart: a DICOM SEG, an RTSTRUCT, or a file for each organ.
+
+They are painted once into one label volume on the image's own grid, which the cache keeps.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from gigatrain.images.formats.signatures import files_in, formats_of, is_zarr
+from gigatrain.images.identity import files_of
+from gigatrain.images.image import Image
+from gigatrain.images.levels.pyramid import Pyramid
+from gigatrain.images.masks.components import slabs
+from gigatrain.images.masks.options import MaskOptions
+from gigatrain.images.masks.structures.organs import Organs
+from gigatrain.images.masks.structures.source import Structures
+from gigatrain.images.storage.arrays import OnDisk
+from gigatrain.images.storage.stored import ArrayLevel, Decoded
+
+
+def read_structures(path: Path) -> Structures | None:
+    """None for any other kind of mask, and for a fault that the image's reader will name."""
+    try:
+        files = files_in(path) if path.is_dir() and not is_zarr(path) else [path]
+        kinds = {file: formats_of(file) for file in files}
+    except OSError:
+        return None
+    organs = [file for file in files if {"nifti", "nrrd", "metaimage"} & set(kinds[file])]
+    if path.is_dir() and organs:
+        return Organs(path, organs)
+    if len(dicoms := [file for file in files if "dicom" in kinds[file]]) != 1:
+        return None
+    from gigatrain.images.masks.structures import dicom
+
+    return dicom.read(dicoms[0])
+
+
+def painted(
+    structures: Structures, pyramid: Pyramid, layers: Mapping[int, int], options: MaskOptions
+) -> Image:
+    """For each pixel of level 0, which structure is on top, counted from 1.
+
+    `layers` has those to paint, by position, each with its layer. In one layer, the smaller wins.
+    """
+    extent, dtype = pyramid.levels[0].shape[1:], np.min_scalar_type(len(structures.segments))
+    write = partial(_paint, structures, pyramid, layers, options, dtype)
+    array = Decoded.of(structures.path, extent, dtype, write, files_of(structures.path))
+    grid = None if pyramid.affine is None else pyramid.affine.tobytes()
+    depends_on = grid, pyramid.levels[0]._name, pyramid.orientation, options.axes, *layers.items()
+    return ArrayLevel(
+        structures.path, replace(array, key=(*array.key, *depends_on)), range(len(extent))
+    )
+
+
+def _paint(
+    structures: Structures,
+    pyramid: Pyramid,
+    layers: Mapping[int, int],
+    options: MaskOptions,
+    dtype: np.dtype,
+    out: BinaryIO,
+) -> None:
+    sizes = dict.fromkeys(layers, 0)
+    for number, _, inside in structures.pieces(pyramid, layers.keys(), options):
+        sizes[number] += int(np.count_nonzero(inside))
+    order = sorted(filter(sizes.get, layers), key=lambda number: (layers[number], -sizes[number]))
+    heights = np.zeros(len(structures.segments) + 1, int)
+    heights[[number + 1 for number in order]] = range(1, len(order) + 1)
+    canvas = OnDisk((1, *pyramid.levels[0].shape[1:]), dtype)
+    for number, region, inside in structures.pieces(pyramid, order, options):
+        if inside.any():
+            values = canvas._read(region)[0]
+            below = values[inside]
+            values[inside] = np.where(heights[below] < heights[number + 1], number + 1, below)
+            canvas.write(region, values)
+    for region in slabs(canvas):
+        out.write(canvas._read(region).tobytes())

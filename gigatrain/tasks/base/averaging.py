@@ -1,0 +1,68 @@
+"""The mean of a network's probabilities over mirror images and sliding windows."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from gigatrain.engine.backend.devices import scratch_folder
+from gigatrain.images.image import Image, pieces
+from gigatrain.images.storage.arrays import OnDisk
+from gigatrain.tasks.base.prediction import Inference
+
+_DEVIATION = 1 / 8  # of a window's side, for its Gaussian weights, as in nnU-Net
+
+
+def _windows(size: int, side: int) -> Iterator[tuple[int, np.ndarray]]:
+    """The starts of windows that overlap by half or more, with weights that add up to 1."""
+    side = min(side, size)
+    count = math.ceil(2 * (size - side) / side) + 1
+    starts = np.linspace(0, size - side, count).round().astype(int).tolist()
+    bell = np.exp(-0.5 * ((np.arange(side) - (side - 1) / 2) / (_DEVIATION * side)) ** 2)
+    total = np.zeros(size)
+    for start in starts:
+        total[start : start + side] += bell
+    return ((start, bell / total[start : start + side]) for start in starts)
+
+
+def _subsets(axes: Sequence[int]) -> list[tuple[int, ...]]:
+    return [some for n in range(len(axes) + 1) for some in itertools.combinations(axes, n)]
+
+
+def averaged(predict: Callable[[Image], Image], image: Image, options: Inference) -> Image:
+    """Each pass is a call of its own, and the sum is kept on disk. Blank windows are left at 0."""
+    if not options.mirror and not options.windows:
+        return predict(image)
+    extent, flips, total = image.shape[1:], _subsets(options.mirror), None
+    for axes in itertools.product(*map(_windows, extent, options.windows or extent)):
+        starts, weights = zip(*axes, strict=True)
+        window = image.crop(starts, [len(along) for along in weights])
+        blank = window._blank([(np.array([0]), np.array([n])) for n in window.shape[1:]])
+        if total is not None and blank is not None and blank.all():
+            continue
+        for flipped in flips:
+            result = predict(window.flip([axis + 1 for axis in flipped]) if flipped else window)
+            shape = result.shape[0], *extent
+            total = total or OnDisk(shape, result.dtype, image.spacing, scratch_folder(None))
+            for region, values in pieces(result):
+                spans = [
+                    (size - hi, size - lo) if axis in flipped else (lo, hi)
+                    for axis, ((lo, hi), size) in enumerate(
+                        zip(region, result.shape[1:], strict=True)
+                    )
+                ]
+                own = np.ix_(
+                    *(along[lo:hi] for along, (lo, hi) in zip(weights, spans, strict=True))
+                )
+                values = np.flip(values, tuple(axis + 1 for axis in flipped))
+                values *= np.divide(math.prod(own), len(flips)).astype(values.dtype)
+                place = tuple(
+                    (lo + at, hi + at) for (lo, hi), at in zip(spans, starts, strict=True)
+                )
+                sums = total._read(place)
+                sums += values
+                total.write(place, sums)
+            del result  # and its file, before the next is made
+    assert total is not None
+    return total

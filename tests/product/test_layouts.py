@@ -1,0 +1,164 @@
+"""Data sets as nnU-Net, the Decathlon, BraTS and TotalSegmentator lay them out."""
+
+import json
+from pathlib import Path
+
+import nibabel
+import numpy as np
+import pytest
+import yaml
+
+import gigatrain
+from gigatrain.runs.starter import volumes
+from tests.product.conftest import rows
+from tests.product.files import OBLIQUE, write_volumes
+from tests.series import write_ct, write_rtstruct
+from tests.slides import write_nifti
+
+SMALL = "train.epochs=1 model.args.widths=[4,8]"
+
+
+@pytest.fixture
+def scans(run, monkeypatch):
+    """Four pairs of a volume and its mask."""
+    monkeypatch.setattr("gigatrain.runs.report.page.draw", lambda chart: None)
+    write_volumes(Path())
+    return [[np.asarray(nibabel.load(f"{k}{i}.nii.gz").dataobj) for k in "vm"] for i in range(4)]
+
+
+def save(path, values):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    write_nifti(path, values, OBLIQUE)
+
+
+def nnunet(scans, labels=None):
+    for i, (image, mask) in enumerate(scans):
+        save(f"set/imagesTr/case_{i}_0000.nii.gz", image)
+        save(f"set/imagesTr/case_{i}_0001.nii.gz", -image)
+        save(f"set/labelsTr/case_{i}.nii.gz", mask)
+    labels = labels or {"background": 0, "dark": 2, "bright": 1}
+    notes = {"channel_names": {"1": "PET scan", "0": "CT"}, "labels": labels}
+    Path("set/dataset.json").write_text(json.dumps(notes))
+
+
+def decathlon(scans):
+    for i, (image, mask) in enumerate(scans):
+        save(f"set/imagesTr/case_{i}.nii.gz", np.stack([image, -image], -1))
+        save(f"set/labelsTr/case_{i}.nii.gz", mask)
+        Path(f"set/imagesTr/._case_{i}.nii.gz").write_bytes(b"\0\5\26\7")
+    notes = {
+        "modality": {"0": "T2", "1": "ADC"},
+        "labels": {"0": "none", "1": "bright", "2": "dark"},
+    }
+    Path("set/dataset.json").write_text(json.dumps(notes))
+
+
+def brats(scans, names=("-t1n", "-t1c", "-t2w", "-t2f", "-seg"), enhancing=3):
+    for i, (image, mask) in enumerate(scans):
+        mask = mask.copy()
+        mask[3:5, 4:6, 3:6] = enhancing
+        for name, values in zip(names, (image, -image, image // 2, image + 9, mask), strict=True):
+            save(f"set/case_{i}/case_{i}{name}.nii.gz", values)
+
+
+def total_segmentator(scans):
+    for i, (image, mask) in enumerate(scans):
+        save(f"set/case_{i}/ct.nii.gz", image)
+        for value, name in enumerate(("bright", "dark"), start=1):
+            save(f"set/case_{i}/segmentations/{name}.nii.gz", (mask == value).astype(np.uint8))
+    lines = [f"case_{i};{'val' if i == 1 else 'train'}" for i in range(4)]
+    Path("set/meta.csv").write_text("\n".join(["\ufeffimage_id;split", *lines]))
+
+
+def data():
+    return yaml.safe_load(Path("config.yaml").read_text())["data"]
+
+
+@pytest.mark.parametrize("lay_out", [nnunet, decathlon, brats, total_segmentator])
+def test_from_init_to_predict(run, scans, lay_out):
+    lay_out(scans)
+    run("init set")
+    assert "train images: 3" in run("check config.yaml")
+    run(f"fit config.yaml {SMALL}")
+    run("predict set")
+    found = rows("predictions/predictions.csv")
+    assert [row["id"] for row in found] == [f"case_{i}" for i in range(4)]
+    mask = nibabel.load("predictions/case_3/mask.nii.gz")
+    assert mask.shape == scans[3][1].shape and np.allclose(mask.affine, OBLIQUE)
+    name = gigatrain.load("runs/config").classes[1]
+    assert name == ("necrosis" if lay_out is brats else "bright")
+    voxel = np.linalg.norm(OBLIQUE[:3, :3], axis=0).prod() / 1000
+    assert float(found[3][f"ml_{name}"]) == pytest.approx(
+        voxel * (mask.get_fdata() == 1).sum(), 1e-4
+    )
+
+
+def test_the_rule_for_ct_is_from_the_foreground(run, scans):
+    nnunet(scans)
+    run("init set")
+    assert data()["image"] == ["CT", "PET_scan"]
+    ct, other = data()["intensity"]
+    each = [image[mask > 0] for image, mask in scans]
+    assert ct["window"] == pytest.approx(np.percentile(np.concatenate(each), (0.5, 99.5)), abs=10)
+    assert ct["mean"] == pytest.approx(np.mean([own.mean() for own in each]), abs=20)
+    assert ct["std"] == pytest.approx(np.concatenate(each).std(), rel=0.02) and other == "zscore"
+    assert data()["spacing"] == pytest.approx([1.50333, 1.00125, 2.0025])
+
+
+def test_thick_slices_and_depth():
+    spacings = np.array([(z, 0.6, 0.6) for z in np.linspace(3, 6, 11)])
+    assert volumes._spacing(spacings, np.array([(20, 320, 320)]))[0] == pytest.approx(
+        [3.3, 0.6, 0.6]
+    )
+    assert volumes._spacing(spacings, np.array([(200, 320, 320)]))[0][0] == 4.5
+    shapes = {(36, 50, 35): 4, (300, 512, 512): 6, (5, 9, 9): 2}
+    assert {size: volumes._depth(np.array(size), np.ones(3)) for size in shapes} == shapes
+
+
+def test_regions_and_ignore_of_nnunet(run, scans):
+    nnunet(scans, {"background": 0, "any": [1, 2], "dark": [2], "ignore": 3})
+    run("init set")
+    assert data()["labels"] == {"1": "1", "2": "dark", "3": "ignore"}
+    assert data()["regions"] == {"any": [1, 2], "dark": [2]}
+
+
+def test_brats_before_2023(run, scans):
+    brats(scans, ("_t1", "_t1ce", "_t2", "_flair", "_seg"), enhancing=4)
+    run("init set")
+    assert data()["image"] == ["t1", "t1ce", "t2", "flair"]
+    assert data()["regions"] == {"whole": [1, 2, 4], "core": [1, 4], "enhancing": [4]}
+
+
+def test_a_missing_sequence_names_its_case(run, scans):
+    nnunet(scans)
+    run("init set")
+    run(f"fit config.yaml {SMALL}")
+    files = [f"set/imagesTr/case_1_000{k}.nii.gz" for k in range(2)]
+    run(f"predict {files[1]} {files[0]}")
+    wanted = gigatrain.load("runs/config").predict(files).values["bright"]
+    assert float(rows("predictions/predictions.csv")[0]["pixels_bright"]) == wanted
+    save(files[1], scans[1][1] * 90)  # a change of the second file is noticed too
+    run("predict config.csv")
+    assert float(rows("predictions/predictions.csv")[0]["pixels_bright"]) != wanted
+    with pytest.raises(gigatrain.Error, match="gives 1 of the model's 2 channels"):
+        gigatrain.load("runs/config").predict(files[0])
+    Path(files[1]).unlink()
+    for line in ("init set --output other.yaml", "predict set", f"predict {files[0]}"):
+        assert "case_1 lacks the channel PET" in run(line, fails=True)
+    assert "case_1_0001.nii.gz does not exist" in run("check config.yaml", fails=True)
+
+
+def test_dicom_goes_in_with_contours_and_comes_out_as_a_seg(run, scans):
+    for i, (image, _) in enumerate(scans[:2]):
+        write_ct(Path(f"ct{i}"), image, "oblique")
+        square = [[(k, 2.5, 1.5), (k, 8.5, 1.5), (k, 8.5, 7.5), (k, 2.5, 7.5)] for k in range(2, 8)]
+        write_rtstruct(Path(f"rs{i}.dcm"), "oblique", {"bright": square})
+    Path("cases.csv").write_text("image,mask\nct0,rs0.dcm\nct1,rs1.dcm\n")
+    run("init cases.csv")
+    assert data()["intensity"]["mean"] == pytest.approx(900, abs=5)
+    run(f"fit config.yaml {SMALL}")
+    run("predict ct0")
+    Path("own.csv").write_text("image,mask\nct0,predictions/ct0/mask.dcm\n")
+    run("evaluate runs/config --data own.csv")
+    (case,) = rows("runs/config/evaluation/own/cases.csv")
+    assert (float(case["dice"]), float(case["hd95"])) == (1, 0)
