@@ -4,6 +4,7 @@ python scripts/memory.py tensors            twelve networks and budgets, through
 python scripts/memory.py fit SOURCE.svs     `gigatrain fit` on slides built from a real one
 python scripts/memory.py huge SOURCE.svs    the same at 1 and 10 gigapixels; takes an hour
 python scripts/memory.py predict SOURCE.svs `gigatrain predict` on a gigapixel and on 100 classes
+python scripts/memory.py ensemble           five such models of 100 classes, with mirroring
 
 It exits with the number of targets missed.
 """
@@ -200,8 +201,31 @@ def huge(source: Path) -> list[bool]:
     ]
 
 
+def _write_volumes(folder: Path) -> None:
+    """`small.nii` with a mask of 100 classes, and `large.nii`."""
+    large, small, mask = (
+        np.random.default_rng(side).integers(100, size=[side] * 3, dtype=np.int16)
+        for side in (256, 32, 32)
+    )
+    nibabel.save(nibabel.Nifti1Image(large, np.eye(4)), folder / "large.nii")
+    nibabel.save(nibabel.Nifti1Image(small, np.eye(4)), folder / "small.nii")
+    np.save(folder / "small.nii.npy", mask)
+
+
+def _train(folder: Path, kind: str, settings: str) -> None:
+    """One small step, so that the model's masks are noisy, which is the hard case."""
+    (folder / "run.csv").write_text(f"image,mask\nsmall.{kind},small.{kind}.npy\n")
+    (folder / "run.yaml").write_text("task: segmentation\ndata: run.csv\n")
+    _watched(folder, "fit", "run.yaml", "train.epochs=1", *settings.split())
+
+
+def _predicted(folder: Path, model: str, size: str, arguments: str) -> bool:
+    found = _watched(folder, "predict", *arguments.split(), "--memory", "512MiB")
+    table_row(model, size, "512MiB", format_bytes(found["resident"]), f"{found['seconds']:.0f} s")
+    return found["resident"] <= 2 * GiB
+
+
 def predict(source: Path) -> list[bool]:
-    """The models have had one small step, so their masks are noisy, which is the hard case."""
     table_head("model", "image", "`--memory`", "peak resident", "time")
     met, generator = [], np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as name:
@@ -209,27 +233,29 @@ def predict(source: Path) -> list[bool]:
         slides.build(source, folder / "large.tiff", 32768, 1)
         slides.build(source, folder / "small.tiff", 256, 1)
         np.save(folder / "small.tiff.npy", generator.integers(2, size=(256, 256), dtype=np.uint8))
-        for file, side in (("large.nii", 256), ("small.nii", 32), ("small.nii.npy", 32)):
-            values = generator.integers(100, size=[side] * 3, dtype=np.int16)
-            if file.endswith(".npy"):
-                np.save(folder / file, values)
-            else:
-                nibabel.save(nibabel.Nifti1Image(values, np.eye(4)), folder / file)
+        _write_volumes(folder)
         cases = {
             "tiff": ("2 classes", "[4,8,16]", "32768²"),
             "nii": ("100 classes", "[16,32,64]", "256³"),
         }
         for kind, (classes, widths, size) in cases.items():
-            (folder / "run.csv").write_text(f"image,mask\nsmall.{kind},small.{kind}.npy\n")
-            (folder / "run.yaml").write_text("task: segmentation\ndata: run.csv\n")
-            settings = f"train.epochs=1 model.args.widths={widths} output={kind}"
-            _watched(folder, "fit", "run.yaml", *settings.split())
-            line = f"predict large.{kind} --model {kind} --output {kind}-out --memory 512MiB"
-            found = _watched(folder, *line.split())
-            cells = format_bytes(found["resident"]), f"{found['seconds']:.0f} s"
-            table_row(f"U-Net {widths}, {classes}", size, "512MiB", *cells)
-            met.append(found["resident"] <= 2 * GiB)
+            _train(folder, kind, f"model.args.widths={widths} output={kind}")
+            arguments = f"large.{kind} --model {kind} --output {kind}-out"
+            met.append(_predicted(folder, f"U-Net {widths}, {classes}", size, arguments))
     return met
+
+
+def ensemble() -> list[bool]:
+    """That is 40 passes over the volume, so the networks are narrow."""
+    table_head("model", "image", "`--memory`", "peak resident", "time")
+    with tempfile.TemporaryDirectory() as name:
+        _write_volumes(folder := Path(name))
+        settings = "model.args.widths=[4,8] model.norm=none data.augment.flip=true"
+        for seed in range(5):
+            _train(folder, "nii", f"{settings} train.seed={seed} output=run{seed}")
+        members = " ".join(f"--model run{seed}" for seed in range(5))
+        model = "five of U-Net [4,8], 100 classes, `--mirror` on three axes"
+        return [_predicted(folder, model, "256³", f"large.nii {members} --mirror")]
 
 
 if __name__ == "__main__":
@@ -238,6 +264,7 @@ if __name__ == "__main__":
         ("fit", 3): fit,
         ("huge", 3): huge,
         ("predict", 3): predict,
+        ("ensemble", 2): ensemble,
     }
     part = parts.get(("".join(sys.argv[1:2]), len(sys.argv))) or sys.exit(__doc__)
     sys.exit(sum(not met for met in part(*map(Path, sys.argv[2:]))))

@@ -63,6 +63,18 @@ def test_new_sizes_that_fit_cost_no_trial(spent):
         assert verdict.need.peak >= plain_need(net.module, [lazy(*size)], "cpu").peak
 
 
+def test_new_volumes_that_fit_cost_no_trial(spent):
+    """Thin ones too, which a CPU unfolds where it would not a thicker one."""
+    net = gigatrain.stream(nn.Sequential(nn.Conv3d(3, 8, 3), nn.Conv3d(8, 8, 3)), memory="1GiB")
+    runner_of(net).decide(lazy(47, 48, 41))
+    spent.clear()
+    sizes = np.random.default_rng(0).integers(30, 70, (8, 3)).tolist()
+    verdicts = [runner_of(net).decide(lazy(*size)) for size in sizes]
+    assert not spent
+    for size, verdict in zip(sizes, verdicts, strict=True):
+        assert verdict.need.peak >= plain_need(net.module, [lazy(*size)], "cpu").peak
+
+
 def attention(m, x):
     tokens = m.conv(x).flatten(2)
     return (tokens.mT @ tokens).softmax(-1).sum()
