@@ -40,7 +40,7 @@ def find_layout(folder: Path) -> Layout | None:
     if (path := folder / "dataset.json").is_file():
         try:
             return _described(folder, json.loads(path.read_bytes()))
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
+        except (ValueError, OverflowError, KeyError, TypeError, AttributeError) as error:
             raise Error(
                 f"{path} is no dataset.json of nnU-Net or the Decathlon ({type(error).__name__}: "
                 f"{error}). It needs labels, and channel_names or modality."
@@ -91,7 +91,7 @@ def _images(folder: Path, pattern: str = "[!.]*") -> list[Path]:
 
 def _described(folder: Path, notes: dict[str, Any]) -> Layout:
     given = notes.get("channel_names") or notes["modality"]
-    modalities = [str(given[key]) for key in sorted(given, key=int)]
+    modalities = [str(given[key]).strip() for key in sorted(given, key=int)]
     images, masks = _images(folder / "imagesTr"), _images(folder / "labelsTr")
     numbered = any(_case_and_channel(path)[1] == "0000" for path in images)
     listed = [folder / as_path(case["image"]) for case in notes.get("training", ())]
@@ -99,7 +99,12 @@ def _described(folder: Path, notes: dict[str, Any]) -> Layout:
         # The three channels of a colour picture are in one file.
         in_one = read_pyramid(images[0]).levels[0].shape[0] == len(modalities)
         channels = ["image"] if in_one else modalities
-        scans, name = by_channel(images, channels)[0], "nnU-Net"
+        (scans, others), name = by_channel(images, channels), "nnU-Net"
+        for path in others:
+            raise Error(
+                f"{path} is none of the {len(channels)} channels in {folder / 'dataset.json'}. "
+                "Add it to channel_names, or move it away."
+            )
     else:
         channels, name = ["image"], "the Decathlon"
         scans = [Scan(bare_name(path), (path,)) for path in images]

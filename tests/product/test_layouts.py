@@ -37,7 +37,7 @@ def nnunet(scans, labels=None):
         save(f"set/imagesTr/case_{i}_0001.nii.gz", -image)
         save(f"set/labelsTr/case_{i}.nii.gz", mask)
     labels = labels or {"background": 0, "dark": 2, "bright": 1}
-    notes = {"channel_names": {"1": "PET scan", "0": "CT"}, "labels": labels}
+    notes = {"channel_names": {"1": "PET scan", "0": "CT "}, "labels": labels}
     Path("set/dataset.json").write_text(json.dumps(notes))
 
 
@@ -146,6 +146,12 @@ def test_a_missing_sequence_names_its_case(run, scans):
     for line in ("init set --output other.yaml", "predict set", f"predict {files[0]}"):
         assert "case_1 lacks the channel PET" in run(line, fails=True)
     assert "case_1_0001.nii.gz does not exist" in run("check config.yaml", fails=True)
+
+
+def test_a_channel_that_is_not_described_is_refused(run, scans):
+    nnunet(scans)
+    save("set/imagesTr/case_2_0002.nii.gz", scans[2][0])
+    assert "case_2_0002.nii.gz is none of the 2 channels" in run("init set", fails=True)
 
 
 def test_dicom_goes_in_with_contours_and_comes_out_as_a_seg(run, scans):
