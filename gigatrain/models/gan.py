@@ -35,7 +35,7 @@ class Generator(nn.Module):
         for _ in range(blocks):
             first, second = (block(wide, wide, norm, rank, **mirror) for _ in range(2))
             convolution, normalised, _ = second.children()
-            nn.init.normal_(convolution.weight, std=0.1 / (3**rank * wide) ** 0.5)  # type: ignore[arg-type]
+            nn.init.normal_(convolution.weight, std=0.1 / (3**rank * wide) ** 0.5)
             layers.append(_Residual(first, convolution, normalised))
         if bottleneck:
             layers += [conv(wide, bottleneck, 1), conv(bottleneck, wide, 1)]

@@ -241,7 +241,7 @@ class Segmentation(Task):
         return np.pad(found, [(0, 0), (self.channels.first_scored, 0)])
 
     def metrics(self, cases: Sequence[Case], records: Records) -> dict[str, float]:
-        each = np.array(records, float) if records else np.zeros((0, 3, self.outputs))
+        each = np.array(records, float) if len(records) else np.zeros((0, 3, self.outputs))
         return self._as_metrics(mask_metrics.of_cases(each[..., self.channels.first_scored :]))
 
     def selection_score(self, row: dict[str, float]) -> float:

@@ -81,7 +81,7 @@ def test_a_run_gives_its_features_and_its_pooled_vector(run, settings, monkeypat
     run(f"fit run.yaml {settings} model.heads=2 model.standardize=true")
     run("embed slides.csv --model runs/run --output out")
     model, found = load_model(Path("runs/run")), read("out/1.h5")
-    image = model.open(Path("1.tiff"), None, None, None).normalized
+    image = model.open([Path("1.tiff")], None, None, None).normalized
     with torch.no_grad():
         features, mask = model.module.cpu().features(torch.from_numpy(image[:])[None])
         assert_allclose(found["pooled"], model.module.pool(features, mask)[0], atol=1e-4)

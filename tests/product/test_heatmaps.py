@@ -66,7 +66,7 @@ def test_a_mirrored_mammogram_has_its_heatmap_where_the_file_has_the_lesion(run)
     fit_brightness(run, "breasts.csv", 2, "data.side=left data.background=skip data.markers=remove")
     model = load_model(Path("runs/bright"))
     left, right = (
-        model.open(Path(f"{side}.dcm"), None, None, None).normalized[:]
+        model.open([Path(f"{side}.dcm")], None, None, None).normalized[:]
         for side in ("left", "right")
     )
     assert np.array_equal(left[:, :60, :60], right[:, :60, :60])

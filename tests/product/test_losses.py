@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from monai import losses as monai
 
 from gigatrain.tasks.base import losses
+from gigatrain.tasks.base.pixel_classes import Exclusive
 from gigatrain.tasks.base.pixel_losses import PIXEL_LOSSES
 from tests.product.cohorts import column
 from tests.product.conftest import rows
@@ -52,7 +53,7 @@ def test_segmentation_losses_are_the_usual_ones(name):
         "tversky": monai.TverskyLoss(alpha=0.3, beta=0.7, smooth_nr=0.5, smooth_dr=0.5, **options),
         "cross_entropy": F.cross_entropy,
     }[name](logits, truth.float())
-    found = PIXEL_LOSSES[name]()(logits, truth.bool(), known, torch.ones(3))
+    found = PIXEL_LOSSES[name]()(logits, truth.bool(), known, torch.ones(3), Exclusive(3))
     torch.testing.assert_close(found, wanted)
 
 

@@ -68,7 +68,7 @@ def test_a_run_goes_on_and_predicts_with_its_own_detector(run, monkeypatch):
     assert all(old[key].equal(whole[key]) for key in whole)
     for name, version, glass in (("old", 1, 242), ("new", 2, 255)):
         assert Detector(**card(name)["preprocessing"]["background"]) == Detector("glass", version)
-        opened = load_model(Path(name)).open(Path("0.tiff"), None, None, None)
+        opened = load_model(Path(name)).open([Path("0.tiff")], None, None, None)
         assert opened.scaled.image[0, 150, 150] == glass
 
 

@@ -230,13 +230,13 @@ def test_a_signal_or_a_kill_loses_no_finished_image(trained, monkeypatch):
         ended.set()
         raise SystemExit  # of the thread
 
-    def interrupted(model, path, *arguments):
-        if path.parent.name == "d":
+    def interrupted(model, paths, *arguments):
+        if paths[0].parent.name == "d":
             shutil.copytree("predictions", "killed")
             os.kill(os.getpid(), signal.SIGTERM)
             assert ended.wait(60)
             raise SystemExit(1)
-        return original(model, path, *arguments)
+        return original(model, paths, *arguments)
 
     with monkeypatch.context() as patch:
         patch.setattr(LoadedModel, "open", interrupted)

@@ -21,6 +21,8 @@ import gigatrain
 from gigatrain.data.cases import Case
 from gigatrain.models.unet import unet
 from gigatrain.tasks import regression, segmentation, translation
+from gigatrain.tasks.base import mask_predictor
+from gigatrain.tasks.base.pixel_classes import Exclusive
 from gigatrain.tasks.classification import Classification
 from tests.product.conftest import rows, weights
 from tests.product.files import OBLIQUE, write_volumes
@@ -96,7 +98,8 @@ def test_forced_tiles_follow_the_untiled_run(run):
 def test_the_loss_weighs_classes_and_leaves_out_ignored_pixels():
     logits, labels = torch.randn(1, 3, 9, 11, requires_grad=True), torch.randint(3, (1, 1, 9, 11))
     labels[..., :4] = 255
-    weight, objective = torch.tensor([1.0, 2, 5]), segmentation._Loss(nn.Identity(), [1.0, 2, 5])
+    weight = torch.tensor([1.0, 2, 5])
+    objective = segmentation._Loss(nn.Identity(), Exclusive(3), [1.0, 2, 5], None, False)
     shares, truth = logits[0, ..., 4:].softmax(0), F.one_hot(labels[0, 0, :, 4:]).movedim(-1, 0)
     dice = (2 * (shares * truth).sum((1, 2)) + 1) / ((shares + truth).sum((1, 2)) + 1)
     expected = F.cross_entropy(logits, labels[:, 0], weight, ignore_index=255)
@@ -130,7 +133,7 @@ def test_predicting_a_large_image_costs_little_more_than_one_pass():
         lambda m: gigatrain.stream(m, memory="4GiB", host_memory=0, scratch=False),
     ):
         with torch.no_grad(), FlopCounterMode(display=False) as counter:
-            wrap(segmentation._Classes(net, 2))(x)
+            wrap(mask_predictor._Classes(net, Exclusive(2)))(x)
         counts.append(counter.get_total_flops())
     assert 1 < counts[1] / counts[0] <= 1.2
 

@@ -105,7 +105,7 @@ def test_standardized_features_and_the_backbones_rate(run):
     module, found = model.module.cpu(), []
     assert_close(module.backbone.encoder.net.norm.weight, net.norm.weight)
     for i in range(2):
-        image = model.open(Path(f"{i}.tiff"), None, None, None).normalized
+        image = model.open([Path(f"{i}.tiff")], None, None, None).normalized
         features, mask = module.features(torch.from_numpy(image[:, :, :])[None])
         found.append(module.standardize(features)[0][:, mask[0, 0] > 0])
     assert_close(torch.cat(found, 1).mean(1), torch.zeros(16), atol=1e-3, rtol=0)
