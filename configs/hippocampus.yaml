@@ -8,11 +8,16 @@ data:
     rotate: 10
     scale: 0.1
     gamma: 0.2
-    noise: 0.1
-    blur: 0.8
     brightness: 0.2
     contrast: 0.2
 model:
   name: unet
-  args: {widths: [16, 32, 64, 128], deep_supervision: true}
-train: {epochs: 16, lr: 3e-3, schedule: cosine, warmup: 0.5, precision: fastest}
+  args: {widths: [16, 32, 64], deep_supervision: true}
+train:
+  epochs: 20
+  optimizer: muon
+  lr: 3e-3
+  weight_decay: 0.1
+  schedule: cosine
+  warmup: 0.5
+  precision: fastest

@@ -324,10 +324,10 @@ class Train(Section):
     """The same for the backbone. By default `lr`, but a tenth of it for a pretrained patch encoder's own weights."""
     backward_samples: Count | None = None
     """Run the backbone's backward on about this many cells of each image, [drawn by importance](sampling.md). By default it is exact."""
-    optimizer: Literal["adamw", "sgd"] = "adamw"
-    """SGD has a momentum of 0.9."""
+    optimizer: Literal["adamw", "sgd", "muon"] = "adamw"
+    """SGD has a momentum of 0.9. [Muon](training.md#muon) needs fewer steps from random weights."""
     weight_decay: Weight | None = None
-    """By default 0.01 for AdamW and 1e-4 for SGD."""
+    """By default 1e-4 for SGD, else 0.01."""
     schedule: Literal["constant", "cosine"] = "constant"
     """`cosine` lowers the learning rate to zero by the last step."""
     warmup: Weight = 0

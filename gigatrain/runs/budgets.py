@@ -7,8 +7,8 @@ from gigatrain.engine.ledger import Limits
 
 
 def optimizer_bytes(module: nn.Module, optimizer: str) -> int:
-    """AdamW keeps two moving averages of each gradient, and SGD one."""
-    averages = 2 if optimizer == "adamw" else 1
+    """SGD keeps one moving average of each gradient, and the others up to two."""
+    averages = 1 if optimizer == "sgd" else 2
     return averages * sum(p.nbytes for p in module.parameters() if p.requires_grad)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from gigatrain.patchwise import Patchwise
 from gigatrain.runs.processes.job import Job
 from gigatrain.runs.saved.checkpoint import LAST, TrainingState, put_weights, stored_state
 from gigatrain.runs.study.network import Network
+from gigatrain.runs.train.muon import Muon
 from gigatrain.tasks.base.task import Defaults
 
 _PATCH_ENCODER_RATE = 0.1  # of train.lr: pretrained transformers need smaller steps than a new head
@@ -42,10 +44,9 @@ class Updater:
             self.optimizer = torch.optim.SGD(groups, self.lr, 0.9, weight_decay=decay)
         else:
             decay = 0.01 if decay is None else decay
-            betas = defaults.beta1, 0.999
-            self.optimizer = torch.optim.AdamW(
-                groups, self.lr, betas, weight_decay=decay, fused=True
-            )
+            is_muon = config.train.optimizer == "muon"
+            make: Any = Muon if is_muon else partial(torch.optim.AdamW, fused=True)
+            self.optimizer = make(groups, self.lr, (defaults.beta1, 0.999), weight_decay=decay)
         self.scaler = torch.amp.GradScaler(job.device.type, enabled=half)
         self.scaler.scale(torch.zeros((), device=job.device))  # initialises it on idle teams too
         self.snapshot()
