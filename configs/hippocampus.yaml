@@ -5,8 +5,8 @@ data:
   labels: {1: anterior, 2: posterior}
   augment:
     flip: [2]    # left and right have the same classes here
-    rotate: 10
-    scale: 0.1
+    rotate: 0    # the two classes meet in a coronal plane
+    scale: 0
     gamma: 0.2
     brightness: 0.2
     contrast: 0.2
@@ -14,7 +14,7 @@ model:
   name: unet
   args: {widths: [16, 32, 64], deep_supervision: true}
 train:
-  epochs: 20
+  epochs: 16
   optimizer: muon
   lr: 3e-3
   weight_decay: 0.1

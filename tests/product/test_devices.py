@@ -16,6 +16,7 @@ from torch.testing import assert_close
 from gigatrain.runs.processes import launch
 from gigatrain.runs.saved import checkpoint
 from tests.product.conftest import rows, weights
+from tests.product.files import write_volumes
 
 GIGATRAIN = [sys.executable, "-m", "gigatrain"]
 SETTINGS = "run.yaml model.name=nets.py:Net model.batchnorm=frozen train.images_per_step=3 train.balance=true"
@@ -88,6 +89,23 @@ def test_devices_do_not_change_a_run_and_may_change_within_one(devices, per_imag
     )
     assert [line.split()[1] for line in printed.splitlines()[:-2]] == ["2", "3"]
     assert_same_run("one", "many")
+
+
+def test_devices_do_not_change_muon_on_batches_of_crops_or_the_surface_metrics(run):
+    write_volumes(Path(), count=5)
+    Path("seg.yaml").write_text(
+        "task: segmentation\ndata: {table: volumes.csv, crop: 8, crops: 3, val_fraction: 0.4}\n"
+        "model: {args: {widths: [6, 6], deep_supervision: true}}\n"
+        "train: {epochs: 2, optimizer: muon, images_per_step: 2}\n"
+    )
+    run("fit seg.yaml output=one")
+    run("evaluate one")
+    run("fit seg.yaml train.epochs=1 output=many")
+    command("fit seg.yaml output=many --devices 2")
+    command("evaluate many --devices 2")
+    assert_same_run("one", "many")
+    one, many = (rows(f"{name}/evaluation/val/metrics.csv") for name in ("one", "many"))
+    assert one == many and any("surface_dice" in row["metric"] for row in one)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")

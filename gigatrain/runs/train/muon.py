@@ -13,6 +13,7 @@ from torch import Tensor
 _MOMENTUM = 0.95
 _POLYNOMIAL = 3.4445, -4.775, 2.0315  # odd powers from the first; the authors' coefficients
 _ITERATIONS = 5
+_EPSILON = 1e-8
 _ADAMW_RMS = 0.2  # of a usual AdamW update. With the same size, one learning rate suits both.
 _NARROW = 4  # channels. A stem, a head or a depthwise kernel has too few directions to balance.
 
@@ -22,7 +23,7 @@ def orthogonalised(matrix: Tensor) -> Tensor:
     if len(matrix) > matrix.shape[1]:  # the Gram matrix is smaller that way round
         return orthogonalised(matrix.T).T
     first, third, fifth = _POLYNOMIAL
-    x = matrix / matrix.norm().clamp_min(torch.finfo(matrix.dtype).tiny)
+    x = matrix / matrix.norm().clamp_min(_EPSILON)
     for _ in range(_ITERATIONS):
         gram = x @ x.T
         x = x.addmm(gram.addmm(gram, gram, beta=third, alpha=fifth), x, beta=first)
@@ -61,4 +62,4 @@ def _adam(gradient: Tensor, state: dict[str, Tensor], beta1: float, beta2: float
     steps = state["step"].add_(1).item()
     mean = state["mean"].lerp_(gradient, 1 - beta1) / (1 - beta1**steps)
     square = state["square"].lerp_(gradient.square(), 1 - beta2) / (1 - beta2**steps)
-    return mean / square.sqrt_().add_(1e-8)
+    return mean / square.sqrt_().add_(_EPSILON)
