@@ -23,6 +23,7 @@ from gigatrain.engine.execute.view_backend import DeviceBackend
 from gigatrain.images.storage.arrays import InMemory
 from gigatrain.images.views.degraded import Blurred, Perturbed
 from gigatrain.models.backbones import make_backbone
+from gigatrain.runs.processes.progress import Progress
 from gigatrain.runs.study.network import with_network
 from gigatrain.runs.study.opening import open_study
 from gigatrain.runs.train.sampler import Sampler
@@ -281,7 +282,7 @@ def test_windows_are_those_of_monai():
     x, net = torch.randn(1, 1, 16, 24), torch.nn.Conv2d(1, 2, 5, padding=2).requires_grad_(False)
     options = Inference(windows=(8, 16))
     found = averaged(
-        lambda i: InMemory(net(torch.tensor(i[:])).numpy()), InMemory(x[0].numpy()), options
+        lambda i, *_: InMemory(net(torch.tensor(i[:])).numpy()), InMemory(x[0].numpy()), options
     )
     bell = [torch.exp(-0.5 * ((torch.arange(n) - (n - 1) / 2) / (n / 8)) ** 2) for n in (8, 16)]
     wanted = sliding_window_inference(x, (8, 16), 1, net, 0.5, roi_weight_map=torch.outer(*bell))
@@ -290,13 +291,16 @@ def test_windows_are_those_of_monai():
     )
 
 
-def test_an_ensemble_with_mirroring_gives_the_mean_probability(configure, run):
+def test_an_ensemble_with_mirroring_gives_the_mean_probability(configure, run, monkeypatch):
     configure(data="augment: {flip: [0, 2]}")
     for seed in range(2):
         run(f"fit seg.yaml train.seed={seed} output=r{seed}")
     line = "predict v1.nii.gz --model r0 --model r1"
     run(line)
+    shares = []
+    monkeypatch.setattr(Progress, "on_tile", lambda _, done, tiles, share: shares.append(share))
     run(f"{line} --mirror --probabilities --memory 400KiB")  # the first result is out of date
+    assert shares == sorted(shares) and shares[0] < 0.25 and shares[-1] == pytest.approx(1)
     models = [gigatrain.load(f"r{seed}") for seed in range(2)]
     image = models[0]._model.open([Path("v1.nii.gz")], None, None, None)
     x = torch.tensor(image.normalized[:])[None]

@@ -115,9 +115,15 @@ class LoadedModel:
         # The caller may have moved `module` since it was loaded.
         device = next(self.module.parameters(), torch.empty(0)).device
 
-        def call(*images: Any) -> Any:
+        def call(*images: Any, number: int = 0, passes: int = 1) -> Any:
+            """It is pass `number`, from 0, of those that the image takes."""
+
+            def on_tile(done: int, tiles: int, share: float) -> None:
+                if self.on_tile:
+                    self.on_tile(number * tiles + done, passes * tiles, (number + share) / passes)
+
             with autocast(device, inference_dtype(self.precision, device.type)):
-                return runner.run(images, on_tile=self.on_tile, sink=sink)
+                return runner.run(images, on_tile=on_tile, sink=sink)
 
         return call
 

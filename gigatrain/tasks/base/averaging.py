@@ -30,19 +30,26 @@ def _subsets(axes: Sequence[int]) -> list[tuple[int, ...]]:
     return [some for n in range(len(axes) + 1) for some in itertools.combinations(axes, n)]
 
 
-def averaged(predict: Callable[[Image], Image], image: Image, options: Inference) -> Image:
-    """Each pass is a call of its own, and the sum is kept on disk. Blank windows are left at 0."""
+def averaged(
+    predict: Callable[[Image, int, int], Image], image: Image, options: Inference
+) -> Image:
+    """Each pass is a call of its own, and the sum is kept on disk. Blank windows are left at 0.
+
+    `predict` also gets the pass's number and the count of passes, to report progress.
+    """
     if not options.mirror and not options.windows:
-        return predict(image)
+        return predict(image, 0, 1)
     extent, flips, total = image.shape[1:], _subsets(options.mirror), None
-    for axes in itertools.product(*map(_windows, extent, options.windows or extent)):
+    places = list(itertools.product(*map(_windows, extent, options.windows or extent)))
+    for index, axes in enumerate(places):
         starts, weights = zip(*axes, strict=True)
         window = image.crop(starts, [len(along) for along in weights])
         blank = window._blank([(np.array([0]), np.array([n])) for n in window.shape[1:]])
         if total is not None and blank is not None and blank.all():
             continue
-        for flipped in flips:
-            result = predict(window.flip([axis + 1 for axis in flipped]) if flipped else window)
+        for number, flipped in enumerate(flips, index * len(flips)):
+            mirrored = window.flip([axis + 1 for axis in flipped]) if flipped else window
+            result = predict(mirrored, number, len(places) * len(flips))
             shape = result.shape[0], *extent
             total = total or OnDisk(shape, result.dtype, image.spacing, scratch_folder(None))
             for region, values in pieces(result):

@@ -75,8 +75,8 @@ class MaskPredictor(Predictor[Any]):
         view, probabilities = opened.scaled.image, None
         smallest = self._smallest(opened)
 
-        def run(network: nn.Module, image: Image) -> Image:
-            result, total = stream(network)(image)
+        def run(network: nn.Module, image: Image, number: int = 0, passes: int = 1) -> Image:
+            result, total = stream(network)(image, number=number, passes=passes)
             check_finite(total)
             return dense.as_image(result, opened)
 
