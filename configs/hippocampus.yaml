@@ -5,8 +5,9 @@ data:
   labels: {1: anterior, 2: posterior}
   augment:
     flip: [2]    # left and right have the same classes here
-    rotate: 0    # the two classes meet in a coronal plane
-    scale: 0
+    rotate: 5
+    scale: 0.15
+    noise: 0.1
     gamma: 0.2
     brightness: 0.2
     contrast: 0.2
@@ -17,7 +18,7 @@ train:
   epochs: 16
   optimizer: muon
   lr: 3e-3
-  weight_decay: 0.1
+  weight_decay: 0.2
   schedule: cosine
   warmup: 0.5
   precision: fastest
