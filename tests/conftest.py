@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -17,6 +18,11 @@ os.environ["THP_MEM_ALLOC_ENABLE"] = "1"
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    """The libraries stay loaded, and searching them for garbage takes a second each time."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
