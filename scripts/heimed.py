@@ -36,10 +36,10 @@ train:
 """
 
 
-def has_exudates(findings: Path) -> bool:
-    """A .GND file starts with the number of lesions, and then names each on a line."""
+def exudates(findings: Path) -> list[int]:
+    """Their numbers, from 1. A .GND file gives the count of lesions, and then a line for each."""
     count, *lines = findings.read_text("latin-1").splitlines()
-    return any("exudate" in line.lower() for line in lines[: int(count)])
+    return [n for n, line in enumerate(lines[: int(count)], 1) if "exudate" in line.lower()]
 
 
 def row(findings: Path, output: Path) -> dict[str, object]:
@@ -47,7 +47,7 @@ def row(findings: Path, output: Path) -> dict[str, object]:
     facts = dict(line.split("~")[1:3] for line in lines if line.startswith("~"))
     return {
         "image": os.path.relpath(findings.with_suffix(".jpg"), output),
-        "exudates": int(has_exudates(findings)),
+        "exudates": int(bool(exudates(findings))),
         "sex": facts["PatientGender"],
         "ethnicity": facts["PatientRace"].lower(),
         "pixel": 1,
