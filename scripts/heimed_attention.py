@@ -16,12 +16,13 @@ from measuring import command, read_rows
 from scipy.ndimage import distance_transform_edt
 
 import gigatrain
+from gigatrain.text import natural
 
 _NEAR = 64  # stored pixels
 
 
 def near_exudates(photograph: Path) -> np.ndarray:
-    """A .map file has a word of its own, the width, the height, and each pixel's lesion from 1."""
+    """In a .map file, the width and height are words 1 and 2. Each pixel's lesion follows."""
     words = np.frombuffer(gzip.decompress(photograph.with_suffix(".map.gz").read_bytes()), "<i4")
     lesions = words[3:].reshape(words[2], words[1])
     marked = np.isin(lesions, exudates(photograph.with_suffix(".GND")))
@@ -45,7 +46,7 @@ def main() -> None:
     parser.add_argument("run", type=Path, help="of all folds")
     given = parser.parse_args()
     cases, found = read_rows(given.run / "out_of_fold.csv"), []
-    for number, fold in enumerate(sorted({case["fold"] for case in cases})):
+    for number, fold in enumerate(sorted({case["fold"] for case in cases}, key=natural)):
         held_out = [given.run / case["image"] for case in cases if case["fold"] == fold]
         photographs = [path for path in held_out if exudates(path.with_suffix(".GND"))]
         with tempfile.TemporaryDirectory() as folder:
