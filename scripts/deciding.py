@@ -29,7 +29,6 @@ from measuring import in_new_process, run_as_child, table_head, table_row
 from stub import Launches
 
 import gigatrain
-from gigatrain.engine.stream import runner_of
 
 RELEASE = "d67b333"
 # The device that is planned for, its two budgets, and the least side of the images.
@@ -46,6 +45,8 @@ def seconds(net: torch.nn.Module, x: torch.Tensor) -> float:
 
 
 def whole() -> list[bool]:
+    from gigatrain.engine.stream import runner_of
+
     model, generator = torchvision.models.densenet121().eval(), np.random.default_rng(0)
     net, totals = gigatrain.stream(model, memory="4GiB"), np.zeros(2)
     sizes = generator.choice(np.arange(200, 420), (51, 2), replace=False).tolist()
@@ -62,23 +63,35 @@ def whole() -> list[bool]:
     return [ratio <= 1.1]
 
 
-def outside_tiles(name: str, setting: str) -> dict[str, Any]:
-    """Of steps at four new sizes, after one at another. Each sweep runs only one small tile."""
-    from gigatrain.engine.backend import devices
-    from gigatrain.engine.execute import tile_loop
+def private_parts(net: Any, version: str) -> tuple[Any, Any, dict]:
+    """The classes of the tile loop and of a budget, and the budgets of `net` by device."""
+    if version == RELEASE:
+        from gigatrain.engine.devices import Budget
+        from gigatrain.engine.recovery import TileLoop
 
+        return TileLoop, Budget, net._budgets
+    from gigatrain.engine.backend.devices import Budget
+    from gigatrain.engine.execute.tile_loop import TileLoop
+    from gigatrain.engine.stream import runner_of
+
+    return TileLoop, Budget, runner_of(net).ledger.budgets
+
+
+def outside_tiles(name: str, setting: str, version: str) -> dict[str, Any]:
+    """Of steps at four new sizes, after one at another. Each sweep runs only one small tile."""
     kind, memory, host, least = SETTINGS[setting]
-    loop, inside = tile_loop.TileLoop.run, [0.0]
+    device = torch.device("meta" if kind == "cuda" else kind)  # the GPU's work is stubbed out
+    net = gigatrain.stream(getattr(torchvision.models, name)().eval().to(device))
+    tile_loop, budget, budgets = private_parts(net, version)
+    budgets[device] = budget(memory, host, 0, kind)
+    loop, inside = tile_loop.run, [0.0]
 
     def first_tile_only(self: Any, order: list, on_tile: Any) -> None:
         start = time.process_time()
         loop(self, [[tuple((lo, lo + 1) for lo, _ in order[0][0])]], on_tile)
         inside[0] += time.process_time() - start
 
-    tile_loop.TileLoop.run = first_tile_only
-    device = torch.device("meta" if kind == "cuda" else kind)  # the GPU's work is stubbed out
-    net = gigatrain.stream(getattr(torchvision.models, name)().eval().to(device))
-    runner_of(net).ledger.budgets[device] = devices.Budget(memory, host, 0, kind)
+    tile_loop.run = first_tile_only
     found, stub = [], Launches()
     for size in (np.random.default_rng(0).uniform(1, 1.2, (5, 2)) * least).astype(int).tolist():
         inside[0] = 0
@@ -86,7 +99,7 @@ def outside_tiles(name: str, setting: str) -> dict[str, Any]:
             found.append(
                 seconds(net, torch.zeros((), device=device).expand(1, 3, *size)) - inside[0]
             )
-        assert runner_of(net).last_plan
+        assert inside[0], "ran whole"
     return {"seconds": statistics.fmean(found[1:]), "package": gigatrain.__file__}
 
 
@@ -101,7 +114,8 @@ def tiled() -> list[bool]:
         copy = Path(folder, "scripts", Path(__file__).name)
         for name in ("resnet50", "densenet121"):
             for setting in SETTINGS:
-                old, new = (in_new_process(script, name, setting) for script in (copy, __file__))
+                old = in_new_process(copy, name, setting, RELEASE)
+                new = in_new_process(__file__, name, setting, "now")
                 assert old["package"].startswith(str(Path(folder).resolve()))
                 ratio = new["seconds"] / old["seconds"]
                 times = (f"{run['seconds']:.2f} s" for run in (old, new))

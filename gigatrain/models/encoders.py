@@ -58,5 +58,6 @@ def backbone_identity(backbone: nn.Module, model: Model) -> str:
     for key, value in backbone.state_dict().items():
         digest.update(f"{key} {value.dtype} {list(value.shape)}".encode())
         if value.numel():
-            digest.update(value.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+            flat = value.cpu().contiguous().as_strided([value.numel()], [1])
+            digest.update(flat.view(torch.uint8).numpy().data)
     return digest.hexdigest()

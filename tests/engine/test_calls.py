@@ -91,6 +91,15 @@ def test_second_derivatives_are_refused():
         torch.autograd.grad(gigatrain.stream(small_net(), tile=12)(x).sum(), x, create_graph=True)
 
 
+def test_an_image_of_one_broadcast_value():
+    model, x = small_net(nn.Identity), torch.tensor(0.5).double().expand(1, 3, 25, 31)
+    found = [
+        torch.autograd.grad(net(x).sum(), model[0].weight)
+        for net in (gigatrain.stream(model, tile=12), model)
+    ]
+    assert_close(*found, **EXACT)
+
+
 def test_a_weight_changed_before_backward_is_an_error():
     net = gigatrain.stream(small_net(), tile=12)
     out = net(picture(1, 3, 25, 31))

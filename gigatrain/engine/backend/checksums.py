@@ -11,13 +11,18 @@ from gigatrain.engine.backend import internals
 _PIECE = 2**16  # bytes that are copied at once, of a tensor with gaps in its memory
 
 
+def as_bytes(tensor: Tensor) -> Tensor:
+    # A single element counts as contiguous with any stride, which `view` then refuses.
+    return tensor.contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)
+
+
 def crc(tensor: Tensor, start: int = 0) -> int:
     """Of a tensor on the host. A value that is broadcast is read once."""
     once = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
     tensor = tensor.detach()[once]
     tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
     if tensor.is_contiguous() or tensor.nbytes <= _PIECE:
-        return zlib.crc32(tensor.contiguous().view(-1).view(torch.uint8).numpy().data, start)
+        return zlib.crc32(as_bytes(tensor).numpy().data, start)
     tensor = tensor.squeeze()
     for piece in tensor.split(max(_PIECE * len(tensor) // tensor.nbytes, 1)):
         start = crc(piece, start)

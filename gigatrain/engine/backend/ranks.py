@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gigatrain.engine.backend import cards, trees
+from gigatrain.engine.backend.checksums import as_bytes
 from gigatrain.errors import Error, UnsupportedModel
 
 # In float32 elements. NCCL picks its algorithm by size, and connects each at its first use.
@@ -121,7 +122,7 @@ class Ranks:
         return wire.view(tensor.dtype).view(tensor.shape)
 
     def _bytes(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self._wire(tensor)).contiguous().view(-1).view(torch.uint8)
+        return as_bytes(tensor.to(self._wire(tensor)))
 
     def _uses_nccl(self) -> bool:
         # get_backend() says "undefined" after init_process_group() without a backend.

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import safetensors.torch
-import torch
 from torch import Tensor, nn
 
+from gigatrain.engine.backend.checksums import as_bytes
 from gigatrain.errors import Error
 from gigatrain.text import replacing
 
@@ -61,7 +61,7 @@ def _checksum(tensors: dict[str, Tensor], notes: dict[str, str]) -> str:
     for key, value in sorted(tensors.items()):
         digest.update(f"{key} {value.dtype} {list(value.shape)}".encode())
         if value.numel():
-            digest.update(value.reshape(-1).view(torch.uint8).numpy().data)
+            digest.update(as_bytes(value).numpy().data)
     return digest.hexdigest()
 
 
