@@ -6,7 +6,7 @@ import operator
 import sys
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -46,6 +46,18 @@ class UncompiledMode(DispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+
+def alone(mode: Any) -> AbstractContextManager:
+    """With `mode` as the only dispatch mode. Mostly it is already, and then that takes no time."""
+    stack = _python_dispatch._get_current_dispatch_mode_stack()
+    return nullcontext() if stack == [mode] else _instead_of_others(mode)
+
+
+@contextmanager
+def _instead_of_others(mode: Any) -> Iterator[None]:
+    with without_dispatch_modes(), mode:
+        yield
 
 
 class FakeMode(fake_tensor.FakeTensorMode):

@@ -20,6 +20,8 @@ def replace(tree: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(tree, (tuple, list)):
         items = [replace(item, kind, change) for item in tree]
         return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    if type(tree) is dict:
+        return {key: replace(item, kind, change) for key, item in tree.items()}
     if isinstance(tree, dict):
         result = copy.copy(tree)
         for key, item in tree.items():
@@ -51,6 +53,8 @@ def _collect(items: Iterable[Any], kind: Any, found: list[Any]) -> None:
             continue
         elif isinstance(item, (tuple, list)):
             _collect(item, kind, found)
+        elif type(item) is dict:
+            _collect(item.values(), kind, found)
         else:
             _collect(children(item) or (), kind, found)
 

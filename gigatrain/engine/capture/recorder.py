@@ -197,11 +197,10 @@ class Recorder(TorchFunctionMode):
 
     def _run(self, func: Callable, args: tuple, kwargs: dict) -> tuple[Any, Observed]:
         try:
-            # The observer must be the inner mode, to see operators before they are made fake.
+            # PyTorch runs a fake mode last, so the observer sees operators before they are faked.
             with (
-                internals.without_dispatch_modes(),
+                internals.alone(self.observer),
                 self.builder.stand_ins.mode,
-                self.observer,
                 self.observer.watching() as seen,
             ):
                 return func(*args, **kwargs), seen
