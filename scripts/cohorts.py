@@ -143,8 +143,8 @@ def sampling(folder: Path) -> list[bool]:
     exact, sampled = by_seed("exact"), by_seed("sampled", "train.backward_samples=4")
     # As many pixels go backward as in a sampled step. Its epochs are set to take the same time.
     bag = "data.patches=4", "model.patch=256"
-    short, long = (trained(folder, f"trial{n}", *bag, f"train.epochs={n}") for n in (2, 8))
-    epoch = (long["seconds"] - short["seconds"]) / 6
+    short, long = (trained(folder, f"trial{n}", *bag, f"train.epochs={n}") for n in (2, 26))
+    epoch = (long["seconds"] - short["seconds"]) / 24
     epochs = 2 + round((_mean(sampled, "seconds") - short["seconds"]) / epoch)
     by_seed("bag", *bag, f"train.epochs={epochs}")
     return [

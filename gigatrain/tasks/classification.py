@@ -285,11 +285,11 @@ class Classification(Pooled):
 
 
 def _area_under_curve(truth: np.ndarray, scores: np.ndarray) -> float:
-    from sklearn.metrics import roc_auc_score
-
     known = ~np.isnan(truth)
     if len(set(truth[known])) < 2:
         return np.nan
+    from sklearn.metrics import roc_auc_score  # takes seconds, which a run without validation saves
+
     return float(roc_auc_score(truth[known], scores[known]))
 
 
