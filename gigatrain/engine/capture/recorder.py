@@ -186,7 +186,7 @@ class Recorder(TorchFunctionMode):
                 node if node.layout is None else self.gather(tensor, node, f"`{name}` {reason}")
                 for tensor, node in zip(site.operands, nodes, strict=True)
             ]
-            run = ops.replay(site.func, trees.Template((site.args, site.kwargs)))
+            run = ops.replay(site)
             builder.record_small(run, site.operands, inputs, site.out, site.seen)
         except (TypeError, IndexError, KeyError, AttributeError, RuntimeError) as error:
             # PyTorch took the call, so it is a form of it that the rule did not foresee.

@@ -76,7 +76,20 @@ class Layout:
         return tuple(_length(factor, region) for factor in self.factors)
 
     def tile_shape(self, region: Region) -> tuple[int, ...]:
-        return tuple(math.prod(_length(f, region) for f in group) for group in self.groups)
+        shape = list(self._pixel_shape)
+        for dim, axis in self._spatial:
+            shape[dim] *= region[axis][1] - region[axis][0]
+        return tuple(shape)
+
+    @cached_property
+    def _pixel_shape(self) -> tuple[int, ...]:
+        return tuple(math.prod(f for f in group if isinstance(f, int)) for group in self.groups)
+
+    @cached_property
+    def _spatial(self) -> tuple[tuple[int, int], ...]:
+        """Each spatial axis, after the dimension that holds it."""
+        dims = enumerate(self.dims)
+        return tuple((dim, f.number) for dim, group in dims for f in group if isinstance(f, Axis))
 
     def index(self, region: Region, within: Region) -> tuple[slice, ...]:
         """Selects `region` from the split form of a tile that covers `within`."""

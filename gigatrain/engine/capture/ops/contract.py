@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gigatrain.engine.backend import trees
 from gigatrain.engine.capture.ops.accumulators import Sum
 from gigatrain.engine.capture.ops.table import NotLocal, Site, methods, replay, rule
 from gigatrain.engine.ir.graph import wide
@@ -76,7 +75,7 @@ def _contract(site: Site, inputs: Sequence[Labels], result: Labels) -> Any:
         return site.local([dims.get(k, ()) for k in result], operands, flops / site.out.numel())
     if dims.keys() & set(result) or not all(map(site.layout, operands)):
         raise NotLocal("sums over only a part of the image's axes")
-    call = replay(site.func, trees.Template((site.args, site.kwargs)))
+    call = replay(site)
 
     def share(tiles: Sequence[Tensor], region: Region) -> Tensor:
         return call(

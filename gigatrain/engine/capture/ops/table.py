@@ -76,7 +76,15 @@ def is_large(tensor: Tensor) -> bool:
     return tensor.numel() >= LARGE
 
 
-def replay(func: Callable, call: trees.Template) -> Callable[[Sequence[Any]], Any]:
+def replay(site: "Site") -> Callable[[Sequence[Any]], Any]:
+    """The same call, on other values in place of its operands."""
+    func, count = site.func, len(site.operands)
+    if count <= len(site.args) and all(isinstance(arg, Tensor) for arg in site.args[:count]):
+        # As in most calls. A copy, since the module may change a list afterwards.
+        rest, named = trees.Template((site.args[count:], site.kwargs)).fill(())
+        return lambda values: func(*values, *rest, **named)
+    call = trees.Template((site.args, site.kwargs))
+
     def run(values: Sequence[Any]) -> Any:
         args, kwargs = call.fill(values)
         return func(*args, **kwargs)
@@ -203,7 +211,7 @@ class Site:
         extent = self.field(fields[0]).extent
         if any(self.field(tensor).extent != extent for tensor in fields):
             raise NotLocal("joins feature maps of different sizes")
-        call = replay(self.func, trees.Template((self.args, self.kwargs)))
+        call = replay(self)
         inputs = [t for t, kind in zip(originals, is_field, strict=True) if kind]
         results = []
         for number, out in enumerate(trees.tensors(self.out)):

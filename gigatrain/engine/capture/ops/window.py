@@ -203,7 +203,7 @@ class Aligned(FieldOp):
 def aligned(site: Site, x: Tensor, reaches: Sequence[Any], call: Callable | None = None) -> Tensor:
     axes = site.axes(x, len(reaches))
     layout = site.field(x).resized(tuple(site.out.shape))
-    call = call or replay(site.func, trees.Template((site.args, site.kwargs)))
+    call = call or replay(site)
     cost = site.observed_cost(site.out, layout, [x])
     op = Aligned(call, axes, by_axis(site.rank, axes, reaches), cost)
     return site.emit(op, site.out, [x], layout=layout)
@@ -254,7 +254,7 @@ def avg_pool(
     windows = _pool_windows(site, input, kernel_size, stride, padding, 1)
     if _is_global(windows) and divisor_override is None:
         return input.mean(tuple(range(-len(windows), 0)), keepdim=True)
-    pool = replay(site.func, trees.Template((site.args, site.kwargs)))
+    pool = replay(site)
     padded = any(window.before for window in windows)
     site.builder.graph.needs_channels_first |= padded and input.requires_grad
 

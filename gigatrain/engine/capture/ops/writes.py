@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gigatrain.engine.backend import trees
 from gigatrain.engine.capture.builder import Builder
 from gigatrain.engine.capture.ops.table import Local, NotLocal, Site, name_of, replay, rule
 from gigatrain.engine.ir.graph import Node
@@ -43,7 +42,7 @@ def in_place(site: Site) -> Any:
         and node.dtype == given[0].dtype
         and not node.op.cost.saves_inputs
     ):
-        node.op.overwrite = replay(site.func, trees.Template((site.args, site.kwargs)))
+        node.op.overwrite = replay(site)
     return result
 
 
