@@ -7,11 +7,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from sklearn.metrics import recall_score, roc_auc_score
+from torch.testing import assert_close
 
 import gigatrain
 from gigatrain.runs.saved import folds
 from tests.product.cohorts import column
-from tests.product.conftest import rows
+from tests.product.conftest import rows, weights
 
 FIT = "fit cohort.yaml data.folds=3 data.fold=all"
 
@@ -140,3 +141,14 @@ def test_mistakes_are_found_before_any_fold_is_trained(cohort, overrides, old, n
     table.write_text(table.read_text().replace(old, new, 1))
     error = cohort(f"fit cohort.yaml {overrides} output=cv", fails=True)
     assert message in error and not Path("cv").exists()
+
+
+def test_each_fold_starts_from_its_own_in_an_earlier_run(cohort):
+    cohort(f"{FIT} output=first")
+    again = f"{FIT} model.start_from=first train.lr=1e-12"
+    assert "not independent" not in cohort(f"{again} output=second")
+    for fold in range(3):
+        assert_close(weights(f"second/fold{fold}"), weights(f"first/fold{fold}"))
+    # Another seed deals other folds.
+    assert "not independent of model.start_from" in cohort(f"{again} train.seed=1 output=third")
+    assert "first has 3 folds" in cohort(f"{again} data.folds=2 output=fourth", fails=True)

@@ -2,7 +2,9 @@
 
 import gc
 import logging
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -37,7 +39,7 @@ def fit_folds(config: Config, job: Job) -> None:
     job.world.from_first(lambda: folds.check_usable(run))
     held_out = _held_out_cases(config)
     count = len(held_out)
-    configs = [_config_of_fold(config, number) for number in range(count)]
+    configs = [_config_of_fold(config, *fold) for fold in enumerate(_starts(config, count))]
     if not job.world.from_first((run / "config.yaml").exists):
         _check_folds(configs, job)
         job.world.from_first(lambda: folds.mark(run, count, finished=False))
@@ -63,11 +65,24 @@ def _held_out_cases(config: Config) -> dict[str, list[Case]]:
     return splits.folds_of(config, cases, columns.strata, problems, table)
 
 
-def _config_of_fold(config: Config, number: int) -> Config:
+def _starts(config: Config, count: int) -> Sequence[Path | None]:
+    """The run that each fold starts from. Another run's other folds have seen its cases."""
+    start = config.model.start_from
+    if start is None or not folds.has_folds(start):
+        return [start] * count
+    if len(members := folds.members_of([start])) != count:
+        raise Error(
+            f"model.start_from: {start} has {len(members)} folds, and this run has {count}. "
+            "Set data.folds as in that run."
+        )
+    return members
+
+
+def _config_of_fold(config: Config, number: int, start: Path | None) -> Config:
     data = config.data.model_copy(update={"fold": number})
-    return config.model_copy(
-        update={"data": data, "output": folds.fold_folder(config.output, number)}
-    )
+    model = config.model.model_copy(update={"start_from": start})
+    output = folds.fold_folder(config.output, number)
+    return config.model_copy(update={"data": data, "model": model, "output": output})
 
 
 def _check_folds(configs: Sequence[Config], job: Job) -> None:
@@ -112,14 +127,18 @@ def _held_out_records(config: Config, cases: Sequence[Case], count: int, job: Jo
     return [record for _, record in stored]
 
 
-def _notes(config: Config, cases: Sequence[Case]) -> Iterator[str]:
+def _notes(config: Config, held_out: Sequence[Sequence[Case]]) -> Iterator[str]:
     yield "Each case is scored by the one fold that held it out."
     if share := config.data.val_fraction:
         yield f"Each fold was validated on {share:.0%} of the other folds' patients."
     else:
         yield "Each fold keeps its last epoch."
-    if start := config.model.start_from:
-        for leak in sources.leaks(start, cases):
+    cases_of: defaultdict[Path, list[Case]] = defaultdict(list)
+    for start, cases in zip(_starts(config, len(held_out)), held_out, strict=True):
+        if start:
+            cases_of[start] += cases
+    for start, cases in cases_of.items():
+        for leak in sources.leaks(start, sorted(cases, key=lambda case: case.line)):
             yield f"These scores are not independent of model.start_from. In {start}, {leak}"
 
 
@@ -131,7 +150,8 @@ def _summarise(
     members = [folds.fold_folder(run, number) for number in range(len(names))]
     cases = sorted(scored, key=lambda case: case.line)
     scores = evaluate.scores_of_folds(members, config, {case: scored[case] for case in cases})
-    findings = evaluate.findings_of(scores, run.name, "out_of_fold", list(_notes(config, cases)))
+    held_out = [[case for case in cases if scored[case][0] == k] for k in range(len(names))]
+    findings = evaluate.findings_of(scores, run.name, "out_of_fold", list(_notes(config, held_out)))
     each = [part.figures() for _, part in sorted(scores.split_by(scores.folds).items())]
     findings.over_folds = over_folds(each)
     for number, fold in enumerate(members):
