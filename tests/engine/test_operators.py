@@ -198,6 +198,11 @@ PLANAR = {
     "conv 3x5": lambda: nn.Conv2d(C, C, (3, 5), padding=(1, 2)),
     "conv even, strided": lambda: nn.Conv2d(C, C, (4, 2), (2, 1), (1, 0)),
     "conv stride over kernel": lambda: nn.Conv2d(C, C, 1, 3),
+    "shortcut": lambda: Fn(
+        lambda m, x: m.a(x) + m.b(x),
+        a=nn.Conv2d(C, C, 5, (2, 3), 2, padding_mode="circular"),
+        b=nn.Conv2d(C, C, 1, (2, 3), groups=2),
+    ),
     "conv dilated, grouped": lambda: nn.Conv2d(C, C, 3, 2, 3, dilation=(3, 2), groups=2),
     "conv same, even": lambda: nn.Conv2d(C, C, (4, 2), padding="same", dilation=(1, 3)),
     "conv valid": lambda: nn.Conv2d(C, C, 5, padding="valid"),
@@ -352,6 +357,11 @@ PLANAR = {
 
 VOLUMETRIC = {
     "conv": lambda: nn.Conv3d(C, C, (1, 3, 4), (1, 2, 1), (0, 1, 2), padding_mode="replicate"),
+    "shortcut": lambda: Fn(
+        lambda m, x: m.a(x) + m.b(x),
+        a=nn.Conv3d(C, C, 3, (1, 2, 2), 1),
+        b=nn.Conv3d(C, C, 1, (1, 2, 2)),
+    ),
     "transposed": lambda: nn.ConvTranspose3d(C, C, (2, 3, 1), (2, 2, 1), (0, 1, 0)),
     "max pool": lambda: nn.MaxPool3d(3, 2, 1, ceil_mode=True),
     "avg pool": lambda: nn.AvgPool3d(3, (1, 2, 2), 1, count_include_pad=False),

@@ -153,6 +153,8 @@ class TileProgram:
         nodes = self.graph.nodes
         node, need, region = nodes[index], tile.needed[index], tile.held[index]
         assert isinstance(node.op, FieldOp)
+        if node.op.crops_itself:
+            need = tile.held[node.fields[0]]
         inputs = [nodes[f].field.crop(values[f], tile.held[f], need) for f in node.fields]
         weights = [smalls[i] for i in node.smalls]
         if node.op.overwrite and node.fields[0] in spare:

@@ -78,6 +78,11 @@ class FieldOp(Op):
     # Computes the same into the memory of its first tile, and takes no small values.
     overwrite: Callable[[Sequence[Tensor]], Tensor] | None = None
 
+    @property
+    def crops_itself(self) -> bool:
+        """Whether `run` also takes its one tile with more than it needs."""
+        return False
+
     def run(
         self, tiles: Sequence[Tensor], smalls: Sequence[Tensor], need: Region, region: Region
     ) -> Tensor:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ from gigatrain.engine.capture.ops.table import (
 )
 from gigatrain.engine.ir.geometry import AlignedWindow, Enlarge, Spread, Window
 from gigatrain.engine.ir.graph import Cost, FieldOp
-from gigatrain.engine.ir.layout import Region
+from gigatrain.engine.ir.layout import Region, cut
 
 
 @dataclass(eq=False)
@@ -37,9 +38,21 @@ class Convolution(FieldOp):
     reach: tuple[Any, ...]
     cost: Cost
 
+    @cached_property
+    def crops_itself(self) -> bool:
+        """A strided 1×1 convolution, as in a shortcut, copies only the pixels that it reads."""
+        windows = [self.reach[axis] for axis in self.axes]
+        single = all(type(w) is Window and w.span == 1 and not w.before for w in windows)
+        return single and any(window.stride > 1 for window in windows)
+
     def run(
         self, tiles: Sequence[Tensor], smalls: Sequence[Tensor], need: Region, region: Region
     ) -> Tensor:
+        weight, bias = laid_out(smalls[0], tiles[0]), (*smalls, None)[1]
+        if self.crops_itself:
+            axes = ((self.reach[k], region[k], need[k][0]) for k in self.axes)
+            index = (slice(*(i - at for i in w.covered(*span)), w.stride) for w, span, at in axes)
+            return self.func(cut(tiles[0], (..., *index)), weight, bias, groups=self.groups)
         # Inside the image there is no padding. At its edge, the convolution's own padding, which
         # is two-sided, saves a padded copy of the tile; the outputs it spoils are cropped off.
         strides, paddings, starts = [], [], []
@@ -51,7 +64,6 @@ class Convolution(FieldOp):
             strides.append(window.stride)
             paddings.append(left + skipped * window.stride)
             starts.append(skipped)
-        weight, bias = laid_out(smalls[0], tiles[0]), (*smalls, None)[1]
         out = self.func(tiles[0], weight, bias, strides, paddings, self.dilation, self.groups)
         return crop_last(out, starts, self.axes, region)
 
