@@ -60,9 +60,10 @@ def measured(net, inputs, calls=1):
     return tracker.peak + (1 + torch.is_grad_enabled()) * sum(p.nbytes for p in net.parameters())
 
 
-@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize(("training", "avx512"), [(True, False), (True, True), (False, False)])
 @pytest.mark.parametrize("name", CASES)
-def test_tensors_stay_within_the_plan_and_the_budget(name, training):
+def test_tensors_stay_within_the_plan_and_the_budget(name, training, avx512, monkeypatch):
+    monkeypatch.setattr(devices, "HAS_AVX512", avx512)
     model, inputs, memory, host = CASES[name]()
     memory *= MiB if training else MiB // 2
     net = gigatrain.stream(model, memory=memory, host_memory=host * MiB, scratch=False)

@@ -122,6 +122,21 @@ def test_channels_last_in_backward_too(name, monkeypatch):
     assert_exact(liven(model, *(x.detach() for x in inputs)).eval(), *inputs, tile=tile)
 
 
+@pytest.mark.parametrize("avx512", [False, True])
+def test_the_order_of_channels_in_backward_follows_the_cpu(avx512, monkeypatch):
+    class Watch(internals.DispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func is aten.convolution_backward.default:
+                last.add(args[2].stride(1) == 1)
+            return func(*args, **(kwargs or {}))
+
+    monkeypatch.setattr(devices, "HAS_AVX512", avx512)
+    model, last = convolutions(lambda m, x: m.a(x)).float(), set()
+    with Watch():
+        gigatrain.stream(model, tile=16)(torch.randn(1, 3, 40, 50)).backward()
+    assert last == {avx512}
+
+
 def test_padded_average_pooling_goes_backward_with_channels_first(monkeypatch):
     class Watch(internals.DispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):

@@ -36,6 +36,7 @@ NO_ENGINE = (
     "torch.backends.cudnn.enabled = False."
 )
 MOST_ELEMENTS_ON_CUDA = 2e9  # of a tensor, since many kernels index with 32 bits
+HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 _PAUSES = 0.01, 0.1, 1, 3  # seconds
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}  # by dimensions
 
@@ -208,10 +209,15 @@ def retry_on_oom(attempt: Callable[[], T]) -> T:
 def laid_out(weight: torch.Tensor, tile: torch.Tensor) -> torch.Tensor:
     """A convolution's weight, with channels last where that is faster. The tile then follows.
 
-    Tensor cores take nothing else. On a CPU forward gains a fifth or more, but the weight's
-    gradient takes three times as long.
+    Tensor cores take nothing else. On a CPU forward gains a fifth or more, but without AVX-512
+    the weight's gradient takes up to three times as long. Nothing is timed to decide this, so a
+    resumed run rounds as before.
     """
-    faster = tile.dtype.itemsize == 2 if tile.is_cuda else not torch.is_grad_enabled()
+    if tile.is_cuda:
+        faster = tile.dtype.itemsize == 2
+    else:
+        in_backward = HAS_AVX512 and tile.dtype == torch.float32 and weight.ndim == 4
+        faster = in_backward or not torch.is_grad_enabled()
     return channels_last(weight.to(tile.dtype)) if faster else weight
 
 
