@@ -52,7 +52,7 @@ class Case:
     budgets: tuple[str, str]
     others: dict[str, Method] = field(default_factory=dict)
     training: bool = True
-    rounds: int = 1  # of the rows with huge pages, in turn; the fastest counts
+    rounds: int = 1  # of the rows that targets compare, in turn; the fastest counts
 
     @property
     def methods(self) -> dict[str, Method]:
@@ -80,7 +80,8 @@ def _window(side: int) -> dict[str, Method]:
 _SMALL, _LARGE = ("512MiB", "256MiB"), ("1GiB", "512MiB")
 _MORE = {LAST: lambda model: model.to(memory_format=torch.channels_last)}
 _MORE |= {HALF: streaming("2GiB", "1.4GiB"), FITS: streaming("16GiB", "0")}
-_REPEATED = [PLAIN + HUGE, LAST, OURS + HUGE]
+_REPEATED = [PLAIN + HUGE, LAST, OURS + HUGE, *lightstream(2560)]
+_HOPELESS = 3  # times the first row's time: noise does not explain that, so it is not repeated
 HEADLINE = "ResNet-18, 4096²"
 CASES = {
     HEADLINE: Case(
@@ -156,6 +157,8 @@ def compare(title: str, name: str, order: list[str], huge: bool = False) -> dict
     """Prints a row for each method, over the first, and returns the figures."""
     found: dict[str, dict] = {}
     for method in order:
+        if method in found and found[method]["seconds"] > _HOPELESS * found[order[0]]["seconds"]:
+            continue
         pages = str(int(huge or HUGE in method))
         run = in_new_process(__file__, name, method, THP_MEM_ALLOC_ENABLE=pages)
         print(f"{title}, {method}: {run['seconds']:.1f} s", file=sys.stderr)
