@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+_ADD_TO_EACH = torch.ops.aten._foreach_add_.List
+
 
 class Launches(TorchDispatchMode):
     """Stands in for the device: recalls what operators gave for meta tensors."""
@@ -20,6 +22,8 @@ class Launches(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple = (), kwargs: Any = None
     ) -> Any:
+        if func is _ADD_TO_EACH and args[0][0].is_meta:  # one launch, and no result
+            return None
         if func.is_view or not (args and torch.is_tensor(args[0]) and args[0].is_meta):
             return func(*args, **(kwargs or {}))
         key = func, *map(_described, args), *(kwargs.values() if kwargs else ())

@@ -26,6 +26,7 @@ without_dispatch_modes = _python_dispatch._disable_current_modes
 without_function_modes = torch._C.DisableTorchFunction
 never_compiled = torch._disable_dynamo
 norms = torch._foreach_norm
+add_to_each = torch._foreach_add_
 scoped_library = torch.library._scoped_library
 
 NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
@@ -34,6 +35,7 @@ NO_FAKE_KERNEL = (
     fake_tensor.UnsupportedFakeTensorException,
 )
 
+_META = torch.device("meta")
 _NO_VALUES = (
     "This tensor was kept during a streamed call, by a hook or in an attribute, and has no values. "
     "Return it from the module instead."
@@ -67,6 +69,7 @@ class FakeMode(fake_tensor.FakeTensorMode):
 
     def __init__(self) -> None:
         super().__init__(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        self._attributes: dict[torch.device, dict[str, Any]] = {}  # of a new tensor
 
     def dispatch(self, func: Any, *args: Any, **kwargs: Any) -> Any:
         if self.spent and func is not torch.ops.prim.device.default:
@@ -89,8 +92,22 @@ class FakeMode(fake_tensor.FakeTensorMode):
     ) -> Tensor:
         """As `torch.empty_strided` under this mode, in a fraction of the time."""
         with torch._C._DisableTorchDispatch(), without_function_modes():
-            values = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
-            return fake_tensor.FakeTensor(self, values, device)
+            values = torch.empty_strided(shape, strides, dtype=dtype, device=_META)
+            if device not in self._attributes:
+                fake = fake_tensor.FakeTensor(self, values, device)
+                if fake.fake_device == device:  # not "cuda", which may mean another card later
+                    self._attributes[device] = dict(vars(fake))
+                return fake
+            fake = Tensor._make_subclass(
+                fake_tensor.FakeTensor,
+                values,
+                False,
+                dispatch_device=True,
+                device_for_backend_keys=device,
+            )
+            torch._C._set_warn_deprecated_on_mutable_data_ptr(fake)
+            vars(fake).update(self._attributes[device])
+            return fake
 
 
 def without_values(fake: Tensor, queries: Collection[str]) -> Tensor:

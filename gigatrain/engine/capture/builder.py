@@ -30,6 +30,9 @@ class Like(NamedTuple):
     requires_grad: bool
 
 
+_NOTHING = Like((), torch.uint8, False)
+
+
 @dataclass
 class _Binding:
     tensor: Tensor  # kept alive, so that its id and its storage's stay its own
@@ -166,14 +169,17 @@ class Builder:
         layout: Layout | None = None,
     ) -> Node:
         """Append a node whose value has the shape and dtype of `like`."""
+        like = _NOTHING if like is None else like
+        with without_function_modes():  # or each question would go through the recorder
+            shape, dtype, requires_grad = tuple(like.shape), like.dtype, like.requires_grad
         node = Node(
             index=len(self.graph.nodes),
             op=op,
             fields=tuple(node.index for node in fields),
             smalls=tuple(node.index for node in smalls),
-            shape=() if like is None else tuple(like.shape),
-            dtype=torch.uint8 if like is None else like.dtype,
-            requires_grad=like is not None and like.requires_grad,
+            shape=shape,
+            dtype=dtype,
+            requires_grad=requires_grad,
             mode=Mode.current(self.graph.device),
             layer=layers.running_layer(self._names),
             layout=layout,

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from gigatrain.engine.backend import internals
 from gigatrain.engine.backend.devices import retry_on_oom
 from gigatrain.engine.execute.stores import BroadcastView, Store
 from gigatrain.engine.execute.sweep import SweepRun, Values
@@ -28,7 +29,7 @@ class Backward:
         self.given = {
             i: retry_on_oom(partial(self._scaled, g, self.loss_scale)) for i, g in given.items()
         }
-        self.smalls = smalls
+        self.smalls = run.as_leaves(smalls)
         self.sums: Values = {}
         self.stores: set[int] = set()  # whose gradients it has added to
 
@@ -96,9 +97,11 @@ class Backward:
         return [(targets[f], part) for f, part in sums.items()]
 
     def commit(self, tile: Tile, boxes: Boxes, found: Values) -> None:
+        small = {i: gradient for i, gradient in found.items() if self.nodes[i].layout is None}
+        if small:
+            internals.add_to_each(list(map(self.sum_for, small)), list(small.values()))
         for index, gradient in found.items():
-            if self.nodes[index].layout is None:
-                self.sum_for(index).add_(gradient)
+            if index in small:
                 continue
             layout, region = self.nodes[index].field, tile.held[index]
             into: Store | BroadcastView

@@ -29,7 +29,7 @@ class Forward:
     def work(self, tile: Tile, boxes: Boxes) -> Computed:
         run, recorded = self.run, None
         if tile.box == self.keep or self.as_in_backward:
-            recorded = run.record(tile, self.smalls)
+            recorded = run.record(tile, run.as_leaves(self.smalls))
             targets = {index: value.detach() for index, value in recorded[1].items()}
         else:
             targets = run.compute(tile, self.smalls)

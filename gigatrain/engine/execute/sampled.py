@@ -158,7 +158,7 @@ class _Batches:
     def __init__(
         self, run: SweepRun, sample: Sample, smalls: Values, cells: _Cells, chances: np.ndarray
     ) -> None:
-        self._run, self._sample, self._smalls = run, sample, smalls
+        self._run, self._sample = run, sample
         self._cells, self._chances = cells, chances
         self.sums = Backward(run, smalls, {}, None)
         self._differences: Values = {}
@@ -200,7 +200,7 @@ class _Batches:
         """Each tile with the gradients of its sources. The first has those of the weights too."""
         run = self._run
         tiles = [run.program.tile(self._cells.box(cell)) for cell in cells]
-        leaves, result = run.record_stacked(tiles, self._smalls)
+        leaves, result = run.record_stacked(tiles, self.sums.smalls)
         weights = (1 / self._chances[cell] if self._chances[cell] else 0 for cell in cells)
         seeds = torch.stack([self._cells.seed(c) * w for c, w in zip(cells, weights, strict=True)])
         found = gradients_of([(result, seeds)], leaves)

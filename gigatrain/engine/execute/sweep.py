@@ -78,8 +78,10 @@ class SweepRun:
         return self.program.compute(tile, self._read(tile, smalls), smalls, training=False)
 
     def record(self, tile: Tile, smalls: Values) -> tuple[Values, Values]:
-        """Compute a tile under autograd: the leaves that want a gradient, and the targets."""
-        smalls = self._as_leaves(smalls)
+        """Compute a tile under autograd: the leaves that want a gradient, and the targets.
+
+        `smalls` are from `as_leaves`, and serve all tiles.
+        """
         sources = self._read(tile, smalls)
         leaves = self._leaves(sources, smalls)
         with torch.enable_grad():
@@ -87,14 +89,13 @@ class SweepRun:
 
     def record_stacked(self, tiles: list[Tile], smalls: Values) -> tuple[Values, Tensor]:
         """The same for tiles of one shape at once. Gives the stored field, with one for each."""
-        smalls = self._as_leaves(smalls)
         each = [self._read(tile, smalls) for tile in tiles]
         sources = {i: torch.stack([read.pop(i) for read in each]) for i in self.subgraph.sources}
         leaves = self._leaves(sources, smalls)
         with torch.enable_grad():
             return leaves, self.program.compute_stacked(tiles, sources, smalls)
 
-    def _as_leaves(self, smalls: Values) -> Values:
+    def as_leaves(self, smalls: Values) -> Values:
         return {
             i: t.detach().requires_grad_(self.nodes[i].requires_grad) for i, t in smalls.items()
         }

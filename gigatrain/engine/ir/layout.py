@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -124,9 +124,7 @@ class Layout:
         if have == want:
             return tiles
         tiles = tiles.reshape(-1, *self.split_shape(have))
-        return cut(tiles, (slice(None), *self.index(want, have))).reshape(
-            -1, *self.tile_shape(want)
-        )
+        return cut(tiles, self.index(want, have)).reshape(-1, *self.tile_shape(want))
 
 
 def fills_storage(tile: Tensor) -> bool:
@@ -134,14 +132,19 @@ def fills_storage(tile: Tensor) -> bool:
     return tile.nbytes == tile.untyped_storage().nbytes() and 0 not in tile.stride()
 
 
-def cut(tile: Tensor, index: tuple) -> Tensor:
-    """`tile[index]`. Its backward makes one tensor, where slicing makes one for each axis."""
+def cut(tile: Tensor, index: Sequence[slice]) -> Tensor:
+    """`tile[..., *index]`.
+
+    Its backward makes one tensor, where slicing makes one for each axis.
+    """
     if not (tile.requires_grad and fills_storage(tile)):
-        return tile[index]
-    view = tile.detach()[index]
-    if view.shape == tile.shape:
-        return tile
-    return tile.as_strided(view.shape, view.stride(), view.storage_offset())
+        return tile[..., *index]
+    shape, strides, offset = list(tile.shape), list(tile.stride()), tile.storage_offset()
+    for dim, part in enumerate(index, -len(index)):
+        span = range(shape[dim])[part]
+        offset += span.start * strides[dim]
+        shape[dim], strides[dim] = len(span), span.step * strides[dim]
+    return tile if tuple(shape) == tile.shape else tile.as_strided(shape, strides, offset)
 
 
 def _length(factor: int | Axis, region: Region) -> int:

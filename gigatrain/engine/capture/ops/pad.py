@@ -28,7 +28,7 @@ def crop_last(tile: Tensor, starts: Sequence[int], axes: Sequence[int], region: 
     lengths = tuple(region[axis][1] - region[axis][0] for axis in axes)
     if tile.shape[-len(axes) :] == lengths:
         return tile
-    return cut(tile, (..., *(slice(a, a + n) for a, n in zip(starts, lengths, strict=True))))
+    return cut(tile, [slice(a, a + n) for a, n in zip(starts, lengths, strict=True)])
 
 
 @dataclass(eq=False)
@@ -46,7 +46,7 @@ class Pad(FieldOp):
         if mode == "circular":
             return tiles[0]  # the read went round the edge
         amounts: list[int] = []
-        index: list[Any] = [...]
+        index = []
         for axis, border in zip(self.axes, self.borders, strict=True):
             left, right, part = border.before, border.after, slice(None)
             if axis is not None:
@@ -59,7 +59,7 @@ class Pad(FieldOp):
             amounts[:0] = left, right
             index.append(part)
         padded = F.pad(tiles[0], amounts, mode, self.value) if any(amounts) else tiles[0]
-        return cut(padded, tuple(index))
+        return cut(padded, index)
 
 
 @rule(F.pad)
