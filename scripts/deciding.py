@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Any
 
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as the commands do
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy's idle threads spin, which counts as CPU time
 
 import numpy as np
 import torch
