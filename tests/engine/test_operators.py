@@ -29,6 +29,16 @@ def weights(*shape):
     return torch.linspace(0.5, 2, torch.Size(shape).numel(), dtype=torch.float64).view(shape)
 
 
+def shortcut_on_slices(m, x):
+    """The tile of slices is deeper than the shortcut needs, since the other branch reads it too."""
+    slices = x.transpose(1, 2).flatten(0, 1)
+
+    def volume(y):
+        return y.unflatten(0, (len(x), -1)).transpose(1, 2)
+
+    return volume(m.a(slices)) + m.b(volume(slices))
+
+
 def in_place(x):
     y = x * 2
     y += x.sin()
@@ -361,6 +371,9 @@ VOLUMETRIC = {
         lambda m, x: m.a(x) + m.b(x),
         a=nn.Conv3d(C, C, 3, (1, 2, 2), 1),
         b=nn.Conv3d(C, C, 1, (1, 2, 2)),
+    ),
+    "shortcut on slices": lambda: Fn(
+        shortcut_on_slices, a=nn.Conv2d(C, C, 1, 2), b=nn.Conv3d(C, C, 3, (1, 2, 2), 1)
     ),
     "transposed": lambda: nn.ConvTranspose3d(C, C, (2, 3, 1), (2, 2, 1), (0, 1, 0)),
     "max pool": lambda: nn.MaxPool3d(3, 2, 1, ceil_mode=True),

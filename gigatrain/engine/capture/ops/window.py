@@ -41,9 +41,9 @@ class Convolution(FieldOp):
     @cached_property
     def crops_itself(self) -> bool:
         """A strided 1×1 convolution, as in a shortcut, copies only the pixels that it reads."""
-        windows = [self.reach[axis] for axis in self.axes]
-        single = all(type(w) is Window and w.span == 1 and not w.before for w in windows)
-        return single and any(window.stride > 1 for window in windows)
+        # Along every axis: one that lies in the batch, as a volume's slices do, has no window.
+        single = all(type(w) is Window and w.span == 1 and not w.before for w in self.reach)
+        return single and any(window.stride > 1 for window in self.reach)
 
     def run(
         self, tiles: Sequence[Tensor], smalls: Sequence[Tensor], need: Region, region: Region
