@@ -138,7 +138,7 @@ def cut(tile: Tensor, index: Sequence[slice]) -> Tensor:
     Its backward makes one tensor, where slicing makes one for each axis.
     """
     if not (tile.requires_grad and fills_storage(tile)):
-        return tile[..., *index]
+        return tile[(slice(None),) * (tile.ndim - len(index)) + tuple(index)]
     shape, strides, offset = list(tile.shape), list(tile.stride()), tile.storage_offset()
     for dim, part in enumerate(index, -len(index)):
         span = range(shape[dim])[part]

@@ -50,8 +50,11 @@ class Convolution(FieldOp):
     ) -> Tensor:
         weight, bias = laid_out(smalls[0], tiles[0]), (*smalls, None)[1]
         if self.crops_itself:
-            axes = ((self.reach[k], region[k], need[k][0]) for k in self.axes)
-            index = [slice(*(i - at for i in w.covered(*span)), w.stride) for w, span, at in axes]
+            index = []
+            for axis in self.axes:
+                window, first = self.reach[axis], need[axis][0]
+                start, stop = window.covered(*region[axis])
+                index.append(slice(start - first, stop - first, window.stride))
             return self.func(cut(tiles[0], index), weight, bias, groups=self.groups)
         # Inside the image there is no padding. At its edge, the convolution's own padding, which
         # is two-sided, saves a padded copy of the tile; the outputs it spoils are cropped off.
