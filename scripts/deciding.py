@@ -64,7 +64,7 @@ def whole() -> list[bool]:
     return [ratio <= 1.1]
 
 
-def private_parts(net: Any, version: str) -> tuple[Any, Any, dict]:
+def engine_internals(net: Any, version: str) -> tuple[Any, Any, dict]:
     """The classes of the tile loop and of a budget, and the budgets of `net` by device."""
     if version == RELEASE:
         from gigatrain.engine.devices import Budget
@@ -83,7 +83,7 @@ def outside_tiles(name: str, setting: str, version: str) -> dict[str, Any]:
     kind, memory, host, least = SETTINGS[setting]
     device = torch.device("meta" if kind == "cuda" else kind)  # the GPU's work is stubbed out
     net = gigatrain.stream(getattr(torchvision.models, name)().eval().to(device))
-    tile_loop, budget, budgets = private_parts(net, version)
+    tile_loop, budget, budgets = engine_internals(net, version)
     budgets[device] = budget(memory, host, 0, kind)
     loop, inside = tile_loop.run, [0.0]
 

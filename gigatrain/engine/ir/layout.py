@@ -51,7 +51,7 @@ class Layout:
     @cached_property
     def depth(self) -> int:
         """Elements per pixel."""
-        return math.prod(factor for factor in self.factors if isinstance(factor, int))
+        return math.prod(self._pixel_shape)
 
     @cached_property
     def whole(self) -> Region:
