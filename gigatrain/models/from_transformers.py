@@ -92,6 +92,7 @@ def make_network(source: Source, weights: Path | None) -> tuple[Any, dict[str, A
                 config=config,
                 dtype=torch.float32,
                 output_loading_info=True,
+                use_kernels=False,  # or on a GPU it fetches code from the hub for some layers
             )
             missing = set(report["missing_keys"])
     net = getattr(whole, "vision_model", whole)  # of a model for images and text
