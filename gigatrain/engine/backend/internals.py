@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -70,6 +70,11 @@ class FakeMode(fake_tensor.FakeTensorMode):
     def __init__(self) -> None:
         super().__init__(allow_non_fake_inputs=True, allow_fallback_kernels=False)
         self._attributes: dict[torch.device, dict[str, Any]] = {}  # of a new tensor
+
+    @cached_property
+    def avoid_device_init(self) -> bool:
+        """PyTorch would look for devices each time that the mode is entered."""
+        return super().avoid_device_init
 
     def dispatch(self, func: Any, *args: Any, **kwargs: Any) -> Any:
         if self.spent and func is not torch.ops.prim.device.default:
@@ -248,6 +253,8 @@ def _written_names(func: Any) -> list[str]:
 
 def written_arguments(func: Any, args: tuple, kwargs: dict) -> list[Any]:
     """The arguments that an ATen operator changes in place."""
+    if not _written_names(func) and "training" not in argument_names(func):
+        return []
     given = dict(zip(argument_names(func), args, strict=False)) | kwargs
     # The schemas of batch normalisation do not own up to their writes.
     statistics = ("running_mean", "running_var") if given.get("training") else ()

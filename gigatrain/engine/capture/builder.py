@@ -56,9 +56,7 @@ class Builder:
         self._writes: dict[int, set[int]] = {}
         self._random: set[int] = set()
         self._snapshots: list[Node] = []
-        self._statistics: set[int] = (
-            set()
-        )  # storages of small tensors that are no weights or inputs
+        self._statistics: set[int] = set()  # storages of small tensors, but no weights or inputs
         self._shared: list[tuple[Tensor, int]] = []  # tensors on NumPy's memory, with checksums
         self.views: dict[int, tuple[Tensor, Any]] = {}  # by id: the field and the index
 
@@ -77,13 +75,13 @@ class Builder:
             self.refuse("it uses a sparse tensor", "Make it dense, or use it outside the module")
         fake = self.stand_ins.of(tensor)
         if fake is not tensor and id(fake) not in self._bindings:
-            node = self.add(Constant(tensor), fake)
+            node, storage = self.add(Constant(tensor), fake), storage_id(fake)
             node.held_bytes = node.nbytes
-            self._touches[node.index] = {storage_id(fake)}
-            self._constants.add(storage_id(fake))
+            self._touches[node.index] = {storage}
+            self._constants.add(storage)
             self.bind(fake, node)
-            if node.nbytes <= SMALL_BUFFER and not isinstance(tensor, nn.Parameter):
-                self._statistics.add(storage_id(fake))
+            if node.held_bytes <= SMALL_BUFFER and not isinstance(tensor, nn.Parameter):
+                self._statistics.add(storage)
             if not self._declaring and _is_on_foreign_memory(tensor):
                 self._shared.append((tensor, _checksum(tensor)))
         return fake

@@ -47,10 +47,14 @@ class FakeMode(internals.FakeMode):
             with internals.unlogged_fake_errors():
                 return super(FakeMode, self).dispatch(func, types, args, kwargs or {})
 
+        return self.recall(func, args, kwargs or {}, ask_pytorch)
+
+    def recall(self, func: Any, args: tuple, kwargs: dict, ask_pytorch: Callable) -> Any:
+        """An operator's result. Another mode may ask too, which saves a round of dispatch."""
         if self.spent or not _is_common(func):
             return ask_pytorch()
         with internals.without_function_modes():
-            return self._recalled(func, args, kwargs or {}, ask_pytorch)
+            return self._recalled(func, args, kwargs, ask_pytorch)
 
     def _recalled(self, func: Any, args: tuple, kwargs: dict, ask_pytorch: Callable) -> Any:
         try:
@@ -148,7 +152,8 @@ def _convolved(
 ) -> Shape:
     rank = x.ndim - 2
     # With channels last, a CPU's choice of kernel, and so of the result's order, depends on size.
-    ordered = x.is_cuda or (x.is_contiguous() and weight.is_contiguous())
+    on_card = internals.fake_device(x).type == "cuda"
+    ordered = on_card or (x.is_contiguous() and weight.is_contiguous())
     if transposed or not ordered or {len(stride), len(padding), len(dilation)} != {rank}:
         raise _Unusual
     axes = zip(x.shape[2:], weight.shape[2:], stride, padding, dilation, strict=False)

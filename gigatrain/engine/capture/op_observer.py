@@ -3,12 +3,14 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gigatrain.engine.backend import internals, trees
+from gigatrain.engine.capture.fake_results import FakeMode
 
 # Pointwise operators that PyTorch does not tag as such, in one release or another.
 _POINTWISE = frozenset(
@@ -38,9 +40,9 @@ class Observed:
 class OpObserver(internals.UncompiledMode):
     """Describes the calls that the recorder makes, and reports operators that went round it."""
 
-    def __init__(self, on_bypass: Callable[[], None]) -> None:
+    def __init__(self, fakes: FakeMode, on_bypass: Callable[[], None]) -> None:
         super().__init__()
-        self._on_bypass = on_bypass
+        self._fakes, self._on_bypass = fakes, on_bypass
         self._seen: Observed | None = None
 
     @property
@@ -71,7 +73,7 @@ class OpObserver(internals.UncompiledMode):
             if written or any(map(internals.is_fake, given)):
                 self._on_bypass()
             return func(*args, **kwargs)
-        result = func(*args, **kwargs)
+        result = self._fakes.recall(func, args, kwargs, partial(func, *args, **kwargs))
         seen.pointwise &= torch.Tag.pointwise in func.tags or name in _POINTWISE
         seen.random |= torch.Tag.nondeterministic_seeded in func.tags
         seen.reshapes_in_place |= torch.Tag.inplace_view in func.tags

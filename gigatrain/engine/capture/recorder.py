@@ -36,7 +36,7 @@ class Recorder(TorchFunctionMode):
     def __init__(self, builder: Builder) -> None:
         super().__init__()
         self.builder = builder
-        self.observer = OpObserver(self._refuse_bypass)
+        self.observer = OpObserver(builder.stand_ins.mode, self._refuse_bypass)
         self.generators = Generators(watch_default=False)
         self.own_error: Exception | None = None  # that PyTorch raised for the module's own call
         self.exported: set[int] = set()  # storages whose values went to NumPy

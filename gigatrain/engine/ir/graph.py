@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import cache, reduce
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -22,6 +22,11 @@ from gigatrain.engine.ir.inputs import Input
 from gigatrain.engine.ir.layout import Layout, Region
 
 
+@cache
+def _autocast_kind(device: torch.device) -> str | None:
+    return device.type if torch.amp.is_autocast_available(device.type) else None
+
+
 class Mode(NamedTuple):
     """The grad mode and autocast dtype under which an operator was called."""
 
@@ -30,12 +35,9 @@ class Mode(NamedTuple):
 
     @staticmethod
     def current(device: torch.device) -> "Mode":
-        casts = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(
-            device.type
-        )
-        return Mode(
-            torch.is_grad_enabled(), torch.get_autocast_dtype(device.type) if casts else None
-        )
+        kind = _autocast_kind(device)
+        dtype = torch.get_autocast_dtype(kind) if kind and torch.is_autocast_enabled(kind) else None
+        return Mode(torch.is_grad_enabled(), dtype)
 
     @contextmanager
     def applied(self, device: torch.device, training: bool) -> Iterator[None]:
@@ -204,6 +206,7 @@ class Node:
         return wide(self.dtype)
 
 
+@cache
 def wide(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which to sum values of `dtype` across tiles."""
     return torch.promote_types(dtype, torch.float32)

@@ -6,6 +6,7 @@ turn, or by `site.emit`. If it raises `NotLocal`, the call runs as it is, on who
 """
 
 import inspect
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -223,7 +224,7 @@ class Site:
 
     def observed_cost(self, out: Tensor, layout: Layout, inputs: Sequence[Tensor]) -> Cost:
         """The memory that the call was seen to keep and to use, per pixel of `out`."""
-        pixels = max(out.numel() // max(layout.depth, 1), 1)
+        pixels = max(math.prod(layout.shape) // max(layout.depth, 1), 1)
         saved, own = set(map(storage_id, self.seen.saved)), storage_id(out)
         others = {key: s.nbytes() // pixels for key, s in self.seen.made.items() if key != own}
         return Cost(
@@ -242,7 +243,8 @@ class Site:
         Returns the dims of the result, and the operands with fields in place of the small values
         that vary along a spatial dimension.
         """
-        ndim = max(tensor.ndim for tensor in operands)
+        shapes = [tensor.shape for tensor in operands]
+        ndim = max(map(len, shapes))
         layouts = [layout for layout in map(self.layout, operands) if layout]
         first = layouts[0]
         dims = ((),) * (ndim - len(first.dims)) + first.dims
@@ -252,12 +254,12 @@ class Site:
             raise NotLocal("works along the image's axes")
         spatial = [d - ndim for d in range(ndim) if dims[d]]
         lined = []
-        for tensor in operands:
-            sizes = {d: tensor.shape[d] for d in spatial if -d <= tensor.ndim}
+        for tensor, own in zip(operands, shapes, strict=True):
+            sizes = {d: own[d] for d in spatial if -d <= len(own)}
             if any(size not in (1, first.shape[d]) for d, size in sizes.items()):
                 raise NotLocal("joins feature maps of different sizes")
             if self.layout(tensor) is None and any(size > 1 for size in sizes.values()):
-                shape = [1] * (ndim - tensor.ndim) + list(tensor.shape)
+                shape = [1] * (ndim - len(own)) + list(own)
                 for d in spatial:
                     shape[d] = first.shape[d]
                 tensor = self.builder.lift(tensor, Layout(tuple(shape), dims, first.extent))

@@ -118,9 +118,9 @@ def _convolve(
     axes = site.axes(x, count)
     layout = site.across(x, -count - 1).resized(tuple(out.shape))
     # Autocast's copy of the input is a value of its own, so that the planner counts it.
-    x = x.to(out.dtype)
-    taps = layout.depth // out.shape[-count - 1] * smalls[0].numel()
-    inputs, outputs = x.shape[-count - 1], out.shape[-count - 1]
+    x = x if x.dtype == out.dtype else x.to(out.dtype)
+    inputs, outputs = x.shape[-count - 1], layout.shape[-count - 1]
+    taps: float = layout.depth // outputs * smalls[0].numel()
     columns = taps / outputs * groups
     if kind is TransposedConvolution:
         taps /= math.prod(reach.stride for reach in reaches)
