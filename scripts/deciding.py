@@ -3,7 +3,8 @@
 python scripts/deciding.py [whole] [tiled]
 
 whole   DenseNet-121 on images of 50 sizes that fit whole, beside plain PyTorch
-tiled   the time outside the tiles at new sizes, beside that of the first release; needs git
+tiled   the time outside the tiles at new sizes, beside that of the first release; needs git.
+        Each is the fastest of three processes, which take turns
 
 All times are CPU seconds of a training step on one thread. It exits with the number of targets
 missed.
@@ -115,13 +116,14 @@ def tiled() -> list[bool]:
         copy = Path(folder, "scripts", Path(__file__).name)
         for name in ("resnet50", "densenet121"):
             for setting in SETTINGS:
-                old = in_new_process(copy, name, setting, RELEASE)
-                new = in_new_process(__file__, name, setting, "now")
-                assert old["package"].startswith(str(Path(folder).resolve()))
-                ratio = new["seconds"] / old["seconds"]
-                times = (f"{run['seconds']:.2f} s" for run in (old, new))
-                table_row(name, setting, *times, f"{ratio:.2f}")
-                met.append(ratio <= 0.2)
+                runs: dict[str, list[float]] = {RELEASE: [], "now": []}
+                for script, version in [(copy, RELEASE), (Path(__file__), "now")] * 3:
+                    run = in_new_process(script, name, setting, version)
+                    assert run["package"].startswith(str(script.resolve().parents[1]))
+                    runs[version].append(run["seconds"])
+                old, new = map(min, runs.values())  # other work on the machine only adds time
+                table_row(name, setting, f"{old:.2f} s", f"{new:.2f} s", f"{new / old:.2f}")
+                met.append(new / old <= 0.2)
     return met
 
 
