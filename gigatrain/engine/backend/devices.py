@@ -218,9 +218,9 @@ def laid_out(weight: torch.Tensor, tile: torch.Tensor) -> torch.Tensor:
     else:
         in_backward = HAS_AVX512 and tile.dtype == torch.float32 and weight.ndim == 4
         faster = in_backward or not torch.is_grad_enabled()
-    return channels_last(weight.to(tile.dtype)) if faster else weight
+    return channels_last(weight, tile.dtype) if faster else weight
 
 
-def channels_last(weight: torch.Tensor) -> torch.Tensor:
-    order = CHANNELS_LAST.get(weight.ndim)
-    return weight.to(weight.dtype, memory_format=order) if order else weight
+def channels_last(weight: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+    order = CHANNELS_LAST.get(weight.ndim, torch.preserve_format)
+    return weight.to(dtype or weight.dtype, memory_format=order)  # one launch for both

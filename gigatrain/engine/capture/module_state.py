@@ -233,7 +233,8 @@ def buffers_restored(
     """
     dense = (buffer for buffer in module.buffers() if buffer.layout == torch.strided)
     small = [buffer for buffer in dense if buffer.nbytes <= SMALL_BUFFER]
-    saved = [(buffer, buffer.detach().clone()) for buffer in (*small, *large)]
+    with torch.no_grad():
+        saved = [(buffer, buffer.clone()) for buffer in (*small, *large)]
     restore = True
     try:
         yield

@@ -77,6 +77,7 @@ class Feed:
         self._reader = given.value.reader(kept) if hasattr(given.value, "reader") else None
         self._in_pieces = transfer.is_apart and given.views_on_device
         self._table: Tensor | None = None
+        self._backend = DeviceBackend(transfer)
 
     def request(self, region: Region, workspace: float) -> Request:
         """Start reading, from any thread. `region` may go round the image's edges.
@@ -113,14 +114,31 @@ class Feed:
         if region not in self._held and not request.reads:  # it was let go of meanwhile
             request = self.request(region, request.workspace)
         holding, parts, room = region not in self._held, [], self._room
-        for place, stored in self._held.get(region) or request:
+        for place, stored in self._held.get(region) or self._joined(request):
             self._prepare(tile[place], stored.unflatten(0, (len(tile), -1)), request.workspace)
             room -= stored.nbytes
             if holding and room >= 0:  # a copy, if it is a view of more
                 parts.append((place, stored if fills_storage(stored) else stored.clone()))
+        self._backend.sent_taps.clear()
         if holding and room >= 0:
             self._held[region], self._room = parts, room
         return tile
+
+    def _joined(self, request: Request) -> Iterator[tuple[tuple[slice, ...], Tensor]]:
+        """Its pieces as one, if there is room, since preparing each takes a dozen launches."""
+        extent, whole = [hi - lo for lo, hi in request.region], None
+        for number, (place, stored) in enumerate(request):
+            if number == 0 and self._in_pieces:
+                size = len(stored) * math.prod(extent) * stored.dtype.itemsize
+                if stored.nbytes < size <= request.workspace / 2:
+                    whole = stored.new_empty(len(stored), *extent)
+            if whole is None:
+                yield place, stored
+            else:
+                whole[:, *place[2:]] = stored
+            del stored  # before the next is made
+        if whole is not None:
+            yield (), whole
 
     def clear(self) -> None:
         """Let go of the pixels on the device, for good."""
@@ -145,14 +163,15 @@ class Feed:
         values = self._transfer.upload(staged).movedim(-1, 0)
         if values.dtype in _SIGNED:  # few operators take the wider unsigned types
             values = values.to(_SIGNED[values.dtype])
-        return piece.compute(values.contiguous(), DeviceBackend(self._transfer))
+        return piece.compute(values.contiguous(), self._backend)
 
     def _prepare(self, into: Tensor, stored: Tensor, workspace: float) -> None:
         """In slabs, so that whatever it needs on the way stays within `workspace`."""
         copies = 2 if self._table is not None else _PREPARING
         count = min(math.ceil(copies * into.nbytes / workspace), 1 + into.numel() // _SMALLEST_SLAB)
         axis = 2 if into.shape[2] >= count else into.ndim - 2
-        for part, place in zip(stored.chunk(count, axis), into.chunk(count, axis), strict=True):
+        slabs = ([whole] if count == 1 else whole.chunk(count, axis) for whole in (stored, into))
+        for part, place in zip(*slabs, strict=True):
             place.copy_(self._prepared(part))
 
     def _prepared(self, stored: Tensor) -> Tensor:

@@ -18,6 +18,8 @@ _FLOATS = {4: torch.float32, 8: torch.float64}
 class DeviceBackend:
     def __init__(self, transfer: Transfer) -> None:
         self._transfer = transfer
+        # The pieces of a tile share their rows and columns, so these are sent once for all.
+        self.sent_taps: dict[tuple, list[tuple[Tensor, Tensor]]] = {}
 
     def array(self, table: np.ndarray) -> Tensor:
         return self._transfer.fetched(torch.from_numpy(np.array(table, order="C")))
@@ -44,10 +46,11 @@ class DeviceBackend:
     def weighted(
         self, values: Tensor, taps: Any, span: tuple[int, int], axis: int, dtype: np.dtype
     ) -> Tensor:
-        positions, weights = taps.within_need(*span)
-        weights = weights.astype(dtype).reshape(*weights.shape, *[1] * (values.ndim - axis - 1))
-        pairs = zip(self.array(positions), self.array(weights), strict=True)
-        terms = (values.index_select(axis, index) * weight for index, weight in pairs)
+        if (key := (taps, span, axis, dtype)) not in self.sent_taps:
+            positions, weights = taps.within_need(*span)
+            weights = weights.astype(dtype).reshape(*weights.shape, *[1] * (values.ndim - axis - 1))
+            self.sent_taps[key] = list(zip(self.array(positions), self.array(weights), strict=True))
+        terms = (values.index_select(axis, index) * weight for index, weight in self.sent_taps[key])
         total = next(terms)
         for term in terms:
             total += term
