@@ -122,7 +122,7 @@ def tiled() -> list[bool]:
                     assert run["package"].startswith(str(script.resolve().parents[1]))
                     runs[version].append(run["seconds"])
                 old, new = map(min, runs.values())  # other work on the machine only adds time
-                table_row(name, setting, f"{old:.2f} s", f"{new:.2f} s", f"{new / old:.2f}")
+                table_row(name, setting, f"{old:.2f} s", f"{new:.2f} s", f"{new / old:.3f}")
                 met.append(new / old <= 0.2)
     return met
 
