@@ -85,8 +85,8 @@ def test_transformers_models_give_their_own_vector(kind, cache, caplog):
 
 def test_transformers_fetches_no_kernels_for_a_gpu(tmp_path):
     save_transformers(tmp_path)
-    parts = load_encoder(Model(name=str(tmp_path))).modules()
-    assert [part.use_kernels for part in parts if hasattr(part, "use_kernels")] == [False]
+    parts = load_encoder(Model(name=str(tmp_path))).module.modules()
+    assert {part.use_kernels for part in parts if hasattr(part, "use_kernels")} == {False}
 
 
 def test_transformers_weights_from_a_file_or_in_part(tmp_path, caplog):
