@@ -127,8 +127,10 @@ class Feed:
     def _joined(self, request: Request) -> Iterator[tuple[tuple[slice, ...], Tensor]]:
         """Its pieces as one, if there is room, since preparing each takes a dozen launches."""
         extent, whole = [hi - lo for lo, hi in request.region], None
-        for number, (place, stored) in enumerate(request):
-            if number == 0 and self._in_pieces:
+        undecided = self._in_pieces  # until the first piece shows the stored dtype
+        for place, stored in request:
+            if undecided:
+                undecided = False
                 size = len(stored) * math.prod(extent) * stored.dtype.itemsize
                 if stored.nbytes < size <= request.workspace / 2:
                     whole = stored.new_empty(len(stored), *extent)
