@@ -14,6 +14,7 @@ from gigatrain.engine.capture.ops import window
 from gigatrain.engine.stream import runner_of
 from tests.engine.exact import Fn, assert_exact, liven, normalised_chain, picture
 from tests.engine.test_blanks import with_islands
+from tests.engine.test_side_effects import Canvas
 from tests.engine.zoo import UNet3d, dice_and_cross_entropy, resnet
 
 aten = torch.ops.aten
@@ -186,6 +187,38 @@ def test_images_and_blank_tiles_by_courier(parcels):
     found, wanted = (torch.autograd.grad(loss, list(model.parameters())) for loss in (tiled, plain))
     assert_close(found, wanted, rtol=1e-9, atol=1e-11)
     assert parcels
+
+
+@pytest.mark.parametrize("extent", [(61, 75), (3, 40, 50)])
+def test_a_sink_gets_its_pixels_in_parts_while_the_next_tile_is_computed(extent, parcels):
+    conv = (nn.Conv2d, nn.Conv3d)[len(extent) - 2](3, 9, 3, padding=1).double()
+    net, x = gigatrain.stream(conv, tile=24), picture(1, 3, *extent)
+    canvases, written = [], []
+
+    def opener(*arguments):
+        canvases.append(Canvas(*arguments))
+        return canvases[-1]
+
+    def on_tile(*_):
+        written.append(canvases[-1].writes)
+
+    with torch.no_grad():
+        canvas = runner_of(net).run([x], sink=opener, on_tile=on_tile)
+        assert_close(torch.from_numpy(canvas.values)[None], conv(x))
+    assert written[0] == 0 < written[1] and written[-1] < canvas.writes
+    assert canvas.writes > 2 * len(written) and max(parcels) < 2**14
+
+
+def test_a_gpu_has_room_for_the_pixels_that_a_sink_has_yet_to_get():
+    def tile_bytes(sink):
+        net = gigatrain.stream(nn.Conv2d(3, 10, 1))
+        budget = devices.Budget(10**12, 0, 0, "cuda", tile=100)
+        runner_of(net).ledger.budgets[torch.device("cpu")] = budget
+        with torch.no_grad():
+            runner_of(net).run([torch.zeros(1, 3, 300, 300)], sink=sink)
+        return runner_of(net).last_plan.sweeps[0].tile_bytes
+
+    assert tile_bytes(Canvas) - tile_bytes(None) == pytest.approx(100 * 100 * 10 * 4, rel=0.2)
 
 
 def test_tiles_are_smaller_where_new_pages_are_dear(monkeypatch):

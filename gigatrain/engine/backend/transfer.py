@@ -18,8 +18,8 @@ from gigatrain.engine.backend.devices import retry_on_oom
 _PIECE = 2**25  # bytes; PyTorch keeps pinned buffers for good, so they must not grow with tiles
 _ON_HOST = torch.empty((), device="cpu")
 
-# `Tensor.copy_` or `Tensor.add_`, and its two arguments.
-_Parcel = tuple[Callable[[Tensor, Tensor], Any], Tensor, Tensor]
+_Parcel = tuple[Callable[[Tensor], Any], Tensor]  # who takes a piece on the host, and the piece
+_Box = tuple[tuple[int, int], ...]
 
 
 def _apart(tensor: Tensor, device: torch.device) -> bool:
@@ -90,9 +90,27 @@ class Transfer:
     def send(self, apply: Callable[[Tensor, Tensor], Any], into: Tensor, values: Tensor) -> None:
         """Call `apply(into, values)`. If `into` is on the host, that happens a tile later."""
         if _apart(into, self.device):
-            self._parcels.append((apply, into, values))
+            self._parcels += [(partial(apply, to), piece) for to, piece in _pieces(into, values)]
         else:
             apply(into, retry_on_oom(partial(values.to, into.device)))
+
+    def deliver(self, take: Callable[[_Box, Tensor], Any], box: _Box, values: Tensor) -> None:
+        """Call `take(box, values)` on the host. From a GPU, that is a tile later, and in parts.
+
+        `box` is the place of the first dimensions of `values`.
+        """
+        if not _apart(_ON_HOST, self.device):
+            take(box, values.cpu())
+            return
+        long = [axis for axis, (lo, hi) in enumerate(box) if hi - lo > 1]
+        if values.nbytes < _PIECE or not long:
+            self._parcels.append((partial(take, box), values))
+            return
+        axis = long[0]  # so that rows stay whole
+        start = box[axis][0]
+        for half in values.chunk(2, axis):
+            span = start, (start := start + half.shape[axis])
+            self.deliver(take, (*box[:axis], span, *box[axis + 1 :]), half)
 
     def current_stream(self) -> Any:
         return self._api.current_stream(self.device)
@@ -125,16 +143,14 @@ class Transfer:
         (end, parcels), self._earlier = self._earlier, None
         end.synchronize()
         downloads = (
-            (apply, place, *retry_on_oom(partial(self._download, piece)))
-            for apply, into, values in parcels
-            for place, piece in _pieces(into, values)
+            (take, *retry_on_oom(partial(self._download, piece))) for take, piece in parcels
         )
         # Each piece is on its way while the host takes in the one before.
         for current, _ in itertools.pairwise(itertools.chain(downloads, [None])):
             assert current is not None
-            apply, place, buffer, arrival = current
+            take, buffer, arrival = current
             arrival.synchronize()
-            apply(place, buffer)
+            take(buffer)
 
     def _download(self, values: Tensor) -> tuple[Tensor, Any]:
         """Host memory, and the event after which it holds `values`."""

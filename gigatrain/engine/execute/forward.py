@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 from gigatrain.engine.backend.devices import retry_on_oom
+from gigatrain.engine.capture.ops import Sink
 from gigatrain.engine.execute.stores import Store
 from gigatrain.engine.execute.sweep import SweepRun, Values
 from gigatrain.engine.execute.tiles import Boxes, Tile
@@ -50,5 +51,8 @@ class Forward:
                 share = shares[index]
                 if op.positional and box is not boxes[0]:
                     share = retry_on_oom(partial(op.partial, tiles, region))
-                total = run.totals.get(index)
-                run.totals[index] = retry_on_oom(partial(op.merge, total, share, region))
+                total = run.totals.setdefault(index, None)
+                if isinstance(op, Sink):
+                    run.shared.space.transfer.deliver(op.write, region, op.pixels(share))
+                else:
+                    run.totals[index] = retry_on_oom(partial(op.merge, total, share, region))

@@ -5,6 +5,7 @@ from collections import defaultdict
 import numpy as np
 
 from gigatrain.engine.backend.workspace import Convolved, convolution_bytes
+from gigatrain.engine.capture.ops import Sink
 from gigatrain.engine.ir.graph import Broadcast, Constant, Graph, ImageSource, Node
 from gigatrain.engine.plan.subgraph import Subgraph
 
@@ -79,10 +80,11 @@ class TileMemory:
     def _in_transit(self, subgraph: Subgraph) -> np.ndarray:
         """The next tile's inputs and the last one's results, as if no store were on the GPU."""
         sizes = np.zeros(len(self.fields))
+        ends = [self.graph.nodes[index] for index in subgraph.reductions]
+        sunk = {node.fields[0] for node in ends if isinstance(node.op, Sink)}
         for i, node in enumerate(self.fields):
-            if isinstance(node.op, ImageSource):
-                continue  # counted among its own bytes
-            if i < self.first or node.index == subgraph.store:
+            is_read = i < self.first and not isinstance(node.op, ImageSource)  # counted as its own
+            if is_read or node.index == subgraph.store or node.index in sunk:
                 sizes[i] = self.sizes[i] * (1 + self.wanted[i])
         return sizes
 

@@ -60,7 +60,14 @@ class Sink(Gather):
         return torch.from_numpy(self.target[(slice(None), *(slice(*s) for s in region))])[None]
 
     def merge(self, total: Any, partial: Tensor, region: Region) -> None:
-        self.target.write(region, partial[0].cpu().numpy())
+        self.write(region, self.pixels(partial).cpu())
+
+    def pixels(self, partial: Tensor) -> Tensor:
+        """As (*spatial, C), the order of a file. A GPU makes that order as it sends them."""
+        return partial[0].movedim(0, -1)
+
+    def write(self, region: Region, pixels: Tensor) -> None:
+        self.target.write(region, pixels.movedim(-1, 0).numpy())
 
     def finish(self, total: Any) -> Tensor:
         return torch.zeros((), dtype=torch.uint8)
