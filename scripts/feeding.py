@@ -47,6 +47,7 @@ from gigatrain.engine.stream import runner_of
 from gigatrain.images.reading.reader import Reader
 from gigatrain.images.reading.threads import DECODING_THREAD, in_parallel
 from gigatrain.models.tuning import set_training
+from gigatrain.runs.processes.garbage import short_collections
 from gigatrain.runs.study.network import with_network
 from gigatrain.runs.study.opening import open_study
 
@@ -130,7 +131,7 @@ def host_step(
         for images, upcoming in zip(calls, [*calls[1:], ()], strict=True):
             runner_of(net).run(images, upcoming=upcoming).sum().backward()
 
-    with Launches(), reusing_buffers():
+    with Launches(), reusing_buffers(), short_collections():  # the last as in `fit`
         with mock.patch.object(Reader, "decode"), mock.patch.object(Reader, "decode_ahead"):
             run()  # so that the stub knows every shape, and the planner the network
         seconds = cpu_seconds(run)

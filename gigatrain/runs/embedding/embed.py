@@ -16,6 +16,7 @@ from gigatrain.images.identity import files_of
 from gigatrain.images.storage.cache import locked
 from gigatrain.runs.embedding.embedders import Embedder
 from gigatrain.runs.inference.staleness import Request
+from gigatrain.runs.processes.garbage import short_collections
 from gigatrain.runs.processes.job import Job
 from gigatrain.runs.processes.progress import Progress
 from gigatrain.runs.processes.stopping import stoppable
@@ -115,7 +116,11 @@ def embed_files(embedder: Embedder, requests: Sequence[Request], output: Path, j
         progress.start(f"image {done + 1}/{len(pending)}", share)
 
     kept = "a file for each finished image"
-    with Progress(sum(costs), job.leads) as progress, stoppable(job, None, lambda: None, kept):
+    with (
+        Progress(sum(costs), job.leads) as progress,
+        stoppable(job, None, lambda: None, kept),
+        short_collections(),
+    ):
         return job.each(costs, embed_one, on_start).count(False)
 
 

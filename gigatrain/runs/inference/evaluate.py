@@ -22,6 +22,7 @@ from gigatrain.runs.inference.ensemble import joined_task, load_models
 from gigatrain.runs.inference.flags import MaskFlags
 from gigatrain.runs.inference.model import LoadedModel, load_model
 from gigatrain.runs.precision import inference_dtype
+from gigatrain.runs.processes.garbage import short_collections
 from gigatrain.runs.processes.job import Job
 from gigatrain.runs.processes.progress import Progress
 from gigatrain.runs.report.findings import Findings, write_files
@@ -208,7 +209,7 @@ def score(model: LoadedModel, config: Config, cases: Sequence[Case], job: Job) -
     runner = Runner(objective.to(job.device), limits_of(config.memory), job.team)
     dtype = inference_dtype(model.precision, job.device.type)
     scorer = make_scorer(study, runner, job, dtype, model.card.model)
-    with Progress(sum(scorer.pixels(cases)), job.leads) as progress:
+    with Progress(sum(scorer.pixels(cases)), job.leads) as progress, short_collections():
         scorer.on_tile = progress.on_tile
         return scorer.score(cases, progress, "image")[1]
 
@@ -230,7 +231,7 @@ def _measured(
         )
 
     model.module.to(job.device)
-    with Progress(sum(sizes), job.leads) as progress:
+    with Progress(sum(sizes), job.leads) as progress, short_collections():
         model.team, model.on_tile = job.team, progress.on_tile
         return job.each(
             sizes,

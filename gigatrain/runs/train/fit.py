@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from gigatrain.config.schema import Config
 from gigatrain.errors import Error
 from gigatrain.runs.precision import without_tf32
+from gigatrain.runs.processes.garbage import short_collections
 from gigatrain.runs.processes.job import Job
 from gigatrain.runs.processes.stopping import stoppable
 from gigatrain.runs.saved import checkpoint, folder
@@ -33,7 +34,7 @@ def fit(config: Config, job: Job | None = None) -> Row:
         stack.enter_context(without_tf32())
         trainer.start(saved if resuming else lock_and_read())
         del saved  # its tensors would stay in RAM
-        with stoppable(job, config.train.hours, trainer.save_and_halt):
+        with stoppable(job, config.train.hours, trainer.save_and_halt), short_collections():
             best = trainer.run()
         if lost := job.world.from_first(trainer.restore_model):
             raise Error(f"{lost} Restore it, or train again, as in output={run}-2.")
