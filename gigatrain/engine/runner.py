@@ -3,7 +3,7 @@
 import logging
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -82,7 +82,7 @@ class Runner:
         *,
         on_tile: OnTile | None = None,
         sink: ops.Opener | None = None,
-        upcoming: Sequence[Any] = (),
+        upcoming: Iterable[Any] = (),
     ) -> Any:
         """What the module returns.
 

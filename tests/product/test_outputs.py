@@ -16,7 +16,7 @@ import pytest
 
 from gigatrain import Error, load
 from gigatrain.config.schema import Model
-from gigatrain.runs.inference import predict, results
+from gigatrain.runs.inference import predict, results, stages
 from gigatrain.runs.inference.finding import Input
 from gigatrain.runs.inference.model import LoadedModel, load_model
 from gigatrain.runs.inspect import check
@@ -240,6 +240,7 @@ def test_a_signal_or_a_kill_loses_no_finished_image(trained, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(LoadedModel, "open", interrupted)
+        patch.setattr(stages, "overlaps", lambda job: False)  # all before it are finished
         patch.setattr(stopping.os, "_exit", end)
         patch.setattr(threading, "excepthook", lambda _: None)
         patch.setattr(predict._Recorder, "record_and_halt", unlocking)

@@ -6,7 +6,7 @@ image, and faulting them in for the next, would take longer than a GPU can wait.
 
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -89,7 +89,7 @@ class DecodeCache:
         self._users.add(kept)
         return kept
 
-    def read_ahead(self, images: Sequence[Any]) -> None:
+    def read_ahead(self, images: Iterable[Any]) -> None:
         """Start decoding `images`, in place of those before. See `inputs.Readable`."""
         images = [image for image in images if hasattr(image, "reader")]
         self._ahead = [(image.stored, self.blocks_of(image.stored, True)) for image in images]

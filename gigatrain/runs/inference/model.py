@@ -1,7 +1,7 @@
 """A run's model as the commands use it. `trained.py` is its public face."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from gigatrain.engine.runner import Runner
 from gigatrain.errors import Error
 from gigatrain.features.files import FeatureFile, open_features
 from gigatrain.features.places import places_on
+from gigatrain.images.image import Image
 from gigatrain.images.intensity import default_intensity
 from gigatrain.images.levels.pyramid import Pyramid
 from gigatrain.images.opening import Spacing, open_channels, open_pyramid
@@ -42,6 +43,7 @@ class LoadedModel:
         self.precision = folder.read_precision(run)
         self.team = Ranks()  # the ranks that share each image
         self.on_tile: Callable[[int, int, float], None] | None = None
+        self.upcoming: Iterable[Image] = ()  # the next case's input, to decode ahead
         self.members: Sequence[LoadedModel] = ()  # if it is an ensemble
         self.reserved = 0  # bytes of the budget that the rest of its ensemble takes
         self.memory = memory
@@ -123,7 +125,7 @@ class LoadedModel:
                     self.on_tile(number * tiles + done, passes * tiles, (number + share) / passes)
 
             with autocast(device, inference_dtype(self.precision, device.type)):
-                return runner.run(images, on_tile=on_tile, sink=sink)
+                return runner.run(images, on_tile=on_tile, sink=sink, upcoming=self.upcoming)
 
         return call
 

@@ -8,23 +8,22 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
-from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 from gigatrain.config.files import relative
-from gigatrain.engine.backend import cards
 from gigatrain.errors import Error
 from gigatrain.runs.inference import groups, results, staleness
 from gigatrain.runs.inference.finding import Input, cases_in
 from gigatrain.runs.inference.flags import MaskFlags
 from gigatrain.runs.inference.model import LoadedModel
 from gigatrain.runs.inference.results import Entry, Results, Row
+from gigatrain.runs.inference.stages import InFlight, Pending, Stages
 from gigatrain.runs.inference.staleness import Request
+from gigatrain.runs.processes.garbage import short_collections
 from gigatrain.runs.processes.job import Job, connect
 from gigatrain.runs.processes.progress import Progress
 from gigatrain.runs.processes.stopping import stoppable
-from gigatrain.tasks.base.prediction import Inference, Writer, table_cells
+from gigatrain.tasks.base.prediction import Inference
 from gigatrain.text import printable
 
 log = logging.getLogger("gigatrain")
@@ -62,15 +61,6 @@ class Options:
         """Without its slide, a feature file has nothing to draw on."""
         of_features = model.card.preprocessing.of_features
         return not self.table_only and (request.slide is not None or not of_features)
-
-
-class _Pending(NamedTuple):
-    """An image to predict."""
-
-    given: Input
-    request: Request
-    names: Row  # its id, its path and any bag
-    files: bool  # whether it gets more than a row
 
 
 class _WorkQueue:
@@ -170,7 +160,7 @@ def predict_files(
     version = job.world.from_first(lambda: staleness.model_digest(model))
     with ExitStack() as stack:
 
-        def plan() -> tuple[list[list[_Pending]], set[str]]:
+        def plan() -> tuple[list[list[Pending]], set[str]]:
             nonlocal folder
             names = staleness.result_names(model)
             folder = stack.enter_context(results.opened(output, model.fingerprint, version, names))
@@ -185,23 +175,25 @@ def predict_files(
         kept = "a row for each finished image"
         stack.enter_context(stoppable(job, None, recorder.record_and_halt, kept))
         stack.enter_context(job.finishing(lambda: recorder.record(save=True)))
+        stack.enter_context(short_collections())
         model.on_tile = progress.on_tile
-        while (number := queue.take()) < len(pending):
-            case = pending[number]
-            label = "bag" if case[0].given.bag else "image"
-            progress.start(f"{label} {number + 1}/{len(pending)}", job.teams)
-            entries = [Entry(p.names | {"status": "ok", "prediction": ""}, version) for p in case]
-            try:
-                _predict(model, case, entries, output, job)
-            except Error as error:
-                if cards.failure_behind(error):  # every later image would fail too
-                    raise
-                for entry, image in zip(entries, case, strict=True):
-                    status = printable(f"failed: {error}")
-                    entry.row = image.names | {"status": status, "prediction": ""}
-            for entry in entries:
+
+        def take() -> InFlight | None:
+            if (number := queue.take()) >= len(pending):
+                return None
+            rows = (image.names | {"status": "ok", "prediction": ""} for image in pending[number])
+            return InFlight(number, pending[number], [Entry(row, version) for row in rows])
+
+        def on_start(case: InFlight) -> None:
+            label = "bag" if case.images[0].given.bag else "image"
+            progress.start(f"{label} {case.number + 1}/{len(pending)}", job.teams)
+
+        def on_end(case: InFlight) -> None:
+            for entry in case.entries:
                 queue.post(entry)
             recorder.record()
+
+        Stages(model, output, job, on_start, on_end).run(take, len(pending))
         job.world.gather(None)
         recorder.record(save=True)
         if folder:
@@ -216,7 +208,7 @@ def _name(given: Input, output: Path) -> str:
 
 def _pending(
     folder: Results, model: LoadedModel, cases: Sequence[Sequence[Input]], options: Options
-) -> tuple[list[list[_Pending]], set[str]]:
+) -> tuple[list[list[Pending]], set[str]]:
     """The cases to predict; and the images that have a result but are gone."""
     pending, missing = [], set()
     model_time, optional = staleness.model_time(model), model.predictor.optional_files
@@ -232,7 +224,7 @@ def _pending(
         files = options.writes_files(model, request)
         return entry if entry and staleness.is_done(folder, entry, request, files) else None
 
-    def to_predict(given: Input, image: str) -> _Pending:
+    def to_predict(given: Input, image: str) -> Pending:
         # If the image is gone, its earlier result is kept.
         if folder.rows.get(image, {}).get("status") == "ok" and not given.path.exists():
             missing.add(image)
@@ -242,7 +234,7 @@ def _pending(
         named = given.path.with_name(f"{given.name}.nii") if given.name else given.path
         names = {"id": folder.id_for(image, named, files), "image": image}
         bag = {"bag": printable(";".join(given.bag))} if model.task.pools_bags else {}
-        return _Pending(given, request, names | bag, files)
+        return Pending(given, request, names | bag, files)
 
     for case in cases:
         images = [_name(given, folder.output) for given in case]
@@ -254,36 +246,3 @@ def _pending(
         else:
             pending.append(list(map(to_predict, case, images)))
     return pending, missing
-
-
-def _predict(
-    model: LoadedModel,
-    case: Sequence[_Pending],
-    entries: Sequence[Entry],
-    output: Path,
-    job: Job,
-) -> None:
-    """Fills in an entry for each image."""
-    images, drawn = [], []
-    for (_, request, _, files), entry in zip(case, entries, strict=True):
-        # Before it is read, so that a change during the prediction shows next time.
-        entry.source = job.team.from_first(request.source)
-        where = request.paths, request.mpp, request.spacing, request.foreground
-        images.append(opened := job.team.each(partial(model.open, *where)))
-        opened.name = printable(opened.name)
-        if request.slide:
-            model.place(opened, request.slide, request.mpp, request.spacing)
-        drawn.append(files and bool(opened.slide or not request.slide))
-    result, writers = model.predict(images, case[0].given.covariates, any(drawn))
-    digest = staleness.case_digest([image.given for image in case], entries)
-    for entry, write, files in zip(entries, writers, drawn, strict=True):
-        entry.row, entry.case = entry.row | table_cells(result), digest
-        entry.record = None if result._record is None else result._record.tolist()
-        if files:
-            staged = results.staging_folder(output, entry.row["id"])
-            entry.files = job.team.from_first(partial(_written, write, staged))
-
-
-def _written(write: Writer, staged: Path) -> dict[str, list[str]]:
-    write(staged)
-    return {file.name: [results.digest(file)] for file in sorted(staged.iterdir())}
