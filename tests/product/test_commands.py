@@ -1,5 +1,6 @@
 """The commands, as a user types them."""
 
+import copy
 import json
 import os
 import re
@@ -58,7 +59,9 @@ def test_fit_then_predict(pooling, run):
     image = gigatrain.open("0.tiff", background="skip").normalized(
         preprocessing["mean"], preprocessing["std"]
     )
-    plain = model.module(torch.from_numpy(image[:])[None]).softmax(1)[0, 1].item()
+    plain = (
+        copy.deepcopy(model.module).cpu()(torch.from_numpy(image[:])[None]).softmax(1)[0, 1].item()
+    )
     assert model.classes == ["a", "b"]
     assert float(row["prob_b"]) == pytest.approx(plain, abs=1e-5)
     assert model.predict("0.tiff").probabilities["b"] == pytest.approx(plain, abs=1e-5)
@@ -83,14 +86,17 @@ def test_gradients_are_averaged_over_images_of_different_sizes(run, monkeypatch)
 
     def step(optimizer):
         seen.append(
-            [(p.detach().clone(), p.grad.clone()) for p in optimizer.param_groups[0]["params"]]
+            [
+                (p.detach().cpu().clone(), p.grad.cpu().clone())
+                for p in optimizer.param_groups[0]["params"]
+            ]
         )
 
     monkeypatch.setattr(torch.optim.AdamW, "step", step)
     run(
         "fit run.yaml train.images_per_step=9 data.augment=false data.val_fraction=0 data.background=keep memory.tile=64"
     )
-    module = gigatrain.load("runs/run").module
+    module = gigatrain.load("runs/run").module.cpu()
     for i in range(6):
         image = gigatrain.open(f"{i}.tiff").normalized((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
         loss = torch.nn.functional.cross_entropy(

@@ -305,7 +305,9 @@ def test_an_ensemble_with_mirroring_gives_the_mean_probability(configure, run, m
     image = models[0]._model.open([Path("v1.nii.gz")], None, None, None)
     x = torch.tensor(image.normalized[:])[None]
     each = [
-        m.module(x.flip(a)).softmax(1).flip(a) for m in models for a in ((), (2,), (4,), (2, 4))
+        m.module.cpu()(x.flip(a)).softmax(1).flip(a)
+        for m in models
+        for a in ((), (2,), (4,), (2, 4))
     ]
     wanted = image.pyramid.restore(InMemory(torch.cat(each).mean(0).detach().numpy()), None, False)[
         :
