@@ -18,7 +18,12 @@ from gigatrain.runs.processes.garbage import short_collections
 from gigatrain.tasks.base.heatmap_files import Heatmap
 from tests.product.conftest import rows
 from tests.product.test_cards import ILLEGAL
+from tests.product.test_devices import GIGATRAIN, started
 
+OVERLAPPING = """
+from gigatrain.runs.inference import stages
+stages.overlaps = lambda job: True
+"""
 COLLECTING = """
 import gc, weakref
 from gigatrain.runs.processes.garbage import short_collections
@@ -152,6 +157,22 @@ def test_a_failed_gpu_loses_no_image_that_is_still_being_written(overlapping, mo
     assert "The GPU failed" in overlapping("predict slides.csv", fails=True)
     assert [row["status"] for row in rows("predictions/predictions.csv")] == ["ok"]
     assert Path("predictions/0/preview.png").exists()
+
+
+def test_ranks_with_an_image_each_share_out_all_images(run, monkeypatch):
+    monkeypatch.setattr(stages, "overlaps", stages.overlaps)  # so that it is restored
+    Path("nets.py").write_text(Path("nets.py").read_text() + OVERLAPPING)
+    run("fit run.yaml model.name=nets.py:Net")
+    run("predict slides.csv --output one")
+    with started([*GIGATRAIN, "predict", "slides.csv", "--devices", "2"]) as (launcher,):
+        error = launcher.communicate(timeout=300)[1]
+    assert launcher.returncode == 0, error
+    one, two = (
+        {row["id"]: float(row["prob_a"]) for row in rows(f"{folder}/predictions.csv")}
+        for folder in ("one", "predictions")
+    )
+    assert len(one) == 6 and two == pytest.approx(one, abs=1e-5)
+    assert files("predictions").keys() == files("one").keys()
 
 
 @pytest.mark.parametrize(("teams", "count", "ahead"), [(1, 3, 2), (4, 4, 0), (2, 6, 4)])

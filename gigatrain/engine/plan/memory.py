@@ -83,7 +83,8 @@ class TileMemory:
         ends = [self.graph.nodes[index] for index in subgraph.reductions]
         sunk = {node.fields[0] for node in ends if isinstance(node.op, Sink)}
         for i, node in enumerate(self.fields):
-            is_read = i < self.first and not isinstance(node.op, ImageSource)  # counted as its own
+            # An image's pixels are counted among its own bytes.
+            is_read = i < self.first and not isinstance(node.op, ImageSource)
             if is_read or node.index == subgraph.store or node.index in sunk:
                 sizes[i] = self.sizes[i] * (1 + self.wanted[i])
         return sizes
