@@ -1,6 +1,6 @@
 """Opens, predicts and writes one case after another.
 
-Opening a slide and drawing its heatmap take longer than a GPU takes to predict it. So there, one
+Opening a slide and drawing its heatmap take seconds, which a GPU should not wait for. So there, one
 thread opens the next case and another writes the last.
 """
 
