@@ -150,8 +150,8 @@ class Data(Section):
     """Use only rows whose column has this value, or one of these. `*` stands for any text."""
     repeats: Literal["refuse", "highest"] = "refuse"
     """What to do if the rows of one image have different labels."""
-    patient: str | None = None
-    """The column of patient ids; `patient` if there is one. No patient is on both sides of a split."""
+    patient: str | Literal[False] | None = None
+    """The column of patient ids. No patient is on both sides of a split. By default the patients are found in the table and the files; `false` says that the rows are independent."""
     patient_pattern: Pattern | None = None
     """A regular expression that finds the patient id within that column, or else within the image's path."""
     score_by: Columns | None = None

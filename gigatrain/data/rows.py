@@ -58,6 +58,8 @@ class _RowReader:
             for k, v in (data.labels or {}).items()
         }
         self.patient, self.split = data.patient or "patient", data.split or "split"
+        if data.patient is False:
+            self.patient = _NO_COLUMN
         if images_only:
             self.patient = self.split = _NO_COLUMN
         self.required = [
