@@ -209,7 +209,8 @@ def embed(
         float | None, Option(help="The µm per pixel to read at. Default: a preset's, or level 0.")
     ] = None,
     precision: Annotated[
-        Literal["fp32", "bf16", "fp16"] | None, Option(help="Default: fp32, or the run's.")
+        Literal["auto", "fp32", "bf16", "fp16"] | None,
+        Option(help="Default: a run's own, or auto: bf16 on a GPU that has it, and else fp32."),
     ] = None,
     memory: Budget = None,
     source_mpp: Annotated[float | None, Option(help="The files' true µm per pixel.")] = None,

@@ -12,7 +12,9 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
+from gigatrain.runs.embedding import embedders
 from gigatrain.runs.inference.model import load_model
+from gigatrain.runs.processes.job import Job
 from tests.product.encoders import MEAN, STD, save_timm
 from tests.product.files import write_volumes
 
@@ -33,7 +35,7 @@ def plain(net, slide, coords, level=0):
 @pytest.mark.parametrize("level", [0, 1])
 def test_features_are_those_of_the_patches_at_their_coordinates(run, level):
     net, side = save_timm(Path("encoder")), 32 * 2**level
-    run(f"embed 2.tiff --model encoder --mpp {0.5 * 2**level} --output out")
+    run(f"embed 2.tiff --model encoder --mpp {0.5 * 2**level} --precision fp32 --output out")
     found = read("out/2.h5")
     assert (found["features"].dtype, found["coords"].dtype) == (np.float32, np.int64)
     assert_allclose(found["features"], plain(net, "2.tiff", found["coords"], level), atol=1e-4)
@@ -54,17 +56,25 @@ def test_features_are_those_of_the_patches_at_their_coordinates(run, level):
         }
 
 
+@pytest.mark.parametrize(("given", "used"), [(None, "auto"), ("fp32", "fp32")])
+def test_an_encoder_runs_in_the_default_precision_of_fit(monkeypatch, given, used):
+    asked = []
+    monkeypatch.setattr(embedders, "autocast_dtype", lambda name, kind: asked.append(name))
+    embedders.make_embedder(embedders.Settings("tiny", 32, precision=given), Job())
+    assert asked == [used]
+
+
 def test_it_resumes_and_replaces_only_its_own_files(run):
     save_timm(Path("encoder"))
     Path("more").mkdir()
     shutil.copy("3.tiff", "more/0.tiff")
     Path("bad.tiff").write_text("no slide")
-    line = "embed 0.tiff more 1.tiff --model encoder --output out"
+    line = "embed 0.tiff more 1.tiff --model encoder --precision fp32 --output out"
     assert "1 of 4 images failed" in run(f"{line} bad.tiff", fails=True)
     times = {path.name: path.stat().st_mtime_ns for path in Path("out").iterdir()}
     assert sorted(times) == ["0-2.h5", "0.h5", "1.h5"]
     shutil.copy("3.tiff", "1.tiff")
-    run("embed more 1.tiff 0.tiff --model encoder --output out")
+    run("embed more 1.tiff 0.tiff --model encoder --precision fp32 --output out")
     assert [n for n, then in times.items() if Path("out", n).stat().st_mtime_ns != then] == ["1.h5"]
     assert_allclose(read("out/1.h5")["features"], read("out/0-2.h5")["features"])
     assert "another model or other settings" in run(f"{line} --mpp 1", fails=True)
@@ -78,7 +88,7 @@ def test_a_run_gives_its_features_and_its_pooled_vector(run, settings, monkeypat
     monkeypatch.setattr("gigatrain.runs.report.page.Reporter.write", lambda *_: None)
     save_timm(Path("encoder"))
     Path("slides.csv").write_text("image,label\n0.tiff,a\n1.tiff,b\n")
-    run(f"fit run.yaml {settings} model.heads=2 model.standardize=true")
+    run(f"fit run.yaml {settings} model.heads=2 model.standardize=true train.precision=fp32")
     run("embed slides.csv --model runs/run --output out")
     model, found = load_model(Path("runs/run")), read("out/1.h5")
     image = model.open([Path("1.tiff")], None, None, None).normalized
@@ -102,7 +112,7 @@ def test_volumes_get_a_pooled_vector_from_a_run(run, monkeypatch):
 
 
 def test_two_devices_share_an_image(run):
-    line = "embed 2.tiff --model tiny --patch 32 --output"
+    line = "embed 2.tiff --model tiny --patch 32 --precision fp32 --output"
     run(f"{line} one")
     command = [sys.executable, "-m", "gigatrain", *f"{line} two --devices 2".split()]
     subprocess.run(command, check=True, timeout=300)

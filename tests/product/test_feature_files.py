@@ -77,7 +77,8 @@ def test_every_layout_gives_the_same_vectors_and_places(files):
 def test_fit_evaluate_and_predict(run, files):
     assert "Vectors of 6 values in a file: 7" in run("check run.yaml")
     run("estimate-memory run.yaml")
-    run("fit run.yaml model.heads=2 model.standardize=true memory.tile=3 data.patches=5")
+    settings = "model.heads=2 model.standardize=true memory.tile=3 data.patches=5"
+    run(f"fit run.yaml {settings} train.precision=fp32")
     run("evaluate runs/run")
     run("predict slides.csv")
     module, table = gigatrain.load("runs/run").module.cpu(), rows("predictions/predictions.csv")

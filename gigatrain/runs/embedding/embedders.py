@@ -85,7 +85,7 @@ class _ByName(Embedder):
             torch.manual_seed(0)  # for a network without published weights
             self._encoder = encoder = load_encoder(config.model)
         self._name, self._device = Path(settings.model).name, job.device
-        self._dtype = autocast_dtype(settings.precision or "fp32", job.device.type)
+        self._dtype = autocast_dtype(settings.precision or "auto", job.device.type)
         self._runner = Runner(encoder.module.to(job.device), limits_of(config.memory), job.team)
         self._runner.always_tile()  # a whole call would compute the background too
         facts = encoder.identity, encoder.mean, encoder.std, config.data.mpp, str(self._dtype)
