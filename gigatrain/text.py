@@ -14,8 +14,13 @@ import charset_normalizer
 
 from gigatrain.errors import Error
 
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # in order of preference
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+# The last extension, and those that stand before another, as in .seg.nrrd and .svs.geojson.
+_EXTENSIONS = re.compile(
+    r"(\.(nii|nrrd|ome|seg|mask|labels?|tiff?|svs|ndpi|mrxs|scn|dcm|png|jpe?g))*\.[a-z]\w{0,6}$",
+    re.IGNORECASE,
+)
 
 
 def read_text(path: Path) -> str:
@@ -24,12 +29,16 @@ def read_text(path: Path) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise Error(f"{path} cannot be read: {error.strerror}. Check the path.") from None
-    # The library's scores are made for prose. In a table they can reject "20×" or rank valid UTF-8
-    # below Windows-1252, so they neither filter nor rank the matches.
-    matches = charset_normalizer.from_bytes(
-        data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
-    )
-    match = min(matches, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
+    # The library's scores are made for prose, and misjudge a table with "20×" in it. With one byte
+    # to score and no threshold, it goes by which encodings can decode the file.
+    match = charset_normalizer.from_bytes(
+        data,
+        steps=1,
+        chunk_size=1,
+        threshold=math.inf,
+        cp_isolation=_ENCODINGS,
+        preemptive_behaviour=False,
+    ).best()
     if match is None or "\0" in str(match):
         raise Error(
             f"{path} is not a text file in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8: "
@@ -45,8 +54,8 @@ def as_number(text: str) -> float | None:
 
 
 def bare_name(path: Path) -> str:
-    """Without its extensions, such as `.nii.gz` or `.seg.nrrd`."""
-    return re.sub(r"(\.[A-Za-z]\w{0,6})+$", "", path.name)
+    """The file's name without its extensions: `case.v2.nii.gz` gives `case.v2`."""
+    return _EXTENSIONS.sub("", path.name)
 
 
 def natural(text: str) -> tuple:

@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 from gigatrain.config.schema import Data
 from gigatrain.images.levels.pyramid import Orientation
 from gigatrain.text import as_number, natural
 
 IGNORE = "ignore"  # the label of what is left out of the loss and the metrics
-MISSING = "na", "nan", "n/a", "#n/a", "null"
 _WHOLE = re.compile(r"([-+]?\d+)[.,]0+")
 
 
@@ -24,6 +24,7 @@ class ImageFiles:
     foreground: Path | None = None
     source_spacing: float | tuple[float, ...] | None = None
     orientation: Orientation | None = None
+    alpha: str = "opacity"  # as in data.alpha
     is_features: bool = False  # whether `paths` is a feature file, in place of an image
     slide: Path | None = None  # that the features are from, for a heatmap
     line: int = field(default=0, compare=False)  # of its row
@@ -40,6 +41,16 @@ class ImageFiles:
         return found + [(role, path) for role, path in others.items() if path]
 
 
+class Identifier(NamedTuple):
+    """Something that tells whose a case is. Cases that share one stay on one side of a split."""
+
+    kind: Literal["patient", "group", "image"]
+    source: str  # where it was found, such as "the column 'patient id'"
+    key: str  # equal for all spellings of an id, and for all copies of an image
+    shown: str  # for messages; never a DICOM tag
+    binding: bool = True  # False if all cases have it, as after anonymisation
+
+
 @dataclass(frozen=True)
 class Case:
     """What gets one loss and one prediction. It has one image, or those of a bag."""
@@ -52,6 +63,9 @@ class Case:
     group: tuple[str, ...] = ()  # cases of one group are scored as one
     bag: tuple[str, ...] = ()  # its cells in the columns of data.bag
     covariates: tuple[str, ...] = ()  # empty text where one is missing
+    # `data.clusters` fills in these two. A cluster is the cases that share identifiers.
+    identifiers: tuple[Identifier, ...] = field(default=(), compare=False)
+    cluster: str = field(default="", compare=False)
 
     @property
     def parts(self) -> list["Case"]:

@@ -1,25 +1,39 @@
 """Covariates: from a table's cells to numbers for the network, scaled by the training cases."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 from typing import Self
 from unicodedata import normalize
 
 import numpy as np
 import pydantic
 
-from gigatrain.data.cases import MISSING, Case, canonical_label
+from gigatrain.data.cases import Case, canonical_label
+from gigatrain.data.cells import is_missing
 from gigatrain.data.problems import Problems
 from gigatrain.errors import Error
 from gigatrain.text import as_number, natural
 
-_MOSTLY = 0.8  # a column with this share of numbers is of numbers, and its other cells are mistakes
-_FEW = 10  # unless it has no more than so many distinct numbers, as stages 1, 2, 3 and 3b have
+_GRADES = 10  # whole numbers below this may be categories, as are the stages 1, 2, 3 and 3b
+# A number, perhaps with a bound or a unit, as in ">89" and "12 mm".
+_QUANTITY = re.compile(r"[<>≤≥~= ]*([-+]?\d+(?:[.,]\d+)?) ?(?:[^\W\d]|[%+/])*")
+_NAMED = 10  # categories in a message
 
 
 def covariate_text(cell: object) -> str:
-    """Empty if the value is missing."""
+    """The cell as text, which is empty if the value is missing."""
     text = "" if cell is None else canonical_label(normalize("NFC", str(cell).strip()))
-    return "" if text.casefold() in MISSING else text
+    return "" if is_missing(text) else text
+
+
+def _is_numeric(values: Collection[str]) -> bool:
+    """Whether a column with these distinct values is of numbers, and any text in it a mistake."""
+    plain = [as_number(value) is not None for value in values]
+    quantities = [as_number(match[1]) for match in map(_QUANTITY.fullmatch, values) if match]
+    grades = set(quantities) <= set(range(_GRADES))
+    mostly = 2 * len(quantities) >= len(values)
+    # A few values that all have a unit, such as 20x and 40x, are categories.
+    return all(plain) or (mostly and not grades and (any(plain) or len(quantities) > _GRADES))
 
 
 class Covariate(pydantic.BaseModel):
@@ -30,37 +44,64 @@ class Covariate(pydantic.BaseModel):
 
     name: str
     categories: list[str] | None = None  # in lower case; None for a number
+    # The categories that only held-out cases have. They count as missing, and all others that are
+    # not in `categories` are refused. With None, as in format 1, all others count as missing.
+    untrained: list[str] | None = None
     mean: float = 0
     std: float = 1
 
     @classmethod
-    def of(cls, name: str, cells: Sequence[str]) -> Self:
-        """From the cells of the training cases."""
-        known = [cell for cell in cells if cell]
+    def of(cls, name: str, training: Sequence[str], held_out: Sequence[str] = ()) -> Self:
+        """From the column's cells. Held-out cells only show what kind of values it has."""
+        known = [cell for cell in training if cell]
         if not known:
             raise Error(f"data.covariates: '{name}' is empty in all training rows. Leave it out.")
-        numbers = [number for cell in known if (number := as_number(cell)) is not None]
-        mostly = len(numbers) >= _MOSTLY * len(known) and len(set(numbers)) > _FEW
-        if len(numbers) == len(known) or mostly:
+        values = {cell.casefold() for cell in (*known, *held_out) if cell}
+        if _is_numeric(values):
+            numbers = [number for cell in known if (number := as_number(cell)) is not None] or [0]
             return cls(name=name, mean=float(np.mean(numbers)), std=float(np.std(numbers)) or 1)
-        return cls(name=name, categories=sorted(set(map(str.casefold, known)), key=natural))
+        categories = set(map(str.casefold, known))
+        return cls(
+            name=name,
+            categories=sorted(categories, key=natural),
+            untrained=sorted(values - categories, key=natural),
+        )
 
     @property
     def width(self) -> int:
         return 1 + (1 if self.categories is None else len(self.categories))
 
-    def is_new(self, cell: str) -> bool:
-        """Whether it is a category that no training case has."""
+    def is_untrained(self, cell: str) -> bool:
+        """Whether the cell is a category that no training case has."""
         return bool(cell and self.categories and cell.casefold() not in self.categories)
 
     def encoded(self, cell: str) -> list[float]:
-        """A new category counts as missing."""
-        if not cell or self.is_new(cell):
-            return [0.0] * (self.width - 1) + [1.0]
-        if self.categories is not None:
-            return [*(float(name == cell.casefold()) for name in self.categories), 0.0]
+        """The network's inputs for a cell. Raises if the model cannot take it."""
+        if self.categories is None:
+            return self._standardised(cell)
+        # A model of format 1 may have learnt a mark for missing values as a category.
+        category = cell.casefold() or next(filter(is_missing, self.categories), "")
+        if (
+            self.is_untrained(cell)
+            and self.untrained is not None
+            and category not in self.untrained
+        ):
+            names = ", ".join(self.categories[:_NAMED]) + ", ..." * (len(self.categories) > _NAMED)
+            raise Error(
+                f"'{self.name}' is '{cell}', and the model knows only {names}. Write one of "
+                "those, or leave it empty."
+            )
+        one_hot = [float(name == category) for name in self.categories]
+        return [*one_hot, float(not any(one_hot))]
+
+    def _standardised(self, cell: str) -> list[float]:
+        if not cell:
+            return [0.0, 1.0]
         if (number := as_number(cell)) is None:
-            raise Error(f"'{self.name}' is '{cell}', no number. Correct it, or leave it empty.")
+            raise Error(
+                f"'{self.name}' is '{cell}', in a column of numbers. Write a number, or leave it "
+                "empty. If the values are categories, start each with a letter."
+            )
         return [(number - self.mean) / self.std, 0.0]
 
     def __str__(self) -> str:
@@ -69,8 +110,16 @@ class Covariate(pydantic.BaseModel):
         return f"{self.name} ({len(self.categories)} categories)"
 
 
-def fit_covariates(names: Sequence[str], training: Sequence[Case]) -> list[Covariate]:
-    return [Covariate.of(n, [case.covariates[k] for case in training]) for k, n in enumerate(names)]
+def fit_covariates(names: Sequence[str], cases: Sequence[Case]) -> list[Covariate]:
+    """`cases` are all those of a study, with their splits."""
+    return [
+        Covariate.of(
+            name,
+            [case.covariates[number] for case in cases if case.split == "train"],
+            [case.covariates[number] for case in cases if case.split != "train"],
+        )
+        for number, name in enumerate(names)
+    ]
 
 
 def encode(covariates: Sequence[Covariate], cells: Sequence[str]) -> list[float]:
@@ -81,12 +130,14 @@ def encode(covariates: Sequence[Covariate], cells: Sequence[str]) -> list[float]
 def check_covariates(
     covariates: Sequence[Covariate], cases: Sequence[Case], problems: Problems
 ) -> None:
-    new = []
+    untrained = []
     for case in cases if covariates else ():
-        try:
-            encode(covariates, case.covariates)
-        except Error as error:
-            problems.add(case.line, str(error))
-        pairs = zip(covariates, case.covariates, strict=True)
-        new += [(case.line, f"'{c.name}' is '{cell}'") for c, cell in pairs if c.is_new(cell)]
-    problems.warn(new, "No training case has that category, so it counts as missing.")
+        for covariate, cell in zip(covariates, case.covariates, strict=True):
+            try:
+                covariate.encoded(cell)
+            except Error as error:
+                problems.add(case.line, str(error))
+            else:
+                if covariate.is_untrained(cell):
+                    untrained.append((case.line, f"'{covariate.name}' is '{cell}'"))
+    problems.warn(untrained, "No training case has that category, so it counts as missing.")

@@ -8,21 +8,22 @@ from pathlib import Path
 from typing import Any
 
 from gigatrain.config.schema import Data
-from gigatrain.data.cases import IGNORE, MISSING, Case, ImageFiles, canonical_label
+from gigatrain.data.cases import IGNORE, Case, ImageFiles, canonical_label
+from gigatrain.data.cells import is_missing, plain_numbers
 from gigatrain.data.columns import LabelKind, TaskColumns
 from gigatrain.data.covariates import covariate_text
 from gigatrain.data.merging import bagged, check_groups, merged
 from gigatrain.data.problems import Problems
-from gigatrain.data.table import Row, Table, read_table
+from gigatrain.data.table import Row, Table, column_key, read_table
 from gigatrain.errors import Error
-from gigatrain.text import as_number, as_path
+from gigatrain.text import as_number, as_path, as_text
 
 log = logging.getLogger("gigatrain")
 
 SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
 _FINDINGS = {"1": "1", "true": "1", "yes": "1", "0": "0", "false": "0", "no": "0"}
-_FINDINGS |= dict.fromkeys(("", "-1", *MISSING), IGNORE)
+_STATUS = re.compile(r"([01]): ?[^\W\d].*")  # as cBioPortal writes it: 1:DECEASED
 _FIELD = re.compile(r"\{([^{}]+)\}")
 _NO_COLUMN = "\0"
 
@@ -44,6 +45,19 @@ def as_tuple(value: object) -> tuple:
     return () if value is None else value if isinstance(value, tuple) else (value,)
 
 
+def _key(text: str) -> str:
+    """Equal for a cell and for the text that stands for it in a config."""
+    return canonical_label(as_text(text)).casefold()
+
+
+def _finding(text: str) -> str | None:
+    """1, 0 or IGNORE, and None if the text is none of them."""
+    if text == "-1" or is_missing(text):
+        return IGNORE
+    status = _STATUS.fullmatch(text)
+    return status[1] if status else _FINDINGS.get(text.casefold())
+
+
 class _RowReader:
     """Makes a case of a row, or raises what is wrong with it."""
 
@@ -53,10 +67,7 @@ class _RowReader:
         paths = {"foreground": data.foreground, **columns.files}
         self.templates = {name: _template(text) for name, text in paths.items() if text}
         self.spacings = as_tuple(data.source_mpp or data.source_spacing)
-        self.classes = {
-            canonical_label(k).casefold(): canonical_label(v)
-            for k, v in (data.labels or {}).items()
-        }
+        self.classes = {_key(k): canonical_label(v) for k, v in (data.labels or {}).items()}
         self.patient, self.split = data.patient or "patient", data.split or "split"
         if data.patient is False:
             self.patient = _NO_COLUMN
@@ -77,9 +88,7 @@ class _RowReader:
     def wanted(self, row: Row) -> bool:
         return all(
             any(
-                fnmatchcase(
-                    canonical_label(row[column]).casefold(), canonical_label(pattern).casefold()
-                )
+                _key(row[column]) == _key(pattern) or fnmatchcase(_key(row[column]), _key(pattern))
                 for pattern in ([patterns] if isinstance(patterns, str) else patterns)
             )
             for column, patterns in self.data.where.items()
@@ -133,7 +142,7 @@ class _RowReader:
         return Path(os.path.normpath(self.data.table.parent / as_path(self._text(row, template))))
 
     def _patient(self, row: Row) -> str:
-        if self.data.patient_pattern is None:
+        if self.data.patient_pattern is None or self.data.patient is False:
             return row[self.patient]
         text = row[self.patient] or self._text(row, self.channels[0])
         found = re.search(self.data.patient_pattern, text)
@@ -141,23 +150,32 @@ class _RowReader:
             raise Error(f"data.patient_pattern finds no patient in '{text}'. Correct one of them.")
         return found[min(found.re.groups, 1)]
 
+    def _number(self, row: Row, column: str, text: str) -> float:
+        if is_missing(text):
+            raise Error(
+                f"'{column}' is {repr(text) if text else 'empty'}. Fill it in, or leave such rows "
+                f'out with data.where: {{{column}: "*[0-9]"}}.'
+            )
+        if (number := as_number(text)) is None:
+            raise Error(f"'{column}' is '{text}', no number. Correct it, or use data.labels.")
+        return number
+
     def _time(self, row: Row, column: str) -> str:
-        time = as_number(self._cell(row, column))
-        if time is None or time < 0:
+        if (time := self._number(row, column, row[column])) < 0:
             raise Error(f"'{column}' is '{row[column]}'. A time must be a number, 0 or more.")
         return canonical_label(repr(time))
 
     def _event(self, row: Row, column: str) -> str:
-        text = canonical_label(self._cell(row, column)).casefold()
-        event = self.classes.get(text, _FINDINGS.get(text))
+        text = _key(self._cell(row, column))
+        event = self.classes.get(text, _finding(text))
         if event not in ("0", "1"):
             raise Error(f"'{column}' is '{row[column]}'. Write 1 or 0, or map it in data.labels.")
         return event
 
     def _label(self, row: Row, column: str, kind: LabelKind) -> str:
         text = canonical_label(row[column])
-        label = self.classes.get(text.casefold())
-        if self.columns.optional_labels and label is None and text.casefold() in ("", *MISSING):
+        label = self.classes.get(_key(text))
+        if self.columns.optional_labels and label in (None, IGNORE) and is_missing(text):
             return IGNORE
         if kind == "time":
             return self._time(row, column)
@@ -166,26 +184,27 @@ class _RowReader:
         if self.columns.optional_labels:  # one map serves all columns, so it need not be complete
             label = label if label is not None and kind == "class" else text
         if label is None and kind == "finding":
-            if (label := _FINDINGS.get(text.casefold())) is None:
+            if (label := _finding(text)) is None:
                 raise Error(f"'{column}' is '{text}'. Write 1, 0 or nothing, or use data.labels.")
         elif label is None:
             label = canonical_label(self._cell(row, column))
-            if not self.classes and label.casefold() in MISSING:
-                raise Error(f"'{column}' is '{label}'. Fill it in, or map it in data.labels.")
             if self.classes:
                 raise Error(f"the label '{text}' is not in data.labels. Add it, or correct it.")
+            if kind == "class" and is_missing(label):
+                raise Error(
+                    f"'{column}' is '{label}', which marks a missing value. Fill it in, or list "
+                    f"the classes in data.labels and map it to {IGNORE}."
+                )
         if kind == "finding" and label not in ("0", "1", IGNORE):
             raise Error(f"data.labels makes '{text}' into '{label}'. Map it to 1, 0 or {IGNORE}.")
         if kind == "number" and label != IGNORE:
-            if (number := as_number(label)) is None:
-                raise Error(f"'{column}' is '{label}', no number. Correct it, or use data.labels.")
-            return canonical_label(repr(number))
+            return canonical_label(repr(self._number(row, column, label)))
         return label
 
     def _spacing(self, row: Row) -> float | tuple[float, ...] | None:
         values = []
         for given in self.spacings:
-            if isinstance(given, str) and not row[given]:
+            if isinstance(given, str) and is_missing(row[given]):
                 return None  # use the file's own spacing
             number = as_number(row[given]) if isinstance(given, str) else given
             if number is None or number <= 0:
@@ -223,7 +242,7 @@ def read_cases(
     kinds = zip(columns.labels, columns.kinds, strict=True)
     numeric = [column for column, kind in kinds if kind in ("number", "time")]
     for column in (*numeric, *(data.covariates or ())):
-        _check_commas(rows, column, problems)
+        rows = _with_plain_numbers(rows, column, table, problems)
     cases = []
     for row in rows:
         try:
@@ -241,12 +260,19 @@ def read_cases(
     return bagged(cases, data, columns, problems) if data.bag else cases
 
 
-def _check_commas(rows: list[Row], column: str, problems: Problems) -> None:
-    """1,200 may be a thousand, unless another cell shows that commas are decimal."""
-    with_comma = [row for row in rows if "," in row[column]]
-    if all(re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", row[column]) for row in with_comma):
-        for row in with_comma:
-            problems.add(row.line, f"'{row[column]}' may mean two numbers. Write no comma in it.")
+def _with_plain_numbers(
+    rows: list[Row], column: str, table: Table, problems: Problems
+) -> list[Row]:
+    """The rows without thousands separators in a column. All the table's rows show its form."""
+    cells = plain_numbers([row[column] for row in table.rows], table.delimiter)
+    plain = dict(zip((row.line for row in table.rows), cells, strict=True))
+    for row in rows:
+        if plain[row.line] is None:
+            text = row[column]
+            fix = f"In the column '{column}', write {re.sub('[.,]', '', text)} or {text}0."
+            problems.add(row.line, f"'{text}' may mean two numbers. {fix}")
+    key = column_key(column)
+    return [Row(row.line, row.cells | {key: plain[row.line] or row[column]}) for row in rows]
 
 
 def _check_spelling(cases: list[Case], problems: Problems) -> None:

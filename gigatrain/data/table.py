@@ -3,23 +3,20 @@
 import contextlib
 import csv
 import io
-import logging
+import itertools
 import re
 import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from gigatrain.errors import Error
 from gigatrain.text import as_text, read_text
 
-log = logging.getLogger("gigatrain")
-
 _DELIMITERS = ",;\t|"
 _TITLE_ROWS = 20  # the most rows allowed above the header
-_NAMED = 10  # the most line numbers listed in a warning
 _LARGEST_WORKBOOK = 2**30
 
 Records = list[tuple[int, list[str]]]  # the cells of each line that has any
@@ -44,6 +41,7 @@ class Row:
 class Table:
     columns: list[str]  # as written
     rows: list[Row]
+    delimiter: str = ","  # empty for a workbook
 
 
 @dataclass
@@ -53,21 +51,43 @@ class _Candidate:
     records: Records = field(default_factory=list)
     sheet: str = ""
     open_quote: int | None = None  # the first line with a quote that runs on over later lines
-    multiline: list[int] = field(default_factory=list)  # lines with a cell that may hold rows
+    delimiter: str = ""
+    # For each record of several lines, how many cells its later lines would have as rows.
+    multiline: dict[int, list[int]] = field(default_factory=dict)
+
+    @cached_property
+    def comments(self) -> int:
+        """The length of the block of comment lines at the top. One # alone may start a header."""
+        block = list(itertools.takewhile(lambda record: record[1][0].startswith("#"), self.records))
+        return len(block) if len(block) > 1 else 0
+
+
+class _Header(NamedTuple):
+    """A record that may be the header."""
+
+    reading: _Candidate
+    at: int  # among the reading's records
+    found: int  # how many of the required columns it has
+
+    @property
+    def rank(self) -> tuple[int, int, bool, int]:
+        """The header has the most required columns, then the most cells, and is no comment."""
+        cells = self.reading.records[self.at][1]
+        # A header may leave its first cell empty, above the row numbers.
+        width = len(list(filter(None, cells))) + (not cells[0] and all(cells[1:]))
+        return self.found, width, self.at >= self.reading.comments, -self.at
 
 
 def _parse(text: str, delimiter: str) -> _Candidate:
-    lines, reading = list(io.StringIO(text, newline=None)), _Candidate()
+    lines, reading = list(io.StringIO(text, newline=None)), _Candidate(delimiter=delimiter)
     reader, start = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 0
     try:
         for cells in reader:
             own = lines[start : reader.line_num]
-            if any(map(str.strip, own[1:])) and not _is_well_quoted(own, delimiter):
-                reading.open_quote = reading.open_quote or start + 1
-            # Two stray quotes in one column are valid CSV, with whole rows in the cell between.
-            inner = (cell for cell in cells if "\n" in cell and delimiter in cell)
-            if any(c.count(delimiter) == c.count("\n") * (len(cells) - 1) for c in inner):
-                reading.multiline.append(start + 1)
+            if later := list(filter(str.strip, own[1:])):
+                reading.multiline[start + 1] = [line.count(delimiter) + 1 for line in later]
+                if not _is_well_quoted(own, delimiter):
+                    reading.open_quote = reading.open_quote or start + 1
             if any(cells := [cell.strip() for cell in cells]):
                 reading.records.append((start + 1, cells))
             start = reader.line_num
@@ -92,13 +112,33 @@ def _check_quotes(path: Path, reading: _Candidate) -> None:
             f"{path}, line {reading.open_quote}: a quote opens here and is not closed, so later "
             "rows would be lost. Remove it, or close it at the end of its cell."
         )
-    if reading.multiline:
-        log.warning(
-            "%s, line %s: a quoted cell runs on over lines that look like rows, and they are not "
-            "read as rows. If they are rows, remove the quotes.",
-            path,
-            ", ".join(map(str, reading.multiline[:_NAMED])),
-        )
+
+
+def _check_swallowed_rows(path: Path, reading: _Candidate, records: Records) -> None:
+    """Two stray quotes are valid CSV, with whole rows in the cell between them."""
+    widths = {len(cells) for line, cells in records if line not in reading.multiline} - {1}
+    for line, later in reading.multiline.items():
+        if 2 * sum(width in widths for width in later) >= len(later):
+            raise Error(
+                f"{path}, line {line}: a quoted cell runs on over lines that look like rows. If "
+                "they are rows, remove the quotes. If they are one cell, remove its line breaks."
+            )
+
+
+def _check_one_table(path: Path, chosen: _Header, headers: Sequence[_Header]) -> None:
+    """Raise if another of the `headers` has rows under it that would not be read."""
+    reading = chosen.reading
+    for other in headers:
+        if other.reading.sheet != reading.sheet and other.reading.records[other.at + 1 :]:
+            raise Error(
+                f"{path} has rows with these columns on the sheets '{reading.sheet}' and "
+                f"'{other.reading.sheet}'. Put all cases on one sheet, and delete the other."
+            )
+        if other.reading is reading and reading.comments <= other.at < chosen.at - 1:
+            raise Error(
+                f"{path} has a header on line {reading.records[other.at][0]} and another on line "
+                f"{reading.records[chosen.at][0]}. Put all rows under one header."
+            )
 
 
 def _sheets(path: Path) -> list[_Candidate]:
@@ -147,17 +187,11 @@ def _starts_like_zip(path: Path) -> bool:
 
 def read_table(path: Path, required: Sequence[str], optional: Sequence[str] = ()) -> Table:
     """The header is the first row that has the `required` columns, with whatever delimiter."""
-    wanted = set(map(column_key, required))
-
-    def width(cells: list[str]) -> int:
-        """A header may leave its first cell empty, above the row numbers."""
-        return len(list(filter(None, cells))) + (not cells[0] and all(cells[1:]))
-
-    readings = _parse_all(path)
+    wanted, readings = set(map(column_key, required)), _parse_all(path)
     candidates = [
-        (len(wanted & set(map(column_key, cells))), width(cells), -at, reading)
+        _Header(reading, at, len(wanted & set(map(column_key, cells))))
         for reading in readings
-        for at, (_, cells) in enumerate(reading.records[:_TITLE_ROWS])
+        for at, (_, cells) in enumerate(reading.records[: reading.comments + _TITLE_ROWS])
     ]
     if not candidates:
         for reading in readings:
@@ -165,19 +199,13 @@ def read_table(path: Path, required: Sequence[str], optional: Sequence[str] = ()
         raise Error(
             f"{path} is empty. It needs a header such as 'image,label', and a row per image."
         )
-    complete = [c for c in candidates if c[0] == len(wanted)]
-    *_, minus_at, reading = max(complete or candidates, key=lambda c: (c[0], c[1], c[2]))
-    (first, header), *body = reading.records[-minus_at:]
-    _check_quotes(path, reading)
-    for *_, other_at, other in complete if wanted else ():
-        if other.sheet != reading.sheet and other.records[1 - other_at :]:
-            unread = f"the sheet '{other.sheet}' has the columns too, and only '{reading.sheet}'"
-        elif other is reading and other_at > minus_at + 1:
-            unread = f"line {other.records[-other_at][0]} is a header too, and only the table"
-            unread += f" from line {first}"
-        else:
-            continue
-        log.warning("%s: %s is read. Put all rows under one header.", path, unread)
+    chosen = max(candidates, key=lambda candidate: candidate.rank)
+    records = chosen.reading.records[chosen.at :]
+    (_, header), *body = records
+    _check_quotes(path, chosen.reading)
+    _check_swallowed_rows(path, chosen.reading, records)
+    if wanted:
+        _check_one_table(path, chosen, [c for c in candidates if c.found == len(wanted)])
     columns = list(map(column_key, header))
     if missing := [name for name in required if column_key(name) not in columns]:
         there = ", ".join(filter(None, header))
@@ -200,4 +228,4 @@ def read_table(path: Path, required: Sequence[str], optional: Sequence[str] = ()
     ]
     if not rows:
         raise Error(f"{path} has no rows under its header. Add one for each image.")
-    return Table(header, rows)
+    return Table(header, rows, chosen.reading.delimiter)

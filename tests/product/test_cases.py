@@ -7,11 +7,13 @@ import pytest
 
 import gigatrain
 from gigatrain.config.schema import Config
+from gigatrain.data.cells import plain_numbers
 from gigatrain.data.problems import Problems
 from gigatrain.data.rows import read_cases
 from gigatrain.data.splits import assign
+from gigatrain.data.table import read_table
 from gigatrain.tasks import find_task
-from gigatrain.text import as_text, natural, write_csv
+from gigatrain.text import as_number, as_text, natural, write_csv
 
 CLEAN = "image,label,patient\nslides/é.svs,1,007\nslides/b.svs,0,7\nslides/c.svs,1,1e5\nslides/d.svs,0,NA\n"
 
@@ -205,18 +207,95 @@ def test_cells_may_have_line_breaks_and_quotes(tmp_path, caplog):
     assert not caplog.text
 
 
-def test_rows_between_two_ditto_marks_are_named(tmp_path, caplog):
-    read(tmp_path, 'image,label,note\na,0,pale\nb,1,"\nc,0,"\nd,1,\n')
-    assert "line 3: a quoted cell runs on over lines that look like rows" in caplog.text
+@pytest.mark.parametrize(
+    "rows",
+    [
+        'b,1,"\nc,0,"\nd,1,\n',
+        'b,1,"\nc,0\n\nd,0,x\ne,0,"\nf,1\n',  # some rows leave out their last cell
+        'b,",x\nc,0,x\nd,1,"\n',  # the quotes are in two columns
+    ],
+)
+def test_rows_between_two_ditto_marks_are_not_lost(rows, tmp_path):
+    with pytest.raises(gigatrain.Error, match="line 3: a quoted cell runs on over lines"):
+        read(tmp_path, "image,label,note\na,0,pale\n" + rows)
 
 
-def test_rows_under_another_header_are_named(tmp_path, caplog):
-    read(tmp_path, "image,label\na,0\nb,1\nimage,label,site\nc,0,x\nd,1,y\n")
-    assert "line 1 is a header too, and only the table from line 4 is read" in caplog.text
+def test_rows_under_another_header_are_not_lost(tmp_path):
+    with pytest.raises(gigatrain.Error, match="a header on line 1 and another on line 4"):
+        read(tmp_path, "image,label\na,0\nb,1\nimage,label,site\nc,0,x\nd,1,y\n")
     book = openpyxl.Workbook()
     for sheet in (book.active, book.create_sheet("Site B")):
         for row in (["image", "label"], ["a", 0], ["b", 1]):
             sheet.append(row)
     book.save(tmp_path / "t.xlsx")
-    read(tmp_path, None, table=tmp_path / "t.xlsx")
-    assert "the sheet 'Site B' has the columns too" in caplog.text
+    with pytest.raises(gigatrain.Error, match="on the sheets 'Sheet' and 'Site B'"):
+        read(tmp_path, None, table=tmp_path / "t.xlsx")
+    book["Site B"].delete_rows(2, 2)
+    book.save(tmp_path / "t.xlsx")
+    assert len(read(tmp_path, None, table=tmp_path / "t.xlsx")) == 2
+
+
+@pytest.mark.parametrize("required", [(), ("grade",)])
+def test_comments_are_not_the_header(required, tmp_path):
+    comments = "#Patient\tGrade\n#Who, exactly\tHow it looks\n#STRING\tSTRING\n#1\t1\n"
+    for above in comments, "# note\n" * 30, "":
+        (tmp_path / "t.txt").write_text(above + "ID\tGRADE\n#7\tG1\n#8\tG2\n")
+        table = read_table(tmp_path / "t.txt", required)
+        assert [(row["id"], row["grade"]) for row in table.rows] == [("#7", "G1"), ("#8", "G2")]
+    (tmp_path / "t.txt").write_text("#,grade\n1,G1\n2,G2\n")
+    assert read_table(tmp_path / "t.txt", required).columns == ["#", "grade"]
+
+
+@pytest.mark.parametrize("mark", ["NA", "'--", "[Not Available]", "not reported", "#DIV/0!"])
+def test_marks_for_missing_values_are_the_same_everywhere(mark, tmp_path):
+    text = f"image,label,b,c\nx,1,{mark},{mark}\ny,0,2.5,1\n"
+    with pytest.raises(gigatrain.Error, match=r"line 2: 'b' .* marks a missing value"):
+        read(tmp_path, text, label="b")
+    assert len(read(tmp_path, text, label="c", labels={mark: "ignore", 1: "yes"})) == 1
+    with pytest.raises(gigatrain.Error, match=r"line 2: 'b' .*data.where"):
+        read(tmp_path, text, task="survival", time="b", event="label")
+    for where in "*[0-9]", "2.5":
+        (case,) = read(tmp_path, text, task="regression", label="b", where={"b": where})
+        assert case.labels == ("2.5",)
+    assert [case.line for case in read(tmp_path, text, where={"b": mark})] == [2]
+    case = read(tmp_path, text, label=["label", "c"], covariates=["b"], source_mpp="b")[0]
+    assert (case.labels, case.covariates) == (("1", "ignore"), ("",))
+    assert case.only_image.source_spacing is None
+    targets = {"label": "classification", "b": "regression"}
+    assert read(tmp_path, text, task="mixed", targets=targets)[0].labels == ("1", "ignore")
+
+
+def test_the_status_of_cbioportal_is_an_event(tmp_path):
+    text = "image,t,status\nx,3,1:DECEASED\ny,4,0:LIVING\nz,5,1:Recurred/Progressed\n"
+    cases = read(tmp_path, text, task="survival", time="t", event="status")
+    assert [case.labels[1] for case in cases] == ["1", "0", "1"]
+    with pytest.raises(gigatrain.Error, match="line 2: 'status' is '1:30'"):
+        read(tmp_path, text.replace("DECEASED", "30"), task="survival", time="t", event="status")
+
+
+@pytest.mark.parametrize(
+    ("delimiter", "cells", "numbers"),
+    [
+        (";", ["1.250", "310,5", "1.000", "2,125"], [1250, 310.5, 1000, 2.125]),
+        (";", ["1.250", "1.250,5", "−3"], [1250, 1250.5, -3]),
+        (";", ["1.250", "0.5", "1 250,5", "1'250.5"], [1.25, 0.5, 1250.5, 1250.5]),
+        (",", ["1,250", "2,000,000", "1.125"], [1250, 2e6, 1.125]),
+        (",", ["1.250", "2.400", "3"], [1.25, 2.4, 3]),
+        (";", ["1.250", "2.400"], None),
+        ("\t", ["1.250", "640"], None),
+    ],
+)
+def test_a_column_shows_its_thousands_separator(delimiter, cells, numbers, tmp_path):
+    rows = [f'{k}{delimiter}"{cell}"{delimiter}"{cell}"' for k, cell in enumerate(cells)]
+    text = "\n".join([delimiter.join(["image", "label", "dose"]), *rows])
+    if numbers is None:
+        with pytest.raises(gigatrain.Error, match=r"line 2: '1.250' may .* 1250 or 1.2500"):
+            read(tmp_path, text, task="regression")
+        return
+    cases = read(tmp_path, text, task="regression", covariates=["dose"])
+    assert [float(case.labels[0]) for case in cases] == numbers
+    assert [as_number(case.covariates[0]) for case in cases] == numbers
+
+
+def test_the_numbers_of_a_workbook_have_no_thousands_points():
+    assert plain_numbers(["1.125", "40", "3,5"], "") == ["1.125", "40", "3,5"]

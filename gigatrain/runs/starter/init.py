@@ -9,7 +9,8 @@ from pathlib import Path
 from gigatrain.config.files import relative, validate
 from gigatrain.config.schema import Data
 from gigatrain.config.task_keys import TASK_KEYS
-from gigatrain.data.cases import MISSING, canonical_label
+from gigatrain.data.cases import canonical_label
+from gigatrain.data.cells import is_missing
 from gigatrain.data.guessing import BARCODE, find_patients, find_split
 from gigatrain.data.layouts import Layout, find_layout
 from gigatrain.data.rows import SPLITS
@@ -301,7 +302,7 @@ def _guess_patient(table: Table, template: str, image: str | None) -> dict[str, 
 def _guess_label(columns: dict[str, list[str]]) -> tuple[str, tuple[str, str]]:
     """The task, and the label's column with a note."""
     known = {
-        name: [canonical_label(cell) for cell in cells if cell and cell.casefold() not in MISSING]
+        name: [canonical_label(cell) for cell in cells if not is_missing(cell)]
         for name, cells in columns.items()
     }
     numeric = [n for n, cells in known.items() if cells and None not in map(as_number, cells)]
