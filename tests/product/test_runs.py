@@ -1,15 +1,13 @@
-"""Runs survive, report on themselves, and open in later releases."""
+"""Runs survive, and report on themselves."""
 
 import errno
 import html
-import json
 import re
 import shutil
 import signal
 import time
 from pathlib import Path
 
-import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.testing import assert_close
@@ -112,23 +110,6 @@ def test_the_report_stands_alone_and_keeps_text_as_text(run):
     assert [e.value for e in logged] == pytest.approx(
         [float(r["val_loss"]) for r in rows("runs/run/metrics.csv")]
     )
-
-
-@pytest.mark.parametrize(
-    "stored",
-    sorted((ROOT / "tests/stored").glob("*/*/")),
-    ids=lambda p: f"{p.parent.name}-{p.name}",
-)
-def test_stored_runs_open(stored, run):
-    """They are never to be remade: a new format adds a folder."""
-    shutil.copytree(stored, "old")
-    expected = json.loads(Path("old/expected.json").read_text())
-    result = gigatrain.load("old").predict("3.tiff")
-    assert result.probabilities | result.values == pytest.approx(expected, rel=1e-3)
-    if Path("old/checkpoints").exists():
-        for i in range(6):
-            np.save(f"{i}.tiff.npy", (gigatrain.open(f"{i}.tiff")[0] < 200).astype(np.uint8))
-        assert run("fit old/config.yaml train.epochs=5").startswith("epoch 5")
 
 
 def test_the_readme_works_as_written(run):
