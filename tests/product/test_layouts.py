@@ -1,14 +1,17 @@
 """Data sets as nnU-Net, the Decathlon, BraTS and TotalSegmentator lay them out."""
 
 import json
+import shutil
 from pathlib import Path
 
 import nibabel
 import numpy as np
+import PIL.Image
 import pytest
 import yaml
 
 import gigatrain
+from gigatrain.data.brats import read_brats
 from gigatrain.runs.starter import volumes
 from tests.product.conftest import rows
 from tests.product.files import OBLIQUE, write_volumes
@@ -127,6 +130,84 @@ def test_brats_before_2023(run, scans):
     run("init set")
     assert data()["image"] == ["t1", "t1ce", "t2", "flair"]
     assert data()["regions"] == {"whole": [1, 2, 4], "core": [1, 4], "enhancing": [4]}
+
+
+def brats_cases(folder, name, values, endings="-t1n -t1c -t2w -t2f -seg"):
+    mask = np.resize(np.array(values, np.uint8), (4, 4, 4))
+    for ending in endings.split():
+        save(folder / name / f"{name}{ending}.nii.gz", mask)
+
+
+OLD_NAMES = "_t1 _t1ce _t2 _flair _seg"
+
+
+@pytest.mark.parametrize(
+    ("case", "regions"),
+    [
+        (
+            ("Brats15_1", [1, 2, 3, 4], OLD_NAMES),
+            {"whole": [1, 2, 3, 4], "core": [1, 3, 4], "enhancing": [4]},
+        ),
+        (
+            ("BraTS-GLI-00005-100", [1, 2, 3, 4]),
+            {"whole": [1, 2, 3], "core": [1, 3], "enhancing": [3], "cavity": [4]},
+        ),
+        (
+            ("BraTS-PED-00001-000", [2, 4]),
+            {"whole": [1, 2, 3, 4], "core": [1, 2, 3], "enhancing": [1], "cyst": [3]},
+        ),
+        (("BraTS-MEN-RT-0002-1", [0, 1], "_t1c _gtv"), {}),
+    ],
+)
+def test_each_edition_of_brats_has_its_own_regions(case, regions, tmp_path):
+    brats_cases(tmp_path, *case)
+    assert read_brats(tmp_path).regions == regions
+
+
+def test_the_editions_of_brats_are_not_guessed_or_mixed(tmp_path):
+    for folder in "set", "BraTS2023-PED", "BraTS-PEDs2024":
+        brats_cases(tmp_path / folder, "BraTS-PED-00001-000", [1, 2, 3])
+    with pytest.raises(gigatrain.Error, match="do not show their edition"):
+        read_brats(tmp_path / "set")
+    assert read_brats(tmp_path / "BraTS2023-PED").labels["3"] == "enhancing"
+    assert read_brats(tmp_path / "BraTS-PEDs2024").labels["1"] == "enhancing"
+    brats_cases(tmp_path / "BraTS-PEDs2024", "BraTS-GLI-00001-000", [1, 2, 3])
+    with pytest.raises(gigatrain.Error, match="BraTS-PED since 2024 and of BraTS since 2023"):
+        read_brats(tmp_path / "BraTS-PEDs2024")
+
+
+def describe(channels, **notes):
+    notes |= {"channel_names": dict(enumerate(channels)), "labels": {"background": 0, "a": 1}}
+    Path("set/dataset.json").write_text(json.dumps(notes), "utf-8-sig")
+
+
+def test_nnunet_lists_its_files_and_names_its_scaling(run, scans, monkeypatch):
+    Path("set").mkdir()
+    monkeypatch.setenv("SCANS", str(Path.cwd()))
+    images = [[f"../v{i}.nii.gz", f"$SCANS/v{i + 1}.nii.gz", f"../m{i}.nii.gz"] for i in (0, 2)]
+    cases = {f"c{i}": {"images": own, "label": own[2]} for i, own in enumerate(images)}
+    describe(["CT", "rescale_to_0_1", "noNorm"], dataset=cases)
+    run("init set")
+    assert (
+        list(rows("config.csv")[1].values()) == "c1 v2.nii.gz v3.nii.gz m2.nii.gz m2.nii.gz".split()
+    )
+    ct, *others = data()["intensity"]
+    assert set(ct) == {"window", "mean", "std"} and others == ["minmax", "none"]
+    describe(["CT", "PET"], dataset=cases)
+    assert "c0 has files for 3" in run("init set --output other.yaml", fails=True)
+
+
+@pytest.mark.parametrize(("channels", "alpha"), [(3, None), (4, "channel")])
+def test_nnunet_says_whether_alpha_is_a_channel(channels, alpha, run):
+    for folder, ending, shape in ("imagesTr", "_0000", (8, 8, 4)), ("labelsTr", "", (8, 8)):
+        Path("set", folder).mkdir(parents=True)
+        for name in "c.v1", "c.v2":
+            PIL.Image.fromarray(np.ones(shape, np.uint8)).save(f"set/{folder}/{name}{ending}.png")
+    shutil.copy("0.tiff", "set/imagesTr/overview.tiff")
+    describe(["rgb_to_0_1"] * channels, file_ending=".png")
+    run("init set")
+    assert rows("config.csv")[1]["mask"] == "set/labelsTr/c.v2.png"
+    assert (data().get("alpha"), data()["intensity"]) == (alpha, [0, 255])
 
 
 def test_a_missing_sequence_names_its_case(run, scans):

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import PIL.Image
 import pytest
+import yaml
 
 from gigatrain.config.files import load_config
 from gigatrain.config.schema import Augment
@@ -84,11 +85,7 @@ def test_init_finds_the_files_that_ids_stand_for(run):
     Path("train.csv").write_text("image_id;site: #1;isup grade;Patient ID\n" + lines)
     run("init train.csv")
     data = load_config(Path("config.yaml")).data
-    assert (data.image, data.label, data.patient) == (
-        "train_images/{image_id}.tiff",
-        "isup grade",
-        "Patient ID",
-    )
+    assert (data.image, data.label) == ("train_images/{image_id}.tiff", "isup grade")
 
 
 @pytest.mark.parametrize("extent", [(60, 80), (12, 40, 50)])
@@ -147,11 +144,7 @@ def test_init_from_a_table_with_row_numbers_and_patients_folders(run):
     )
     run("init t.csv")
     config = load_config(Path("config.yaml"))
-    assert (config.task, config.data.image, config.data.patient) == (
-        "classification",
-        "image",
-        "patient",
-    )
+    assert (config.task, config.data.image) == ("classification", "image")
 
 
 def guessed(run, header, line, count=6):
@@ -161,20 +154,15 @@ def guessed(run, header, line, count=6):
 
 
 @pytest.mark.parametrize(
-    ("header", "cells", "patient", "pattern"),
-    [
-        ("case_id,slide_id", "c{p},s{i}", "case_id", None),
-        ("Patient Age,PatientID", "6{p},{p}", "PatientID", None),
-        ("slide,site", "TCGA-A1-000{p}-01Z-00-DX{i},x", "slide", "TCGA-[0-9A-Z]{2}-[0-9A-Z]{4}"),
-        ("patient_sex,case", "F,{label}", None, None),
-    ],
+    ("header", "cells"),
+    [("case_id", "c{p}"), ("PatientID", "{p}"), ("slide", "TCGA-A1-000{p}-01Z"), ("fold", "{p}")],
 )
-def test_init_finds_the_patients(header, cells, patient, pattern, run):
-    row = "{i}.tiff,{label}," + cells
+def test_init_takes_no_patient_or_fold_for_the_label(header, cells, run):
+    row = "{i}.tiff," + cells + ",{label}"
     config, _ = guessed(
-        run, f"image,label,{header}", lambda i: row.format(i=i, p=i // 2, label=i % 2)
+        run, f"image,{header},her2", lambda i: row.format(i=i, p=i // 2, label=i % 2)
     )
-    assert (config.data.patient, config.data.patient_pattern) == (patient, pattern)
+    assert config.data.label == "her2"
 
 
 def test_init_finds_barcodes_in_file_names_and_a_split_of_another_name(run):
@@ -186,35 +174,80 @@ def test_init_finds_barcodes_in_file_names_and_a_split_of_another_name(run):
     assert "train images: 4 (2 '0', 2 '1'); patients: 2" in printed and "No problems" in printed
 
 
+CELLS = {
+    "number": ["310", "45", "'--", "77", "45", "980"],
+    "binary": list("010101"),
+    "name": list("uvwxyz"),
+    "words": ["Dead", "Alive"] * 3,
+    "status": ["1:DECEASED", "0:LIVING"] * 3,
+    "file": [f"{5 - i}.tiff" for i in range(6)],
+}
+
+
 @pytest.mark.parametrize(
-    ("header", "cells", "task", "label", "doubtful"),
+    ("columns", "task", "keys", "asked"),
     [
+        ("ki67:number", "regression", {"label": "ki67"}, ""),
+        ("sex:binary target:number", "regression", {"label": "target"}, ""),
+        ("days:number event:binary label:binary", "classification", {"label": "label"}, ""),
+        ("name:name", "classification", {}, "label"),
+        ("sex:binary her2:binary", "classification", {}, "label"),
+        ("stage:binary her2:binary", "classification", {}, "label"),
+        ("age_years:number her2_status:binary", "classification", {}, "label"),
+        ("days:number event:binary", "survival", {"time": "days", "event": "event"}, ""),
         (
-            "survival_months",
-            ["3", "14", "15", "7", "9", "NA"],
-            "regression",
-            "survival_months",
-            True,
+            "days:number censorship:binary",
+            "survival",
+            {"time": "days", "censored": "censorship"},
+            "",
         ),
-        ("target", ["310", "45", "1200", "77", "45", "980"], "regression", "target", False),
-        ("os_days,event", [f"{9 * i},{i % 2}" for i in range(6)], "classification", "event", True),
-        ("name", list("uvwxyz"), "classification", "label", True),
         (
-            "age,grade",
-            [f"{40 + 7 * i},{i % 3}" for i in range(6)],
-            "classification",
-            "grade",
-            False,
+            "OS_MONTHS:number OS_STATUS:status",
+            "survival",
+            {"time": "OS_MONTHS", "event": "OS_STATUS"},
+            "",
         ),
+        (
+            "days:number vital:words",
+            "survival",
+            {"time": "days", "event": "vital", "labels": {"Dead": 1, "Alive": 0}},
+            "",
+        ),
+        ("days:number status:binary", "survival", {"time": "days"}, "event"),
+        ("survival_months:number", "survival", {"time": "survival_months"}, "event"),
+        ("days:number dead:binary her2:binary", "survival", {"event": "dead"}, "time"),
+        ("mask_a:file mask_b:file", "segmentation", {}, "mask"),
+        ("other:file label:binary", "classification", {"label": "label"}, "image"),
     ],
 )
-def test_init_makes_no_class_of_each_value(header, cells, task, label, doubtful, run):
-    config, printed = guessed(run, f"image,{header}", lambda i: f"{i}.tiff,{cells[i]}")
-    assert (config.task, config.data.label, "Check data.label" in printed) == (
-        task,
-        label,
-        doubtful,
+def test_init_guesses_no_outcome_among_several(columns, task, keys, asked, run):
+    names, kinds = zip(*(column.split(":") for column in columns.split()), strict=True)
+    _, printed = guessed(
+        run,
+        ",".join(["image", *names]),
+        lambda i: ",".join([f"{i}.tiff", *(CELLS[kind][i] for kind in kinds)]),
     )
+    written = yaml.safe_load(Path("config.yaml").read_text())
+    assert written["task"] == task
+    assert written["data"] == {"table": "t.csv", "image": "image"} | keys
+    assert re.findall(r"Check data\.(\w+)", printed) == asked.split()
+
+
+def test_init_keeps_the_split_beside_a_stray_image(run):
+    for i, place in enumerate(["train/a", "train/b", "Test_set/a", "Test_set/b", "b"]):
+        Path("d", place).mkdir(parents=True)
+        shutil.move(f"{i}.tiff", f"d/{place}")
+    assert "empty in 1 of 5 rows, first on line 2" in run("init d")
+    assert [row["split"] for row in rows("config.csv")] == ["", "Test", "Test", "train", "train"]
+    assert "line 2: 'split' is empty" in run("check config.yaml", fails=True)
+
+
+def test_init_chooses_no_level_of_folders_among_several(run):
+    for i in range(4):
+        (folder := Path("d", "images", ("north", "south")[i // 2], "ab"[i % 2])).mkdir(parents=True)
+        shutil.move(f"{i}.tiff", folder)
+    assert "name one of folder_1, folder_2" in run("init d")
+    assert [row["folder_2"] for row in rows("config.csv")] == list("abab")
 
 
 @pytest.mark.parametrize(

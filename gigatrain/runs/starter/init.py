@@ -9,25 +9,29 @@ from pathlib import Path
 from gigatrain.config.files import relative, validate
 from gigatrain.config.schema import Data
 from gigatrain.config.task_keys import TASK_KEYS
-from gigatrain.data.cases import canonical_label
-from gigatrain.data.cells import is_missing
+from gigatrain.data.brats import read_brats
 from gigatrain.data.guessing import BARCODE, find_patients, find_split
-from gigatrain.data.layouts import Layout, find_layout
+from gigatrain.data.layouts import Layout, total_segmentator
+from gigatrain.data.nnunet import read_nnunet
 from gigatrain.data.rows import SPLITS
 from gigatrain.data.table import Table, column_key, read_table
 from gigatrain.errors import Error
 from gigatrain.images.formats import looks_like_image
 from gigatrain.images.masks.annotations import is_annotation
 from gigatrain.runs.inference.finding import images_in
+from gigatrain.runs.starter.outcome import (
+    LABEL_WORDS,
+    MOST_CLASSES,
+    are_classes,
+    find_outcome,
+    is_the_label,
+)
 from gigatrain.runs.starter.volumes import Keys, choices
-from gigatrain.text import as_number, as_path, bare_name, write_csv, write_text
+from gigatrain.text import as_path, bare_name, write_csv, write_text
 
 _TRIED = 20  # rows, to see which column names files
-_MOST_CLASSES = 20
 _MASK = re.compile("mask|label|annot|seg|truth|^gt$", re.IGNORECASE)
-_LABEL = re.compile("label|class|grade|diagnos|patholog|cancer|stage|target", re.IGNORECASE)
-_TIME = re.compile(r"surviv|follow.?up|\b(time|days?|weeks?|months?|years?|futime)\b")
-_EVENT = re.compile(r"\b(event|status|censor\w*|dead|death)\b")
+_SPLIT_FOLDER = re.compile(rf"({'|'.join(SPLITS)})([-_ ]?(set|data|images?))?", re.IGNORECASE)
 _PATIENT_FOLDER = re.compile(rf"{BARCODE}.*|(?i:(p|pat|patient|sub|subj|subject|case|id)[-_ ]?\d+)")
 _POOLED_MODEL = """\
 model:
@@ -59,7 +63,7 @@ def init(source: Path, path: Path) -> None:
     if source.is_dir() and table_path.exists():
         raise Error(f"{table_path} exists. Give that table, or choose another name with --output.")
     keys: Keys
-    if layout := find_layout(source) if source.is_dir() else None:
+    if layout := _find_layout(source) if source.is_dir() else None:
         task, keys = "segmentation", _from_layout(layout, source, table_path)
     else:
         if source.is_dir():
@@ -68,8 +72,10 @@ def init(source: Path, path: Path) -> None:
     keys = {"table": (relative(table_path.absolute(), path.absolute().parent), "")} | keys
     _check_name(Path(keys["table"][0]))
     ending = _ending(task)
-    if "mask" in keys and (chosen := _chosen(keys, path, layout)):
+    if keys.get("mask", (None,))[0] and (chosen := _chosen(keys, path, layout)):
         keys, ending = keys | chosen[0], chosen[1]
+    if layout and any(layout.intensity):
+        keys["intensity"] = _stated_intensity(layout, keys), "by the names of the channels"
     *others, last = TASK_KEYS
     lines = [
         "# Guessed by `gigatrain init`. Read it, then run `gigatrain check` and `gigatrain fit`.",
@@ -77,13 +83,26 @@ def init(source: Path, path: Path) -> None:
         "data:",
     ]
     for key, (value, note) in keys.items():
-        line = f"  {key}: {json.dumps(value, ensure_ascii=False)}"
+        text = json.dumps(value, ensure_ascii=False)
+        line = f"  # {key}:" if value is None else f"  {key}: {text}"
         lines.append(f"{line}  # {note}" if note else line)
     write_text(path, "\n".join(lines) + "\n" + ending)
     for key, (_, note) in keys.items():
         if note.startswith("CHECK: "):
             print(f"Check data.{key}: {note.removeprefix('CHECK: ')}.")
     print(f"Wrote {path}, for {task}. Next: gigatrain check {path}")
+
+
+def _find_layout(folder: Path) -> Layout | None:
+    return read_nnunet(folder) or total_segmentator(folder) or read_brats(folder)
+
+
+def _stated_intensity(layout: Layout, keys: Keys) -> object:
+    """The rules that the data set states, and for its other channels those chosen in `keys`."""
+    chosen = keys.get("intensity", ("auto",))[0]
+    each = chosen if isinstance(chosen, list) else [chosen] * len(layout.intensity)
+    rules = [stated or rule for stated, rule in zip(layout.intensity, each, strict=False)]
+    return rules[0] if all(rule == rules[0] for rule in rules) else rules
 
 
 def _ending(task: str) -> str:
@@ -94,7 +113,7 @@ def _ending(task: str) -> str:
 
 
 def _chosen(keys: Keys, path: Path, layout: Layout | None) -> tuple[Keys, str] | None:
-    given = {key: value for key, (value, _) in keys.items()}
+    given = {key: value for key, (value, _) in keys.items() if value is not None}
     try:
         data = validate(Data, given, str(path), path.absolute().parent)
         return choices(data, layout.modalities if layout else ())
@@ -117,15 +136,16 @@ def _from_layout(layout: Layout, folder: Path, path: Path) -> Keys:
     columns = [re.sub(r"\W+", "_", name) for name in layout.channels]
     if len({*map(column_key, columns), "", "mask", "split", "patient"}) < len(columns) + 4:
         columns = [f"channel_{number:04}" for number in range(len(columns))]
-    has_splits, rows = all(scan.split for scan in layout.scans), []
+    has_splits, rows = any(scan.split for scan in layout.scans), []
     for scan in layout.scans:
         files: dict[str, Path | None] = dict(zip(columns, scan.images, strict=True))
         # BraTS numbers a patient's visits at the end.
-        patient = re.sub(r"(?<=-\d{5})-\d{3}$", "", scan.name)
+        patient = re.sub(r"(?<=-\d{5})-\d{3}$|(?<=-RT-\d{4})-\d$", "", scan.name)
         row = {"patient": patient} | _cells(files | {"mask": scan.mask}, path)
         rows.append(row | {"split": scan.split} if has_splits else row)
     write_csv(path, rows)
     print(f"Wrote {path}, with {len(rows)} cases in the layout of {layout.name}.")
+    _ask_for_splits(rows, path)
     keys: Keys = {
         "image": (columns, "a file for each channel") if columns[1:] else (columns[0], "")
     }
@@ -137,7 +157,18 @@ def _from_layout(layout: Layout, folder: Path, path: Path) -> Keys:
         keys["labels"] = layout.labels, ""
     if layout.regions:
         keys["regions"] = layout.regions, "what the network predicts, and what is scored"
+    if layout.alpha_is_channel:
+        keys["alpha"] = "channel", "dataset.json names it"
     return keys
+
+
+def _ask_for_splits(rows: list[dict[str, str]], path: Path) -> None:
+    """Tell of the rows that lack a split where others have one. `check` and `fit` refuse them."""
+    if lines := [line for line, row in enumerate(rows, start=2) if row.get("split") == ""]:
+        print(
+            f"Fill in the column 'split' of {path}. It is empty in {len(lines)} of {len(rows)} "
+            f"rows, first on line {lines[0]}."
+        )
 
 
 def _check_name(path: Path) -> None:
@@ -196,42 +227,47 @@ def _are_patients(folders: list[str]) -> bool:
         return True
     numbered = len({re.sub(r"\d+", "0", name) for name in names}) == 1 < len(names)
     long = all(re.search(r"\d{3}", name) for name in names)
-    return numbered and (long or len(names) > _MOST_CLASSES) and not _LABEL.search(folders[0])
+    return numbered and (long or len(names) > MOST_CLASSES) and not LABEL_WORDS.search(folders[0])
 
 
-def _are_classes(cells: list[str]) -> bool:
-    """Few values, most of which repeat."""
-    counts = Counter(cells)
-    single = sum(count == 1 for count in counts.values())
-    return 1 < len(counts) <= _MOST_CLASSES and (len(counts) == 2 or 2 * single <= len(counts))
+def _split_of(folder: str) -> str:
+    """The split that a folder's name stands for, as `test` for `Test_set`, or else nothing."""
+    match = _SPLIT_FOLDER.fullmatch(folder)
+    return match[1] if match else ""
 
 
 def _tabulate(folder: Path, path: Path) -> None:
     """Write a table of the folder's images with their masks, or with subfolders as classes."""
     if not (images := list(images_in(folder))):
         raise Error(f"There is no image in {folder}. Give a folder of images, or a table.")
-    masks, rows = _pairs(folder, images), []
+    masks = _pairs(folder, images)
     places = {image: image.relative_to(folder).parts[:-1] for image in masks or images}
-    inner = [[p for p in parts if p.casefold() not in SPLITS] for parts in places.values()]
+    inner = [[p for p in parts if not _split_of(p)] for parts in places.values()]
     levels = [list(names) for names in zip(*inner, strict=False)]
     patients = next(filter(_are_patients, levels), None)
-    labels = next((names for names in levels if not _are_patients(names)), [""] * len(places))
-    for number, (image, parts) in enumerate(places.items()):
-        row = _cells({"image": image, "mask": masks.get(image)}, path)
-        if not masks:
-            row["label"] = labels[number]
-        if patients and len(set(patients)) < len(patients):
-            row["patient"] = patients[number]
-        rows.append(row | {"split": next((p for p in parts if p.casefold() in SPLITS), "")})
-    if not all(row["split"] for row in rows):
-        rows = [{key: cell for key, cell in row.items() if key != "split"} for row in rows]
-    if not masks and _are_classes(labels):
-        print(f"The classes are the folders {', '.join(dict.fromkeys(labels))}.")
-    elif not masks:
-        rows = [row | {"label": ""} for row in rows]
-        print(f"Fill in the column 'label' of {path}.")
+    classes = [names for names in levels if are_classes(names) and not _are_patients(names)]
+    # Of several levels of folders, such as site and diagnosis, the user names the label.
+    columns = {f"folder_{k}": names for k, names in enumerate(classes, start=1)}
+    if len(classes) < 2:
+        columns = {"label": classes[0] if classes else [""] * len(places)}
+    splits = [next(filter(None, map(_split_of, parts)), "") for parts in places.values()]
+    columns = {} if masks else columns
+    if patients and len(set(patients)) < len(patients):
+        columns["patient"] = patients
+    if any(splits):
+        columns["split"] = splits
+    rows = [
+        _cells({"image": image, "mask": masks.get(image)}, path)
+        | {name: cells[number] for name, cells in columns.items()}
+        for number, image in enumerate(places)
+    ]
     write_csv(path, rows)
     print(f"Wrote {path}, with {len(rows)} images.")
+    if "label" in columns and classes:
+        print(f"The classes are the folders {', '.join(dict.fromkeys(classes[0]))}.")
+    elif "label" in columns:
+        print(f"Fill in the column 'label' of {path}.")
+    _ask_for_splits(rows, path)
 
 
 def _template(
@@ -269,67 +305,32 @@ def _guess(path: Path, table: Table) -> tuple[str, Keys]:
     }
     split = "split" if "split" in map(column_key, columns) else find_split([*columns], table.rows)
     others = [n for n in columns if n not in (image, split) and column_key(n) != "split"]
-    mask = next((n for n in others if templates[n] == n and _MASK.search(n)), None)
-    target = next((name for name in others if templates[name] == name), None)
-    patient = _guess_patient(table, keys["image"][0], image)
-    if mask:
-        task, keys["mask"] = "segmentation", (mask, "name its classes with labels: {1: tumour}")
-    elif target:
-        task, keys["target"] = "translation", (target, "the images to translate into")
+    targets = [name for name in others if templates[name] == name]
+    masks = list(filter(_MASK.search, targets))
+    patients = [
+        own.keys.get("patient")
+        for own in find_patients(table.columns, table.rows, keys["image"][0])
+    ]
+    rest = {name: columns[name] for name in others if name not in (*patients, *targets)}
+    if masks:
+        task = "segmentation"
+        keys["mask"] = _one_of(masks, "mask", "name its classes with labels: {1: tumour}")
+    elif targets and not any(map(is_the_label, rest)):
+        task = "translation"
+        keys["target"] = _one_of(targets, "target", "the images to translate into")
     else:
-        rest = {name: columns[name] for name in others if name != patient.get("patient")}
-        task, keys["label"] = _guess_label(rest)
-    keys |= {
-        key: (text, "no patient is on both sides of the split") for key, text in patient.items()
-    }
+        task, outcome = find_outcome(rest)
+        keys |= outcome
+    if task != "translation" and (unused := [name for name in targets if name not in masks]):
+        note = f"CHECK: {', '.join(map(repr, unused))} has files too. For channels, give a list"
+        keys["image"] = keys["image"][0], note
     if split and split != "split":
         keys["split"] = split, ""
     return task, keys
 
 
-def _guess_patient(table: Table, template: str, image: str | None) -> dict[str, str]:
-    """The keys that name the patients. Ids that never repeat count only if no others do."""
-    found = [
-        patients
-        for patients in find_patients(table.columns, table.rows, template)
-        if all(patients.ids) or "patient_pattern" not in patients.keys
-    ]
-    own_column = (p for p in found if p.keys.get("patient", image) != image)
-    best = next((p for p in found if p.shared), None) or next(own_column, None)
-    return best.keys if best else {}
-
-
-def _guess_label(columns: dict[str, list[str]]) -> tuple[str, tuple[str, str]]:
-    """The task, and the label's column with a note."""
-    known = {
-        name: [canonical_label(cell) for cell in cells if not is_missing(cell)]
-        for name, cells in columns.items()
-    }
-    numeric = [n for n, cells in known.items() if cells and None not in map(as_number, cells)]
-    events = [name for name in known if _EVENT.search(column_key(name))]
-    times = [n for n in numeric if _TIME.search(column_key(n)) and len(set(known[n])) > 2]
-    measured = [n for n in numeric if n in times or _are_measurements(known[n])]
-    classes = [name for name in known if name not in measured and _are_classes(known[name])]
-    usable = [name for name in known if _LABEL.search(name) or name in classes + measured]
-    label = min(usable, key=lambda n: (not _LABEL.search(n), n not in classes), default="label")
-    rest = ", ".join(" ".join(name.split()) for name in known if name != label)
-    note = f"other columns: {rest}" if rest else ""
-    if label in times or (times and label in events):
-        note = (
-            "CHECK: this looks like survival data, and censoring is not taken into account. "
-            "For that, set task: survival, with data.time and data.event"
-        )
-    elif known.get(label) and label not in classes + measured:
-        note = f"CHECK: it has {len(set(known[label]))} classes in {len(known[label])} rows"
-    elif label not in known:
-        note = "CHECK: no column looks like classes or numbers" + (f" ({note})" if note else "")
-    return "regression" if label in measured else "classification", (label, note)
-
-
-def _are_measurements(cells: list[str]) -> bool:
-    """Numbers that are too many, or too scattered, to be classes."""
-    values = {as_number(cell) or 0 for cell in cells}
-    grades = all(value % 1 == 0 for value in values) and max(values) - min(values) <= _MOST_CLASSES
-    return len(values) > _MOST_CLASSES or (
-        len(values) > 1 and not grades and not _are_classes(cells)
-    )
+def _one_of(columns: list[str], key: str, note: str) -> tuple[str | None, str]:
+    """The only column, or the one that is named as the key is. Otherwise the user has to choose."""
+    if len(named := [name for name in columns if column_key(name) == key] or columns) == 1:
+        return named[0], note
+    return None, "CHECK: name one of " + " ".join(", ".join(columns).split())
