@@ -45,10 +45,14 @@ def _open(files: ImageFiles) -> _Opened:
 
 
 class Dataset:
-    """A case that has a problem is reported to `problems`, and dropped from `cases`."""
+    """A case that has a problem is reported to `problems`, and dropped from `cases`.
+
+    `all_cases` are those of the whole study, with the test cases that are not opened.
+    """
 
     def __init__(self, cases: Sequence[Case], problems: Problems, ranks: Ranks) -> None:
         self.cases, self.problems, self.ranks = list(cases), problems, ranks
+        self.all_cases = list(cases)
         found = self.for_each("Opening images", lambda case: {i: _open(i) for i in case.images})
         self._opened = {files: opened for own in found.values() for files, opened in own.items()}
 

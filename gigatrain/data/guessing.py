@@ -8,18 +8,31 @@ from gigatrain.data.rows import SPLITS, filled_in
 from gigatrain.data.table import Row, column_key
 
 BARCODE = r"TCGA-[0-9A-Z]{2}-[0-9A-Z]{4}"  # the part of a TCGA barcode that is the patient
-_IN_PATHS = BARCODE, r"(?i)(?:patient|subject)[-_ ]?\d+", r"\bsub-[0-9A-Za-z]+"  # the last is BIDS
+BARCODES, NAMES = "TCGA's barcodes", "the files' names"  # sources of ids
+
+_PERSON = "patient|subject|participant|person|individual|volunteer|donor|animal|mouse|rat"
 _ID = r"[ .#-]*(submitter )?(u{0,2}id|no|nr|num|number|code|name|barcode|identifier|key)\.?"
-_PERSON = "patient|subject|participant|person|donor"
-# The likeliest first. A patient may have several cases, but "patient age" is no id.
-_COLUMNS = (
-    rf"(.*[ .-])?({_PERSON}){_ID}|({_PERSON})s?#?|(pat|pt|subj){_ID}|pid|mrn",
-    rf"(.*[ .-])?case{_ID}|case",
+# "patient age" is no id. A bare noun may head ids, or categories such as case and control.
+_ID_COLUMN = rf"(.*[ .-])?({_PERSON}|case){_ID}|(pat|pt|u?subj){_ID}|pid|mrn"
+_NOUN_COLUMN = rf"({_PERSON}|subj|case)s? ?#?"
+
+_NUMBERED = r"(?i)(?<![a-z])(?:{})(?:[-_ ]?id)?(?:[-_ ][a-z]?)?\d+"
+_CASE_IN_PATH = _NUMBERED.format("case")
+_SHORT_IN_PATH = r"(?<![^/\\])[Pp][-_]?\d+(?![A-Za-z0-9])"  # P01_left.png
+_IN_PATHS = (
+    _NUMBERED.format(f"{_PERSON}|subj|pat|pt"),
+    r"\bsub-[0-9A-Za-z]+",  # BIDS
+    # The ids of BraTS, CPTAC, GTEx, ADNI and OASIS.
+    r"BraTS-[A-Z]+-\d{5}|C3[LN]-\d{5}|GTEX-[0-9A-Z]{4,5}|\d{3}_S_\d{4}|OAS\d_?\d{4}",
+    _SHORT_IN_PATH,
+    _CASE_IN_PATH,
 )
 
 
 @dataclass(frozen=True)
 class Patients:
+    """One way to tell the patients of a table's rows."""
+
     keys: dict[str, str]  # under `data` in a config, to split by them
     ids: list[str]  # one for each row; empty where it has none
 
@@ -28,35 +41,75 @@ class Patients:
         known = list(filter(None, self.ids))
         return len(set(known)) < len(known)
 
+    @property
+    def source(self) -> str:
+        """Where the ids are from, for messages."""
+        if pattern := self.keys.get("patient_pattern"):
+            return BARCODES if pattern == BARCODE else NAMES
+        return f"the column '{column_key(self.keys['patient'])}'"
+
+    @property
+    def are_cases(self) -> bool:
+        """Whether the ids are those of cases, which may be numbered within each patient."""
+        pattern = self.keys.get("patient_pattern")
+        return pattern == _CASE_IN_PATH if pattern else "case" in self.keys["patient"].casefold()
+
 
 def _matches(pattern: str, texts: Sequence[str]) -> list[str]:
-    found = map(re.compile(pattern).search, texts)
-    return [match[0] if match else "" for match in found]
+    """The last match in each text, since a path's first folders may be anybody's."""
+    return [found[-1] if (found := re.findall(pattern, text)) else "" for text in texts]
 
 
-def find_patients(columns: Sequence[str], rows: Sequence[Row], image: str) -> Iterator[Patients]:
-    """Every way to tell the rows' patients, the likeliest first. `image` is as in `data.image`."""
-    named = [n for form in _COLUMNS for n in columns if re.fullmatch(form, column_key(n))]
-    for name in named:
-        cells = [row[name] for row in rows]
-        barcodes = _matches(BARCODE, cells)
-        if all(barcodes) and barcodes != cells:
-            yield Patients({"patient": name, "patient_pattern": BARCODE}, barcodes)
-        elif len(set(cells) - {""}) > (2 if column_key(name) == "case" else 0):  # not case/control
-            yield Patients({"patient": name}, cells)
+def _are_ids(column: str, cells: Sequence[str]) -> bool:
+    values = set(cells) - {""}
+    if re.fullmatch(_ID_COLUMN, column_key(column)):
+        return bool(values)
+    numbered = any(re.search(r"\d", value) for value in values - {"0", "1", "0.0", "1.0"})
+    return bool(re.fullmatch(_NOUN_COLUMN, column_key(column))) and (numbered or len(values) > 2)
+
+
+def _all_patients(columns: Sequence[str], rows: Sequence[Row], image: str) -> Iterator[Patients]:
+    cells = {name: [row[name] for row in rows] for name in columns}
+    barcodes = {name: _matches(BARCODE, cells[name]) for name in columns}
+    for name in (name for name in columns if _are_ids(name, cells[name])):
+        if all(barcodes[name]) and barcodes[name] != cells[name]:
+            yield Patients({"patient": name, "patient_pattern": BARCODE}, barcodes[name])
+        else:
+            yield Patients({"patient": name}, cells[name])
     paths = [filled_in(image, row) for row in rows]
-    for pattern in _IN_PATHS:
-        if len(set(ids := _matches(pattern, paths)) - {""}) > 1:
+    for pattern in (BARCODE, *_IN_PATHS):
+        ids = _matches(pattern, paths)
+        # A P and a number may also be a stain, such as p53.
+        if (all(ids) and len(set(ids)) > 2) if pattern == _SHORT_IN_PATH else any(ids):
             yield Patients({"patient_pattern": pattern}, ids)
-    for name in (name for name in columns if name not in named):
-        if any(ids := _matches(BARCODE, [row[name] for row in rows])):
+    for name, ids in barcodes.items():
+        if any(ids):
             yield Patients({"patient": name, "patient_pattern": BARCODE}, ids)
 
 
-def find_split(columns: Sequence[str], rows: Sequence[Row]) -> str | None:
-    """A column that has nothing but train, val and test, and more than one of them."""
+def find_patients(columns: Sequence[str], rows: Sequence[Row], image: str) -> list[Patients]:
+    """Every way to tell the rows' patients, the likeliest first. `image` is as in `data.image`.
+
+    The ids of cases stand in for those of patients, unless every row has a patient's.
+    """
+    found = list(_all_patients(columns, rows, image))
+    people = [patients for patients in found if not patients.are_cases]
+    if any(all(patients.ids) and len(set(patients.ids)) > 1 for patients in people):
+        return people
+    return people + [patients for patients in found if patients.are_cases]
+
+
+def find_splits(columns: Sequence[str], rows: Sequence[Row]) -> list[str]:
+    """The columns that have at least two of train, val and test. Of equal ones, the first."""
+    found: dict[tuple[str | None, ...], str] = {}
     for name in columns:
-        sides = {SPLITS.get(row[name].casefold()) for row in rows}
-        if None not in sides and len(sides) > 1:
-            return name
-    return None
+        sides = tuple(SPLITS.get(row[name].casefold()) for row in rows)
+        if len(set(sides) - {None}) > 1:
+            found.setdefault(sides, name)
+    return list(found.values())
+
+
+def find_split(columns: Sequence[str], rows: Sequence[Row]) -> str | None:
+    """The column of the split, if there is just one."""
+    found = find_splits(columns, rows)
+    return found[0] if len(found) == 1 else None

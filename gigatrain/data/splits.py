@@ -1,27 +1,50 @@
-"""Assigns cases to training and validation: by patient, and in proportion within each stratum.
+"""Assigns cases to training, validation and testing: stratified, and grouped by cluster.
 
 scikit-learn's splitters refuse a class with few patients, and may hold out all of them.
 """
 
+import logging
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from gigatrain.config.schema import Config
-from gigatrain.data.cases import Case, canonical_label
-from gigatrain.data.columns import Strata
+from gigatrain.config.schema import Config, Data
+from gigatrain.data.cases import Case, Identifier, canonical_label
+from gigatrain.data.clusters import PATHS, sharing
+from gigatrain.data.columns import Strata, TaskColumns
+from gigatrain.data.guessing import find_splits
 from gigatrain.data.problems import Problems
+from gigatrain.data.rows import open_table, read_cases
 from gigatrain.data.table import Table, column_key
 from gigatrain.errors import Error
 from gigatrain.text import natural
 
+log = logging.getLogger("gigatrain")
+
 
 def patient_of(case: Case) -> str:
-    """Without patient ids, each image counts as a patient."""
-    return case.patient or case.name
+    """The unit that splits and intervals draw: a case's cluster, once that is known."""
+    return case.cluster or case.patient or case.name
+
+
+def read_given(data: Data, columns: TaskColumns, problems: Problems) -> tuple[Table, list[Case]]:
+    """The table, and its cases with the splits that it gives in a column of any name."""
+    table = open_table(data, columns)
+    if not data.split and not any(row["split"] for row in table.rows):
+        used = set(map(column_key, (*columns.labels, str(data.folds))))
+        found = find_splits([n for n in table.columns if column_key(n) not in used], table.rows)
+        if len(found) > 1:
+            raise Error(
+                f"{data.table} has different splits in the columns '{found[0]}' and '{found[1]}'. "
+                "Choose one with data.split."
+            )
+        if found:
+            log.info("The split is in the column '%s'", found[0])
+            data = data.model_copy(update={"split": found[0]})
+    return table, read_cases(data, columns, problems, table=table)
 
 
 def assign(
@@ -30,18 +53,22 @@ def assign(
     strata: Strata,
     problems: Problems,
     table: Table | None = None,
+    trained: Collection[str] = (),
 ) -> list[Case]:
-    """Hold out a share or a fold of the patients, unless the table has done so.
+    """Hold out a share or a fold of the clusters, unless the table has done so.
 
     `table` is needed if the folds are in a column. Of `data.fold: all`, this gives the first.
+    `trained` are the clusters that the first weights were trained on, which make no validation.
     """
     data = config.data
-    _check_leaks(cases, problems)
-    if not data.folds and any(case.split == "val" for case in cases):
+    # Folds are drawn from the val rows too.
+    given = {c: "train" if data.folds and c.split == "val" else c.split for c in cases}
+    _check_leaks(given, "one side", problems)
+    if "val" in given.values():
         return cases
     pool, sides = _pool(cases), {}
     if data.folds:
-        folds = folds_of(config, cases, strata, problems, table)
+        folds = _folds_of(config, pool, strata, problems, table)
         number = 0 if data.fold == "all" else data.fold
         if number >= len(folds):
             raise Error(
@@ -49,33 +76,59 @@ def assign(
                 "Lower data.fold, which counts them from 0."
             )
         sides = dict.fromkeys(pool, "train")
-        sides |= dict.fromkeys(list(folds.values())[number], "test" if data.nested else "val")
+        sides |= dict.fromkeys(folds[number], "test" if data.nested else "val")
     if data.nested or not data.folds:
         rest = [case for case in pool if sides.get(case) != "test"]
         groups = _shuffled_patients(config, rest, strata)
-        held = {
-            p for group in groups for p in group[: _held_out_count(data.val_fraction, len(group))]
-        }
+        # If all were trained on, the check of the first weights explains why that cannot be.
+        held = _drawn(groups, data.val_fraction, trained) or _drawn(groups, data.val_fraction, ())
         sides |= {case: "val" if patient_of(case) in held else "train" for case in rest}
-    cases = [replace(case, split=sides.get(case, case.split)) for case in cases]
-    _check_leaks(cases, problems)
-    return cases
+    return [replace(case, split=sides.get(case, case.split)) for case in cases]
 
 
-def folds_of(
-    config: Config, cases: Sequence[Case], strata: Strata, problems: Problems, table: Table | None
-) -> dict[str, list[Case]]:
-    """The cases of each fold, in order: by its value in the column, or else by its number."""
-    data, pool = config.data, _pool(cases)
+def _drawn(groups: Sequence[Sequence[str]], fraction: float, barred: Collection[str]) -> set[str]:
+    return {
+        patient
+        for group in groups
+        for patient in [p for p in group if p not in barred][
+            : _held_out_count(fraction, len(group))
+        ]
+    }
+
+
+def _folds_of(
+    config: Config, pool: Sequence[Case], strata: Strata, problems: Problems, table: Table | None
+) -> list[list[Case]]:
+    """The cases of each fold, in the order of `fold_names`."""
+    data = config.data
     if isinstance(data.folds, str):
         assert table is not None
-        return _folds_in_column(cells_of(table, data.table, data.folds, pool), data.folds, problems)
+        cells = cells_of(table, data.table, data.folds, pool)
+        for case in (case for case in pool if not cells[case]):
+            problems.add(case.line, f"'{data.folds}' is empty. Give its fold, or the split 'test'.")
+        sides = {case: f"fold '{cell}'" for case, cell in cells.items() if cell}
+        _check_leaks(sides, "one fold", problems)
+        problems.stop_if_any()
+        return [[c for c in pool if cells[c] == name] for name in fold_names(data, table, pool)]
     assert data.folds
     everyone = [patient for group in _shuffled_patients(config, pool, strata) for patient in group]
     if len(everyone) < data.folds:
-        raise Error(f"{data.table} has only {len(everyone)} patients. Lower data.folds.")
+        raise Error(
+            f"{data.table} has only {len(everyone)} patients. Lower data.folds, or if the rows "
+            "are independent, set data.patient: false."
+        )
     numbers = {patient: place % data.folds for place, patient in enumerate(everyone)}
-    return {str(k): [c for c in pool if numbers[patient_of(c)] == k] for k in range(data.folds)}
+    return [[c for c in pool if numbers[patient_of(c)] == k] for k in range(data.folds)]
+
+
+def fold_names(data: Data, table: Table, cases: Sequence[Case]) -> list[str]:
+    """The folds' values in the column of `data.folds`, in natural order, or else their numbers."""
+    if not isinstance(data.folds, str):
+        return list(map(str, range(data.folds or 0)))
+    names = set(cells_of(table, data.table, data.folds, _pool(cases)).values()) - {""}
+    if len(names) < 2:
+        raise Error(f"{data.table}: '{data.folds}' has fewer than two folds. Check data.folds.")
+    return sorted(names, key=natural)
 
 
 def cells_of(table: Table, path: Path, column: str, cases: Sequence[Case]) -> dict[Case, str]:
@@ -88,26 +141,6 @@ def cells_of(table: Table, path: Path, column: str, cases: Sequence[Case]) -> di
         raise Error(f"{path} has no column '{column}'. Name one of its columns: {there}.")
     rows = {row.line: row for row in table.rows}
     return {case: canonical_label(rows[case.line][column]) for case in cases}
-
-
-def _folds_in_column(
-    cells: dict[Case, str], column: str, problems: Problems
-) -> dict[str, list[Case]]:
-    folds = defaultdict(list)
-    first: dict[str, Case] = {}
-    for case, cell in cells.items():
-        other = first.setdefault(patient_of(case), case)
-        if not cell:
-            problems.add(case.line, f"'{column}' is empty. Give its fold, or the split 'test'.")
-        elif cells[other] not in (cell, ""):
-            where = f"is in fold '{cell}' here and in '{cells[other]}' on line {other.line}"
-            problems.add(case.line, f"'{patient_of(case)}' {where}. Keep a patient to one fold.")
-        else:
-            folds[cell].append(case)
-    problems.stop_if_any()
-    if len(folds) < 2:
-        raise Error(f"{problems.table}: '{column}' has fewer than two folds. Check data.folds.")
-    return {name: folds[name] for name in sorted(folds, key=natural)}
 
 
 def _pool(cases: Sequence[Case]) -> list[Case]:
@@ -132,12 +165,27 @@ def _held_out_count(fraction: float, count: int) -> int:
     return min(max(round(fraction * count), 1), count - 1) if fraction else 0
 
 
-def _check_leaks(cases: list[Case], problems: Problems) -> None:
-    first: dict[str, Case] = {}
-    for case in cases:
-        patients = [f"patient '{case.patient}'"] if case.patient else []
-        for name in [*patients, *(f"image {path}" for path in case.paths)]:
-            if (other := first.setdefault(name, case)).split != case.split:
-                where = f"is in {case.split} here and in {other.split} on line {other.line}"
-                problems.add(case.line, f"{name} {where}. Keep it to one patient and one side.")
-                break
+def _check_leaks(sides: Mapping[Case, str], place: str, problems: Problems) -> None:
+    """Report each case that shares an identifier with a case on another side."""
+    reported = set()
+    for case, own, other, theirs in sharing(list(sides)):
+        if sides[case] != sides[other] and case not in reported:
+            reported.add(case)
+            where = f"is in {sides[case]} here and in {sides[other]} on line {other.line}"
+            problems.add(case.line, _leak(own, theirs, where, place))
+
+
+def _leak(own: Identifier, theirs: Identifier, where: str, place: str) -> str:
+    renamed = own.shown != theirs.shown
+    if own.kind == "image":
+        how = "the same file" if own.source == PATHS else "a copy with the same pixels"
+        where += f", where {theirs.shown} is {how}" if renamed else ""
+        return f"image {own.shown} {where}. Remove one of the rows, or keep both to {place}."
+    if own.kind == "group":
+        return f"the group '{own.shown}' of data.score_by {where}. Keep it to {place}."
+    who = f"patient '{own.shown}'" if own.shown else "the patient"
+    where += f", where it is also written '{theirs.shown}'" if renamed else ""
+    return (
+        f"{who} {where}, going by {own.source}. Keep a patient to {place}. If these are not one "
+        "patient, set data.patient to the column of patients, or to false."
+    )

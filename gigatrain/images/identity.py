@@ -1,20 +1,26 @@
-"""Which files make up an image, whether two images are copies, and whether one has changed."""
+"""Which files make up an image, whose it is, whether it is a copy, and whether it has changed."""
 
 import hashlib
+import itertools
 import math
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+import numpy as np
+
 from gigatrain.images.formats.signatures import files_in, formats_of, is_zarr
+from gigatrain.images.image import Image
 
 _HEADER = 2**16  # bytes that are searched for the names of data files
 _BLOCKS, _BLOCK = 64, 4096  # a large image is sampled in this many blocks of this many bytes
-_SAMPLE = _BLOCKS * _BLOCK
 _STAMPED_WHOLE = 64 * 2**20  # bytes
+_HASHED_WHOLE = 2**22  # values; of a larger image, only some windows are hashed
+_WINDOW, _TRIED, _HASHED = 64, 64, 4  # the side of a window, and how many are tried and hashed
+_DETAILED = 16  # distinct values in a window that shows more than background
 _DICOM_SLIDE = b"1.2.840.10008.5.1.4.1.1.77.1.6"  # the SOP class
 # By format, the lines of a header that name another file.
 _DATA_FILE = {
@@ -53,16 +59,27 @@ def files_of(path: Path) -> list[Path]:
 
 def _same_series(path: Path) -> list[Path]:
     """All files of the DICOM slide that `path` belongs to."""
-    import pydicom
+    own = _tag(path, "SeriesInstanceUID")
+    files = files_in(path.parent) if own else []
+    return [file for file in files if _tag(file, "SeriesInstanceUID") == own] or [path]
 
-    def series(file: Path) -> str | None:
-        with suppress(Exception):  # a damaged file is reported when the image is opened
-            tags = ["SeriesInstanceUID"]
-            return pydicom.dcmread(file, stop_before_pixels=True, specific_tags=tags).get(tags[0])
-        return None
 
-    own = series(path)
-    return [file for file in files_in(path.parent) if own and series(file) == own] or [path]
+def _tag(file: Path, name: str) -> str:
+    """A DICOM tag's value. It is empty for a damaged file, which is reported when it is opened."""
+    with suppress(Exception):
+        if "dicom" in formats_of(file):
+            import pydicom
+
+            tags = pydicom.dcmread(file, stop_before_pixels=True, force=True, specific_tags=[name])
+            return str(tags.get(name) or "")
+    return ""
+
+
+def dicom_patient(path: Path) -> str:
+    """The PatientID of a DICOM file or series. It must never reach an output."""
+    files = files_in(path) if path.is_dir() else [path]
+    first = next((file for file in files if "dicom" in formats_of(file)), None)
+    return _tag(first, "PatientID") if first else ""
 
 
 def _digest(parts: Iterable[object]) -> str:
@@ -87,18 +104,6 @@ def _content(path: Path, files: list[Path], whole_up_to: float) -> str:
                 stream.seek(max(size - _BLOCK, 0) * step // steps)
                 digest.update(stream.read(_BLOCK))
     return digest.hexdigest()[:32]
-
-
-def fingerprint(path: Path, exact: bool = False) -> str:
-    """Equal for copies of an image, whatever their paths and times. Empty if it cannot be read.
-
-    Of an image above 256 KiB it reads only the sizes and a sample, so images that differ in a few
-    bytes can share it. `exact` reads everything, to confirm a match.
-    """
-    with suppress(OSError):
-        if files := files_of(path):
-            return _content(path, files, math.inf if exact else _SAMPLE)
-    return ""
 
 
 class Stamp(NamedTuple):
@@ -128,3 +133,37 @@ def stamp(path: Path, before: Stamp | None = None, exact: bool = False) -> Stamp
             modified = _digest(int(s.st_mtime) for s in found) if sampled else ""
             return Stamp(status, _content(path, files, limit), modified)
     return Stamp("", "", "")
+
+
+def _windows(image: Image) -> Iterator[np.ndarray]:
+    """Windows on a regular grid, in a fixed order that jumps about the image."""
+    extent = image.shape[1:]
+    cells = round(_TRIED ** (1 / len(extent)))  # along each axis
+    for number in range(_TRIED):
+        place = np.unravel_index((27 * number + 27) % _TRIED, [cells] * len(extent))
+        centres = ((2 * k + 1) * size // (2 * cells) for k, size in zip(place, extent, strict=True))
+        starts = (max(centre - _WINDOW // 2, 0) for centre in centres)
+        yield image[:, *(slice(start, start + _WINDOW) for start in starts)]
+
+
+def pixel_digest(image: Image, path: Path) -> str:
+    """A digest that is equal for images with the same pixels, in any format and number type.
+
+    It is empty for a blank image, which is a copy of nothing. A large image is known by its size
+    and a few windows that show detail, or else by the bytes at `path`. Runs store these digests,
+    so they must not change.
+    """
+    if math.prod(image.shape) <= _HASHED_WHOLE:
+        parts = [image[:]]
+        pixels = parts[0].reshape(image.shape[0], -1)
+        if pixels.shape[1] > 1 and (pixels == pixels[:, :1]).all():
+            return ""
+    else:
+        detailed = (window for window in _windows(image) if len(np.unique(window)) >= _DETAILED)
+        if not (parts := list(itertools.islice(detailed, _HASHED))):
+            return stamp(path).content
+    digest = hashlib.sha256(repr(image.shape[1:]).encode())
+    for values in parts:
+        grey = (values == values[:1]).all()  # it may have been saved as RGB
+        digest.update((values[:1] if grey else values).astype("<f4").tobytes())
+    return digest.hexdigest()[:32]

@@ -1,9 +1,11 @@
 """`data.fold: all`: trains each fold as an ordinary run, and scores the cases that it held out."""
 
 import gc
+import itertools
 import logging
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -14,17 +16,18 @@ from gigatrain.config.schema import Config
 from gigatrain.data import splits
 from gigatrain.data.cases import Case
 from gigatrain.data.problems import Problems
-from gigatrain.data.rows import open_table, read_cases
+from gigatrain.data.rows import open_table
 from gigatrain.errors import Error
-from gigatrain.runs.inference import ensemble, evaluate
+from gigatrain.runs.inference import cohort, ensemble, evaluate
 from gigatrain.runs.inference.model import load_model
 from gigatrain.runs.processes.job import Job
 from gigatrain.runs.processes.stopping import stoppable
 from gigatrain.runs.report.findings import write_files
-from gigatrain.runs.saved import folder, folds, sources
+from gigatrain.runs.saved import folder, folds
 from gigatrain.runs.saved.own_files import OwnFiles
 from gigatrain.runs.study.opening import open_study
 from gigatrain.runs.study.scores import over_folds
+from gigatrain.runs.study.seen import Seen
 from gigatrain.runs.train.fit import fit
 from gigatrain.tasks import find_task
 from gigatrain.tasks.base.task import Records
@@ -37,32 +40,40 @@ def fit_folds(config: Config, job: Job) -> None:
     """Train, or resume, one fold after the other. All devices work on each."""
     run, column = config.output, config.data.folds
     job.world.from_first(lambda: folds.check_usable(run))
-    held_out = _held_out_cases(config)
-    count = len(held_out)
-    configs = [_config_of_fold(config, *fold) for fold in enumerate(_starts(config, count))]
-    if not job.world.from_first((run / "config.yaml").exists):
-        _check_folds(configs, job)
-        job.world.from_first(lambda: folds.mark(run, count, finished=False))
+    with _quiet():
+        names = _fold_names(config)
+        count = len(names)
+        configs = [_config_of_fold(config, *fold) for fold in enumerate(_starts(config, count))]
+        held_out = _held_out_cases(configs, job)
     scored: dict[Case, tuple[int, np.ndarray]] = {}
-    for number, (name, cases) in enumerate(held_out.items()):
+    for number, (name, cases) in enumerate(zip(names, held_out, strict=True)):
         which = f", those with '{name}' in '{column}'" if isinstance(column, str) else ""
         log.info("fold%d, of %d folds, holds out %d cases%s", number, count, len(cases), which)
-        fit(configs[number], job)
+        _fit_fold(configs[number], count, job)
         _release_memory()
-        if not number:  # only now is a resumed run known to have the same settings
+        if not number:
             job.world.from_first(lambda: write_text(run / "config.yaml", dump_config(config, run)))
         records = _held_out_records(configs[number], cases, count, job)
         scored |= {case: (number, record) for case, record in zip(cases, records, strict=True)}
         _release_memory()
-    job.world.from_first(lambda: _summarise(config, scored, list(held_out)))
+    job.world.from_first(lambda: _summarise(config, scored, names))
 
 
-def _held_out_cases(config: Config) -> dict[str, list[Case]]:
-    columns, problems = find_task(config.task).columns(config), Problems(config.data.table)
-    table = open_table(config.data, columns)
-    cases = read_cases(config.data, columns, problems, table=table)
-    problems.stop_if_any()
-    return splits.folds_of(config, cases, columns.strata, problems, table)
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Hide the messages that each fold's own run will give again."""
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
+
+
+def _fold_names(config: Config) -> list[str]:
+    table = open_table(config.data, find_task(config.task).columns(config))
+    cases = cohort.all_cases(config, by_split=isinstance(config.data.folds, str))
+    return splits.fold_names(config.data, table, cases)
 
 
 def _starts(config: Config, count: int) -> Sequence[Path | None]:
@@ -85,25 +96,50 @@ def _config_of_fold(config: Config, number: int, start: Path | None) -> Config:
     return config.model_copy(update={"data": data, "model": model, "output": output})
 
 
-def _check_folds(configs: Sequence[Config], job: Job) -> None:
-    """Find now what would stop the last fold, such as a class that only that fold has."""
-    level, first = log.level, None
-    log.setLevel(logging.ERROR)  # each fold's own run gives the same messages
+def _held_out_cases(configs: Sequence[Config], job: Job) -> list[list[Case]]:
+    """The cases that each fold scores. Raises, before anything is changed, if a fold would stop."""
+    first, tests = None, []
+    for number, config in enumerate(configs):
+        try:
+            cases, study = open_study(config, Problems(config.data.table), job.world)
+            study.task.for_table(config)
+        except Error as error:
+            raise Error(f"data.fold: all cannot score fold{number}. {error}") from error
+        own = ensemble.traits(study.task, study.preprocessing)
+        if how := ensemble.difference(first := first or own, own):
+            raise Error(
+                f"fold0 and fold{number} would make no ensemble: {how}. Settle it in the "
+                "config, such as with data.labels, or add cases of what is rare."
+            )
+        tests.append([case for case in cases if case.split == "test" and case.paths])
+    # The table's own test rows are in every fold's test split. All others must be in one.
+    counts, run = Counter(case.line for test in tests for case in test), configs[0].output.parent
+    if any(counts[case.line] not in (1, len(configs)) for case in cases if case.paths):
+        raise Error(
+            f"The folds that {run} has begun divide the cases otherwise than the remaining ones "
+            "would, as when they have cut through patients or copies. Start another run, as in "
+            f"output={run}-2."
+        )
+    return [[case for case in test if counts[case.line] == 1] for test in tests]
+
+
+def _weights(fold: Path) -> str | None:
+    return folder.fingerprint(fold) if (fold / folder.WEIGHTS).is_file() else None
+
+
+def _fit_fold(config: Config, count: int, job: Job) -> None:
+    """Once the fold's model has changed, the run's scores go, also if it is stopped or fails."""
+    before = job.world.from_first(lambda: _weights(config.output))
     try:
-        for number, config in enumerate(configs):
-            try:
-                study = open_study(config, Problems(config.data.table), job.world)[1]
-                study.task.for_table(config)
-            except Error as error:
-                raise Error(f"data.fold: all cannot score fold{number}. {error}") from error
-            own = ensemble.traits(study.task, study.preprocessing)
-            if how := ensemble.difference(first := first or own, own):
-                raise Error(
-                    f"fold0 and fold{number} would make no ensemble: {how}. Settle it in the "
-                    "config, such as with data.labels, or add cases of what is rare."
-                )
+        fit(config, job)
     finally:
-        log.setLevel(level)
+        if job.leads and _weights(config.output) != before:
+            _withdraw_scores(config.output.parent, count)
+
+
+def _withdraw_scores(run: Path, count: int) -> None:
+    folds.mark(run, count, finished=False)
+    OwnFiles(run, "fit").remove_all()
 
 
 def _release_memory() -> None:
@@ -113,33 +149,36 @@ def _release_memory() -> None:
 
 
 def _held_out_records(config: Config, cases: Sequence[Case], count: int, job: Job) -> Records:
-    """They are stored, so that a resumed run scores no fold twice."""
-    fold, keys = config.output, [folds.case_key(case, config.data.table) for case in cases]
+    """They are stored, and are computed again only if something that they depend on has changed."""
+    fold, table = config.output, config.data.table
+    inputs = job.world.from_first(lambda: folds.inputs_digest(fold, cases, table))
     stored = job.world.from_first(lambda: folds.read_held_out(fold))
-    if not stored or [key for key, _ in stored] != keys:
-        job.world.from_first(lambda: folds.mark(fold.parent, count, finished=False))
-        job.world.from_first(OwnFiles(fold.parent, "fit").remove_all)  # they are of earlier models
+    if not stored or stored.inputs != inputs:
         with stoppable(job, config.train.hours, lambda: None):
             records = evaluate.score(load_model(fold, trust_code=True), config, cases, job)
-        job.world.from_first(lambda: folds.write_held_out(fold, keys, records))
+        scores = folds.HeldOut([folds.case_key(case, table) for case in cases], records, inputs)
+        job.world.from_first(lambda: _withdraw_scores(fold.parent, count))
+        job.world.from_first(lambda: folds.write_held_out(fold, scores))
         stored = job.world.from_first(lambda: folds.read_held_out(fold))
     assert stored
-    return [record for _, record in stored]
+    return stored.records
 
 
-def _notes(config: Config, held_out: Sequence[Sequence[Case]]) -> Iterator[str]:
+def _notes(config: Config) -> Iterator[str]:
     yield "Each case is scored by the one fold that held it out."
     if share := config.data.val_fraction:
         yield f"Each fold was validated on {share:.0%} of the other folds' patients."
     else:
         yield "Each fold keeps its last epoch."
-    cases_of: defaultdict[Path, list[Case]] = defaultdict(list)
-    for start, cases in zip(_starts(config, len(held_out)), held_out, strict=True):
-        if start:
-            cases_of[start] += cases
-    for start, cases in cases_of.items():
-        for leak in sources.leaks(start, sorted(cases, key=lambda case: case.line)):
-            yield f"These scores are not independent of model.start_from. In {start}, {leak}"
+
+
+def _seen(config: Config, members: Sequence[Path], fold_of: Mapping[Case, int]) -> list[Case]:
+    """The cases that their fold has seen after all. A resumed run keeps a split that leaks."""
+    found = []
+    for number, member in enumerate(members):
+        own = [case for case in fold_of if fold_of[case] == number]
+        found += itertools.chain(*Seen.read(member).match(config, own, ["train", "val"]))
+    return found
 
 
 def _summarise(
@@ -148,16 +187,27 @@ def _summarise(
     """`names` are those of the folds in the table's column, if there is one."""
     run, keys, column = config.output, config.data.score_by or (), config.data.folds
     members = [folds.fold_folder(run, number) for number in range(len(names))]
-    cases = sorted(scored, key=lambda case: case.line)
-    scores = evaluate.scores_of_folds(members, config, {case: scored[case] for case in cases})
-    held_out = [[case for case in cases if scored[case][0] == k] for k in range(len(names))]
-    findings = evaluate.findings_of(scores, run.name, "out_of_fold", list(_notes(config, held_out)))
-    each = [part.figures() for _, part in sorted(scores.split_by(scores.folds).items())]
-    findings.over_folds = over_folds(each)
+    cases = cohort.with_clusters(config, sorted(scored, key=lambda case: case.line))
+    seen = set(_seen(config, members, {case: scored[case][0] for case in cases}))
+    unseen = {case: scored[case] for case in cases if case not in seen}
+    if not unseen:
+        OwnFiles(run, "fit").remove_all()
+        folds.mark(run, len(members), finished=True)
+        print(
+            f"The folds are in {run}. It has no out-of-fold scores, since each case's fold has "
+            f"seen its patient or a copy. For those, start another run, as in output={run}-2."
+        )
+        return
+    scores = evaluate.scores_of_folds(members, config, unseen)
+    notes = [*_notes(config), *cohort.left_out([c for c in cases if c in seen], len(cases))]
+    findings = evaluate.findings_of(scores, run.name, cohort.OUT_OF_FOLD, notes)
+    each = {number: part.figures() for number, part in scores.split_by(scores.folds).items()}
+    findings.over_folds = over_folds([each[number] for number in sorted(each)])
     for number, fold in enumerate(members):
         facts = {"fold": number} | ({"name": names[number]} if isinstance(column, str) else {})
         facts |= {"cases": scores.folds.count(number), "epoch": folder.read_card(fold).epoch}
-        findings.folds.append(facts | each[number])
+        if number in each:
+            findings.folds.append(facts | each[number])
     tables = {
         "out_of_fold.csv": scores.case_rows(run, keys),
         "out_of_fold_groups.csv": scores.group_rows(keys),

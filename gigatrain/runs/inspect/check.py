@@ -81,8 +81,8 @@ def _print_summary(study: Study, counts: dict[Case, dict[int, int]]) -> None:
     dataset, preprocessing = study.dataset, study.preprocessing
     for split in filter(dataset.of_split, ("train", "val", "test")):
         cases = dataset.of_split(split)
-        patients = len({case.patient for case in cases} - {""})
-        of_patients = f"; patients: {patients}" if patients else ""
+        named = any(i.kind == "patient" and i.binding for case in cases for i in case.identifiers)
+        of_patients = f"; patients: {len({case.cluster for case in cases})}" if named else ""
         print(f"{split} images: {study.count(split)}{of_patients}")
         pixels = sum((Counter(counts[case]) for case in cases), Counter())
         for number, total in sorted(pixels.items()):

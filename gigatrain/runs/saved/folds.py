@@ -1,15 +1,19 @@
 """The folder of a run of several folds: its ordinary runs, and their scores of held-out cases."""
 
+import hashlib
 import json
 import re
 from collections.abc import Sequence
+from importlib.metadata import version
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from gigatrain.config.files import relative
 from gigatrain.data.cases import Case
 from gigatrain.errors import Error
+from gigatrain.images.identity import stamp
 from gigatrain.runs.saved import folder
 from gigatrain.runs.saved.folder import FOLDS
 from gigatrain.text import read_text, write_text
@@ -80,21 +84,41 @@ def case_key(case: Case, table: Path) -> str:
     return ", ".join(relative(path, table.parent) for path in case.paths)
 
 
-def write_held_out(fold: Path, keys: Sequence[str], records: Sequence[np.ndarray]) -> None:
-    cases = [[key, record.tolist()] for key, record in zip(keys, records, strict=True)]
-    found = {"weights": folder.fingerprint(fold), "cases": cases}
+class HeldOut(NamedTuple):
+    """A fold's scores of the cases that it held out."""
+
+    keys: list[str]  # from `case_key`
+    records: list[np.ndarray]
+    inputs: str = ""  # from `inputs_digest`
+
+
+def inputs_digest(fold: Path, cases: Sequence[Case], table: Path) -> str:
+    """A digest of all that the fold's scores of these cases depend on, besides its weights."""
+    parts: list[object] = [version("gigatrain"), read_text(fold / folder.CARD)]
+    for case in cases:
+        files = (pair for image in case.images for pair in image.by_role())
+        stamps = [stamp(path, exact=role in ("mask", "foreground")) for role, path in files]
+        states = [(each.content, each.modified) for each in stamps]
+        parts.append([case_key(case, table), case.labels, case.covariates, states])
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+
+def write_held_out(fold: Path, held_out: HeldOut) -> None:
+    cases = list(zip(held_out.keys, (record.tolist() for record in held_out.records), strict=True))
+    found = {"weights": folder.fingerprint(fold), "inputs": held_out.inputs, "cases": cases}
     write_text(fold / _HELD_OUT, json.dumps(found) + "\n")
 
 
-def read_held_out(fold: Path) -> list[tuple[str, np.ndarray]] | None:
-    """Each held-out case's key and record. None unless they are of the fold's present model."""
+def read_held_out(fold: Path) -> HeldOut | None:
+    """None unless the scores are of the fold's present model."""
     path = fold / _HELD_OUT
     if not path.is_file():
         return None
     try:
         found = json.loads(read_text(path))
-        records = [(key, np.array(record)) for key, record in found["cases"]]
-        return records if found["weights"] == folder.fingerprint(fold) else None
+        keys, records = [key for key, _ in found["cases"]], [np.array(r) for _, r in found["cases"]]
+        current = found["weights"] == folder.fingerprint(fold)
+        return HeldOut(keys, records, found.get("inputs", "")) if current else None
     except (ValueError, KeyError, TypeError):
         raise Error(f"{path} is damaged. Delete it, and run the same fit command.") from None
 
@@ -102,4 +126,4 @@ def read_held_out(fold: Path) -> list[tuple[str, np.ndarray]] | None:
 def held_out_keys(fold: Path) -> list[str]:
     if (held_out := read_held_out(fold)) is None:
         raise Error(f"{fold} has not scored its fold. Go on with the fit command of {fold.parent}.")
-    return [key for key, _ in held_out]
+    return held_out.keys

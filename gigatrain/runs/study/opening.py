@@ -6,15 +6,18 @@ from typing import Any, Literal
 
 from gigatrain.config.idle import idle_keys, is_set
 from gigatrain.config.schema import Config
-from gigatrain.data import leaks, splits
+from gigatrain.data import clusters, splits
 from gigatrain.data.cases import Case
+from gigatrain.data.columns import TaskColumns
+from gigatrain.data.coverage import check_coverage
 from gigatrain.data.dataset import Dataset
 from gigatrain.data.preprocessing import Preprocessing
 from gigatrain.data.problems import Problems
-from gigatrain.data.rows import open_table, read_cases
+from gigatrain.data.table import Table
 from gigatrain.engine.backend.ranks import Ranks
 from gigatrain.errors import Error
 from gigatrain.runs.study.network import warn_of_scale
+from gigatrain.runs.study.seen import Seen, check_held_out
 from gigatrain.runs.study.study import Study
 from gigatrain.tasks import find_task
 
@@ -27,24 +30,28 @@ def open_study(
     ranks: Ranks,
     decode: Literal["none", "some", "all"] = "none",
     resumed: dict[str, Any] | None = None,
+    exact_split: bool = True,
 ) -> tuple[list[Case], Study]:
     """Return all cases, and a study of those that are used. `check` uses the test set too.
 
     With `decode`, it also warns of what is suspicious. `resumed` is the identity in the checkpoint
-    of a run that is resumed.
+    of a run that is resumed. Without `exact_split`, no file is read to decide the split, which is
+    good enough for an estimate.
     """
     task_type = find_task(config.task)
     columns = task_type.columns(config)
-    table = open_table(config.data, columns)
-    given = read_cases(config.data, columns, problems, table=table)
+    table, given = splits.read_given(config.data, columns, problems)
     problems.stop_if_any()
-    cases = splits.assign(config, given, columns.strata, problems, table)
-    problems.stop_if_any()
+    given = clusters.clustered(config, columns, table, given, ranks, exact_split)
+    cases = _with_splits(config, columns, table, given, problems, ranks)
     dataset = Dataset([c for c in cases if c.split != "test" or problems.tolerant], problems, ranks)
+    dataset.all_cases = cases
     if decode != "none":
         dataset.decode(config.data, everything=decode == "all")
     if not dataset.of_split("train"):
         raise Error(f"{config.data.table} has no usable row for training. Add some.")
+    if not resumed:
+        check_coverage(config.data, columns, cases)
     pyramids = dataset.images(dataset.of_split("train"))
     masks = [image.mask for case in dataset.cases for image in case.images]
     preprocessing = Preprocessing.of(config, pyramids, masks, task_type.defaults(config).skip_glass)
@@ -62,14 +69,31 @@ def open_study(
         if ranks.rank == 0:
             _warn_of_idle_keys(config, given, study)
             warn_of_scale(config.model, preprocessing)
-            leaks.warn_of_table(config, table, cases, problems)
-            leaks.warn_of_copies(config, cases, problems)
+            clusters.log_summary(cases)
+            clusters.warn_of_labels(cases, problems)
             for warning in task.label_warnings(cases):
                 log.warning("%s: %s", config.data.table, warning)
         task.warn_of_samples(
             config, dataset, preprocessing, study.sample, everything=decode == "all"
         )
     return cases, study
+
+
+def _with_splits(
+    config: Config,
+    columns: TaskColumns,
+    table: Table,
+    given: list[Case],
+    problems: Problems,
+    ranks: Ranks,
+) -> list[Case]:
+    """Decide the split of a new run. Nothing is held out that its first weights have seen."""
+    start = ranks.from_first(lambda: Seen.read(config.model.start_from))
+    trained = {case.cluster for found in start.match(config, given, ["train"]) for case in found}
+    cases = splits.assign(config, given, columns.strata, problems, table, trained)
+    check_held_out(config, start, cases, problems)
+    problems.stop_if_any()
+    return cases
 
 
 def _warn_of_idle_keys(config: Config, given: Sequence[Case], study: Study) -> None:

@@ -1,0 +1,210 @@
+"""Finds the cases that belong together, and so must be on one side of any split.
+
+Each case gets its identifiers: its patient's ids, its group of `data.score_by`, and its images.
+Cases that share an identifier, directly or through other cases, are a cluster.
+"""
+
+import logging
+import os
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+from tqdm import tqdm
+
+from gigatrain.config.schema import Config, Data
+from gigatrain.data.cases import Case, Identifier, canonical_label
+from gigatrain.data.cells import is_missing
+from gigatrain.data.columns import TaskColumns
+from gigatrain.data.guessing import BARCODES, NAMES, find_patients
+from gigatrain.data.problems import Problems
+from gigatrain.data.rows import as_tuple
+from gigatrain.data.table import Table, column_key
+from gigatrain.engine.backend.ranks import Ranks
+from gigatrain.errors import Error
+from gigatrain.features.files import open_features
+from gigatrain.images.formats import read_as_stored
+from gigatrain.images.identity import dicom_patient, pixel_digest
+
+log = logging.getLogger("gigatrain")
+
+PATHS, PIXELS, DICOM = "the files' paths", "the images' pixels", "DICOM's PatientID"
+
+_THREADS = 4  # each may hold a whole decoded image
+# Keys, as `patient_key` gives them, that stand where an id is unknown or has been removed.
+_NO_ID = re.compile(r"|none|unknown|removed|anon[a-z]*")
+
+
+class _Content(NamedTuple):
+    """What a file says of itself. Both are empty where it says nothing."""
+
+    pixels: str = ""  # a digest
+    patient: str = ""
+
+
+def patient_key(patient: str) -> str:
+    """Equal for `P1`, `p1` and `P-1`, and for `12` and `12.0`; not for `7` and `007`."""
+    text = canonical_label(unicodedata.normalize("NFKC", patient)).casefold()
+    return " ".join(re.findall(r"\d+|[^\W\d_]+", text))
+
+
+@lru_cache(maxsize=2**20)
+def _cached_content(path: Path, is_features: bool, state: tuple[int, ...]) -> _Content:
+    """All folds of a run ask for the same files. `state` changes when the file does."""
+    if is_features:
+        return _Content(pixel_digest(open_features(path).levels[0], path))
+    return _Content(pixel_digest(read_as_stored(path).view(None), path), dicom_patient(path))
+
+
+def _content(path: Path, is_features: bool) -> _Content:
+    with suppress(Error, OSError):  # reported when the image is opened for use
+        status = path.stat()
+        state = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        return _cached_content(path.absolute(), is_features, state)
+    return _Content()
+
+
+def _images(config: Config, case: Case) -> list[Path]:
+    paired = config.translation.kind == "paired"
+    return [*case.paths, *(image.target for image in case.images if paired and image.target)]
+
+
+def _contents(config: Config, cases: Sequence[Case], ranks: Ranks) -> dict[Path, _Content]:
+    """Read a little of each image. The ranks share the work."""
+    paths = list(dict.fromkeys(path for case in cases for path in _images(config, case)))
+    mine, hidden = paths[ranks.rank :: ranks.size], bool(ranks.rank) or None
+    with ThreadPoolExecutor(_THREADS) as pool:
+        found = pool.map(lambda path: _content(path, bool(config.data.features)), mine)
+        found = tqdm(found, "Looking for copies", len(mine), False, disable=hidden, delay=2)
+        own = dict(zip(mine, found, strict=True))
+    return {path: content for part in ranks.gather(own) for path, content in part.items()}
+
+
+def _ids_in_table(
+    data: Data, columns: TaskColumns, table: Table, cases: Sequence[Case]
+) -> dict[int, list[tuple[str, str]]]:
+    """The source and the text of each id of a patient, by the line of its row."""
+    lines = {image.line for case in cases for image in case.images}
+    rows = [row for row in table.rows if row.line in lines]
+    inputs = set(map(column_key, (*columns.labels, *(data.covariates or ()))))
+    names = [name for name in table.columns if column_key(name) not in inputs]
+    found = defaultdict(list)
+    for patients in find_patients(names, rows, as_tuple(data.features or data.image)[0]):
+        for row, text in zip(rows, patients.ids, strict=True):
+            found[row.line].append((patients.source, text))
+    return found
+
+
+def _patient_identifiers(
+    data: Data,
+    case: Case,
+    in_table: Mapping[int, Sequence[tuple[str, str]]],
+    contents: Mapping[Path, _Content],
+) -> Iterator[Identifier]:
+    if case.patient:
+        column = f"the column '{column_key(data.patient or 'patient')}'"
+        source = "data.patient_pattern" if data.patient_pattern else column
+        yield Identifier("patient", source, patient_key(case.patient) or case.patient, case.patient)
+    found = [pair for image in case.images for pair in in_table.get(image.line, ())]
+    found += [(DICOM, contents[path].patient) for path in case.paths if path in contents]
+    for source, text in found:
+        # Beside the ids that the config names, only a barcode is sure to mean the same person.
+        wanted = source == BARCODES or not (data.patient or data.patient_pattern)
+        if wanted and not is_missing(text) and not _NO_ID.fullmatch(key := patient_key(text)):
+            yield Identifier("patient", source, key, "" if source == DICOM else text)
+
+
+def _other_identifiers(
+    config: Config, case: Case, contents: Mapping[Path, _Content]
+) -> Iterator[Identifier]:
+    if any(case.group):
+        yield Identifier("group", "data.score_by", repr(case.group), ", ".join(case.group))
+    for path in _images(config, case):
+        yield Identifier("image", PATHS, os.path.realpath(path), str(path))
+        if path in contents and contents[path].pixels:
+            yield Identifier("image", PIXELS, contents[path].pixels, str(path))
+
+
+def _loosened(each: Sequence[Sequence[Identifier]]) -> Iterator[tuple[Identifier, ...]]:
+    """An id that all files have in their tags or paths is an anonymiser's, or a folder's name."""
+    counts = Counter(pair for own in each for pair in {(i.source, i.key) for i in own})
+    for own in each:
+        yield tuple(
+            i._replace(binding=counts[i.source, i.key] < len(each))
+            if i.source in (DICOM, NAMES)
+            else i
+            for i in dict.fromkeys(own)
+        )
+
+
+def sharing(cases: Sequence[Case]) -> Iterator[tuple[Case, Identifier, Case, Identifier]]:
+    """Yield each case and identifier that an earlier case has too, with the first such case."""
+    first: dict[tuple[str, str], tuple[Case, Identifier]] = {}
+    for case in cases:
+        for own in (own for own in case.identifiers if own.binding):
+            other, theirs = first.setdefault((own.source, own.key), (case, own))
+            if other is not case:
+                yield case, own, other, theirs
+
+
+def _with_clusters(cases: Sequence[Case]) -> list[Case]:
+    """Each cluster takes its least name, so that a lone patient or image keeps its own."""
+    members = {case.line: [case] for case in cases}
+    for case, _, other, _ in sharing(cases):
+        smaller, larger = sorted((members[case.line], members[other.line]), key=len)
+        if smaller is not larger:
+            larger += smaller
+            members |= {member.line: larger for member in smaller}
+    names: dict[int, str] = {}
+    for cluster in members.values():
+        if cluster[0].line not in names:
+            name = min(member.patient or member.name for member in cluster)
+            names |= {member.line: name for member in cluster}
+    return [replace(case, cluster=names[case.line]) for case in cases]
+
+
+def clustered(
+    config: Config,
+    columns: TaskColumns,
+    table: Table,
+    cases: Sequence[Case],
+    ranks: Ranks | None = None,
+    read_files: bool = True,
+) -> list[Case]:
+    """The cases of `table`, with their identifiers and clusters.
+
+    Without `read_files`, copies and DICOM's patients are not found.
+    """
+    data = config.data
+    contents = _contents(config, cases, ranks or Ranks()) if read_files else {}
+    each = [list(_other_identifiers(config, case, contents)) for case in cases]
+    if data.patient is not False:
+        in_table = _ids_in_table(data, columns, table, cases)
+        for case, own in zip(cases, each, strict=True):
+            own[:0] = _patient_identifiers(data, case, in_table, contents)
+    pairs = zip(cases, _loosened(each), strict=True)
+    return _with_clusters([replace(case, identifiers=own) for case, own in pairs])
+
+
+def log_summary(cases: Sequence[Case]) -> None:
+    """Say what keeps cases together, if anything does."""
+    if sources := dict.fromkeys(own.source for _, own, _, _ in sharing(cases)):
+        counts = len(cases), len({case.cluster for case in cases})
+        log.info("%d cases are split as %d patients, going by %s", *counts, " and ".join(sources))
+
+
+def warn_of_labels(cases: Sequence[Case], problems: Problems) -> None:
+    """Warn of an image that has two labels under two names."""
+    conflicts = {
+        case.line: f"{own.shown} is a copy of line {other.line}'s image, with another label"
+        for case, own, other, theirs in sharing(cases)
+        if own.kind == "image" and own.shown != theirs.shown and case.labels != other.labels
+    }
+    problems.warn(sorted(conflicts.items()), "Remove the row that is wrong.")
