@@ -23,6 +23,11 @@ _CLASSIC_BYTES = 2**31  # some readers take a classic TIFF's offsets as signed
 _NOT_XML = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
+def valid_xml(text: str) -> str:
+    """`text` with a replacement character for each that XML forbids, even when it is escaped."""
+    return _NOT_XML.sub("\ufffd", text)
+
+
 def write_ome_tiff(
     path: Path, image: Image, labels: bool, name: str, channel_names: Sequence[str] | None = None
 ) -> None:
@@ -132,7 +137,7 @@ def _description(
     pyramid: _Pyramid, spacing: Sequence[float] | None, name: str, channels: Sequence[str] | None
 ) -> str:
     def add(parent: ElementTree.Element, tag: str, **attributes: Any) -> ElementTree.Element:
-        text = {key: _NOT_XML.sub("\ufffd", str(value)) for key, value in attributes.items()}
+        text = {key: valid_xml(str(value)) for key, value in attributes.items()}
         return ElementTree.SubElement(parent, tag, text)
 
     schema = "http://www.openmicroscopy.org/Schemas/OME/2016-06"

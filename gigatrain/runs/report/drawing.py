@@ -4,6 +4,7 @@ import io
 import warnings
 from typing import Any, NamedTuple
 
+from gigatrain.images.writers import valid_xml
 from gigatrain.tasks.base.charts import Chart
 
 _COLOURS = "#1f66b3", "#d9640f", "#2b8c4a", "#b3306e", "#6f54b5", "#8a6d1f", "#148c94"
@@ -47,7 +48,7 @@ def draw(chart: Chart) -> Drawing | None:
             return None
         metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
         figure.savefig(file := io.StringIO(), format="svg", metadata=metadata)
-    text = file.getvalue()
+    text = valid_xml(file.getvalue())
     names = ((str(line.get_label()), to_hex(line.get_color())) for line in axes.get_lines())
     key = [(name, colour) for name, colour in names if not name.startswith("_child")]
     return Drawing(chart.title, text[text.index("<svg") :], key)
