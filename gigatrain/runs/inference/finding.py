@@ -144,6 +144,6 @@ def cases_in(inputs: Sequence[Input]) -> list[list[Input]]:
         for other in (other for other in rest if other.table != first.table):
             raise Error(
                 f"The bag '{', '.join(first.bag)}' is in {first.table} and in {other.table}. Join "
-                "the tables if it is one case, or else predict them one at a time."
+                "the tables if it is one case, or else predict them into separate folders."
             )
     return list(cases.values())

@@ -30,8 +30,13 @@ def _read(output: Path) -> dict[str, Group]:
 
 
 def begin(output: Path, given: Mapping[str, Group]) -> None:
-    """Add these images' groups to the earlier ones. The table goes, as its images may change."""
-    if members := _read(output) | {image: group for image, group in given.items() if group}:
+    """Add these images' groups to the earlier ones. The table goes, as its images may change.
+
+    A group that is given again has only the images that it is given with now.
+    """
+    groups = set(given.values())
+    members = {k: group for k, group in _read(output).items() if k in given or group not in groups}
+    if members := members | {image: group for image, group in given.items() if group}:
         files = OwnFiles(output, "predict")
         files.check_free(_TABLE)
         files.remove_all()

@@ -206,6 +206,11 @@ def _name(given: Input, output: Path) -> str:
     return printable(relative(given.path.absolute(), output.absolute()))
 
 
+def _bag(given: Input) -> str:
+    """As the column `bag` has it."""
+    return printable(";".join(given.bag))
+
+
 def _pending(
     folder: Results, model: LoadedModel, cases: Sequence[Sequence[Input]], options: Options
 ) -> tuple[list[list[Pending]], set[str]]:
@@ -225,17 +230,22 @@ def _pending(
         return entry if entry and staleness.is_done(folder, entry, request, files) else None
 
     def to_predict(given: Input, image: str) -> Pending:
-        # If the image is gone, its earlier result is kept.
-        if folder.rows.get(image, {}).get("status") == "ok" and not given.path.exists():
+        # If the image is gone, its earlier result is kept, unless others have a part in that.
+        before = folder.rows.get(image, {})
+        alone = not (given.bag or before.get("bag"))
+        if alone and before.get("status") == "ok" and not given.path.exists():
             missing.add(image)
         files = options.writes_files(
             model, request := options.request(given, model.predictor.options)
         )
         named = given.path.with_name(f"{given.name}.nii") if given.name else given.path
         names = {"id": folder.id_for(image, named, files), "image": image}
-        bag = {"bag": printable(";".join(given.bag))} if model.task.pools_bags else {}
+        bag = {"bag": _bag(given)} if model.task.pools_bags else {}
         return Pending(given, request, names | bag, files)
 
+    bags = {_name(given, folder.output): _bag(given) for case in cases for given in case}
+    for image in staleness.left_behind(folder, bags):
+        folder.mark_stale(image, "its bag has changed")
     for case in cases:
         images = [_name(given, folder.output) for given in case]
         done = list(filter(None, map(finished, case, images)))

@@ -173,6 +173,12 @@ class Results:
         image = entry.row["image"]
         self.entries[image], self._unsaved[image] = entry, entry.row
 
+    def mark_stale(self, image: str, cause: str) -> None:
+        """Withdraw an image's result. Its files stay, and are still known to be ours."""
+        entry = self.entries[image]
+        row = entry.row | {"status": _STALE.format(cause)}
+        self.record(replace(entry, row=row, source=None))
+
     def restore_row(self, image: str) -> None:
         """Put back the row of a finished result, in case the table has lost it."""
         row = self.entries[image].row

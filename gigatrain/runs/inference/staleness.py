@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import astuple, dataclass, field
 from pathlib import Path
@@ -95,6 +95,23 @@ def case_digest(inputs: Sequence[Input], entries: Sequence[Entry]) -> str:
     sources = sorted(json.dumps([e.row["image"], e.source], sort_keys=True) for e in entries)
     text = json.dumps([first.bag, first.covariates, sources], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def left_behind(folder: Results, images: Mapping[str, str]) -> list[str]:
+    """The other images whose result is that of a bag that now has other members.
+
+    `images` has the bag of each image that is given. A bag has changed if it is given without one
+    of its images, or if one of its images is given in another bag or alone.
+    """
+    bags = set(images.values()) - {""}
+    cases = {entry.case for image in images if (entry := folder.entries.get(image))} - {""}
+    return [
+        image
+        for image, entry in folder.entries.items()
+        if image not in images
+        and entry.source
+        and (entry.row.get("bag") in bags or entry.case in cases)
+    ]
 
 
 def _has_content(file: Path) -> bool:
