@@ -50,6 +50,8 @@ class Sample:
     target: ScaledImage | None = None
     bag: tuple[ScaledImage, ...] = ()  # all images, if there are several; `source` is the largest
     places: LabelPlaces | None = None  # if crops follow the labels
+    # The pixels of each class, also in skipped background. Set where validation skips some.
+    label_counts: dict[int, int] | None = None
 
     @staticmethod
     def of_bag(sources: Sequence[ScaledImage]) -> "Sample":

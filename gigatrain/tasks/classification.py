@@ -19,7 +19,7 @@ from gigatrain.data.problems import Problems
 from gigatrain.data.splits import patient_of
 from gigatrain.errors import Error
 from gigatrain.tasks.base import losses, metrics
-from gigatrain.tasks.base.charts import AgreementChart, ConfusionMatrix, LineChart
+from gigatrain.tasks.base.charts import AgreementChart, Chart, ConfusionMatrix, LineChart
 from gigatrain.tasks.base.heatmaps import PooledPredictor
 from gigatrain.tasks.base.pooled import CHOOSE_SPLIT, Pooled
 from gigatrain.tasks.base.prediction import Prediction
@@ -27,17 +27,29 @@ from gigatrain.tasks.base.task import Records, mean_of_known
 
 _FEW_CLASSES = 3  # up to so many, classes of one patient are not suspicious
 _NAMED = 5  # classes in one warning
+# Of two classes with such names, in lower case, the second is the positive one beyond doubt.
+_NEGATIVE_AND_POSITIVE = {
+    ("0", "1"),
+    ("false", "true"),
+    ("no", "yes"),
+    ("negative", "positive"),
+    ("absent", "present"),
+}
 
 
 class _Predictor(PooledPredictor["Classification"]):
     def from_scores(self, scores: np.ndarray) -> Prediction:
         classes = self.task.classes
-        chosen = np.flatnonzero(scores > 0.5) if self.task.multilabel else [scores.argmax()]
+        chosen = np.flatnonzero(self.task.decide(scores[None], self.task.cutoffs))
         probabilities = dict(zip(classes, scores.tolist(), strict=True))
         return Prediction(";".join(classes[k] for k in chosen), probabilities)
 
     def heatmap_output(self, scores: np.ndarray) -> tuple[int, str, tuple[float, float] | None]:
-        best = int(scores.argmax())
+        """The predicted class, or the likeliest finding."""
+        task = self.task
+        best = int(
+            np.argmax(scores if task.multilabel else task.decide(scores[None], task.cutoffs))
+        )
         return best, f"Probability of '{self.task.classes[best]}'", (0, 1)
 
     def contrasts(self) -> dict[str, np.ndarray]:
@@ -52,24 +64,11 @@ def _roc_chart(task: "Classification", cases: Sequence[Case], records: Records) 
     from sklearn.metrics import roc_curve
 
     (truth, scores), curves = task.grouped(cases, records), {}
-    # Of two classes, the first one's curve only mirrors the second's.
     for k in task.positives:
         known = ~np.isnan(truth[:, k])
         if len(set(truth[known, k])) == 2:
             curves[task.classes[k]] = roc_curve(truth[known, k], task.odds(scores)[known, k])[:2]
     return LineChart("ROC: true positive rate", "false positive rate", curves, (0, 1))
-
-
-def _confusion_matrix(
-    task: "Classification", cases: Sequence[Case], records: Records
-) -> ConfusionMatrix | None:
-    from sklearn.metrics import confusion_matrix
-
-    if task.multilabel:
-        return None
-    truth, scores = task.grouped(cases, records)
-    counts = confusion_matrix(truth.argmax(1), scores.argmax(1), labels=range(task.outputs))
-    return ConfusionMatrix(task.classes, counts)
 
 
 def _lines(
@@ -95,13 +94,14 @@ def _calibration_chart(
 
 class Classification(Pooled):
     predictor: ClassVar = _Predictor
-    charts: ClassVar = _roc_chart, _confusion_matrix
+    charts: ClassVar = (_roc_chart,)
     built_in_losses: ClassVar = {"cross_entropy": losses.cross_entropy, "focal": losses.focal}
     paper_charts: ClassVar = _precision_chart, _calibration_chart
     shared_fields: ClassVar = "classes", "multilabel"
 
     multilabel: bool = False
     thresholds: dict[str, float] = {}  # by class, where validation could choose one
+    applies_thresholds: bool = False  # otherwise it predicts at 0.5, whatever `thresholds` has
     _class_weights: list[float] | None = None
 
     @classmethod
@@ -113,7 +113,7 @@ class Classification(Pooled):
     @classmethod
     def of(cls, config: Config, dataset: Dataset, preprocessing: Preprocessing) -> Self:
         if isinstance(config.data.label, tuple):
-            return cls(classes=list(config.data.label), multilabel=True)
+            return cls(classes=list(config.data.label), multilabel=True, applies_thresholds=True)
         classes = sorted(
             {case.labels[0] for case in dataset.of_split("train")},
             key=partial(class_order, config.data),
@@ -123,7 +123,7 @@ class Classification(Pooled):
                 f"{config.data.table} has only the class '{classes[0]}' for training. "
                 "Add images of at least two classes."
             )
-        return cls(classes=classes)
+        return cls(classes=classes, applies_thresholds=len(classes) == 2)
 
     def for_training(self, config: Config, dataset: Dataset) -> Self:
         if given := {canonical_label(k): v for k, v in config.train.class_weights.items()}:
@@ -222,13 +222,46 @@ class Classification(Pooled):
             return scores
         return scores / (scores @ (1 - np.eye(self.outputs))).clip(1e-300)
 
-    def metrics(self, cases: Sequence[Case], records: Records) -> dict[str, float]:
-        """AUC is the mean, over the classes both present and absent, of each against the rest."""
-        truth, scores = self.grouped(cases, records)
+    @property
+    def cutoffs(self) -> np.ndarray:
+        """The threshold that each output's probability must exceed."""
+        thresholds = self.thresholds if self.applies_thresholds else {}
+        return np.array([thresholds.get(name, 0.5) for name in self.classes])
+
+    def decide(self, scores: np.ndarray, cutoffs: np.ndarray) -> np.ndarray:
+        """Which classes are predicted, as booleans (cases, classes). All decisions are made here.
+
+        Of two classes, the second one's threshold decides. Of more, the likeliest is taken.
+        """
+        above = scores > cutoffs
         if self.multilabel:
-            right = np.where(np.isnan(truth), np.nan, (scores > 0.5) == truth).ravel()
+            return above
+        chosen = above[:, 1].astype(int) if self.is_binary else scores.argmax(1)
+        return np.eye(self.outputs, dtype=bool)[chosen]
+
+    def _decided(
+        self, cases: Sequence[Case], records: Records, scorers: Sequence[Self]
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The truth, the scores and the decisions of each group, at its own scorers' thresholds."""
+        truth, scores = self.grouped(cases, records)
+        distinct = {id(scorer): scorer for scorer in scorers or [self]}
+        each = {key: scorer.cutoffs for key, scorer in distinct.items()}
+        cutoffs, *others = each.values()
+        if others:
+            cutoffs = self.grouped(cases, [each[id(scorer)] for scorer in scorers])[1]
+        return truth, scores, self.decide(scores, cutoffs)
+
+    def metrics(self, cases: Sequence[Case], records: Records) -> dict[str, float]:
+        return self._main_metrics(*self._decided(cases, records, [self]))
+
+    def _main_metrics(
+        self, truth: np.ndarray, scores: np.ndarray, called: np.ndarray
+    ) -> dict[str, float]:
+        """AUC is the mean, over the classes both present and absent, of each against the rest."""
+        if self.multilabel:
+            right = np.where(np.isnan(truth), np.nan, called == truth).ravel()
         else:
-            right = scores.argmax(1) == truth.argmax(1)
+            right = called.argmax(1) == truth.argmax(1)
         areas = list(map(_area_under_curve, truth.T, self.odds(scores).T))
         found = {"auc": mean_of_known(areas), "accuracy": mean_of_known(right)}
         if self.multilabel or self.outputs > 2:
@@ -240,48 +273,72 @@ class Classification(Pooled):
 
     @property
     def positives(self) -> range:
-        """The outputs that are each scored against the rest. Of two classes, the second."""
-        return range(1 if self.is_binary else 0, self.outputs)
+        """The outputs that are each scored against the rest.
+
+        Of two classes that is the second alone only if their names say so: alphabetical order would
+        report how well `normal` is found, and not `cancer`.
+        """
+        known = self.is_binary and tuple(map(str.lower, self.classes)) in _NEGATIVE_AND_POSITIVE
+        return range(int(known), self.outputs)
+
+    @property
+    def _thresholded(self) -> range:
+        """The outputs whose thresholds `decide` uses."""
+        if self.multilabel:
+            return range(self.outputs)
+        return range(1, 2) if self.is_binary else range(0)
 
     def with_thresholds(self, cases: Sequence[Case], records: Records) -> Self:
-        found = _lines(self, cases, records, metrics.youden_threshold)
-        chosen = {name: value for name, value in found.items() if value is not None}
+        truth, scores = self.grouped(cases, records)
+        found = {k: metrics.youden_threshold(truth[:, k], scores[:, k]) for k in self._thresholded}
+        chosen = {self.classes[k]: value for k, value in found.items() if value is not None}
         return self.model_copy(update={"thresholds": chosen})
 
-    def _threshold(self, name: str) -> float:
-        return self.thresholds.get(name, 0.5)
+    def with_thresholds_of(self, tasks: Sequence[Self]) -> Self:
+        chosen = {name for task in tasks if task.applies_thresholds for name in task.thresholds}
+        means = zip(self.classes, np.mean([t.cutoffs for t in tasks], 0).tolist(), strict=True)
+        thresholds = {name: mean for name, mean in means if name in chosen}
+        return self.model_copy(update={"thresholds": thresholds, "applies_thresholds": True})
 
     def threshold_cells(self) -> dict[str, float]:
-        names = (self.classes[k] for k in self.positives)
-        return {f"threshold_{name}": self._threshold(name) for name in names}
+        cutoffs = self.cutoffs.tolist()
+        return {f"threshold_{self.classes[k]}": cutoffs[k] for k in self._thresholded}
 
     def figures(
         self, cases: Sequence[Case], records: Records, scorers: Sequence[Self]
     ) -> dict[str, float]:
-        truth, scores = self.grouped(cases, records)
-        limits = np.array([list(map(s._threshold, self.classes)) for s in scorers or [self]])
-        limits = self.grouped(cases, list(limits))[1] if np.ptp(limits, 0).any() else limits[:1]
+        decided = self._decided(cases, records, scorers)
         names = {k: self.classes[k] for k in self.positives}
-        found = metrics.of_classifier(truth, scores, limits, names, self.multilabel)
-        return self.metrics(cases, records) | found
+        return self._main_metrics(*decided) | metrics.of_classifier(
+            *decided, names, self.multilabel
+        )
+
+    def charts_of(
+        self,
+        cases: Sequence[Case],
+        records: Records,
+        scorers: Sequence[Self],
+        for_paper: bool = False,
+    ) -> list[Chart | ConfusionMatrix]:
+        charts = super().charts_of(cases, records, scorers, for_paper)
+        if not self.multilabel:
+            truth, _, called = self._decided(cases, records, scorers)
+            charts.append(ConfusionMatrix(self.classes, truth.astype(int).T @ called))
+        return charts
 
     def figure_notes(self, scorers: Sequence[Self]) -> Iterator[str]:
-        names = [self.classes[k] for k in self.positives]
-        if self.is_binary:
-            yield f"The positive class is '{names[0]}'. In training, data.labels lists it last."
-        if all(name in scorer.thresholds for scorer in scorers for name in names):
-            yield "Sensitivity and specificity are at thresholds that were chosen on validation."
-        else:
-            yield "Sensitivity and specificity are at 0.5 where validation chose no threshold."
+        if len(self.positives) == 1 and self.is_binary:
+            yield f"The positive class is '{self.classes[1]}'."
+        elif self.is_binary:
+            yield "A metric that ends in a class's name takes that class as the positive one."
+        names = {self.classes[k] for k in self._thresholded}
+        if names and all(s.applies_thresholds and names <= set(s.thresholds) for s in scorers):
+            yield "Cases are decided as by predict, at thresholds that were chosen on validation."
+        elif names:
+            yield "Cases are decided as by predict, at 0.5 where the model has no other threshold."
 
     def label_order(self, label: str) -> tuple:
         return super().label_order(label) if self.multilabel else (self.classes.index(label),)
-
-    def joined(self, tasks: Sequence[Self]) -> Self:
-        """The mean of the thresholds goes with the mean of the probabilities."""
-        names = [name for name in self.classes if all(name in task.thresholds for task in tasks)]
-        means = {name: float(np.mean([task.thresholds[name] for task in tasks])) for name in names}
-        return self.model_copy(update={"thresholds": means})
 
 
 def _area_under_curve(truth: np.ndarray, scores: np.ndarray) -> float:

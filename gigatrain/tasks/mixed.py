@@ -248,12 +248,22 @@ class Mixed(Pooled):
             cells |= dict(zip(names, labels, strict=True))
         return cells | table_cells(self.predictor(self).from_scores(record), exact=True)
 
+    def _scorers(self, place: int, cases: Sequence[Case], scorers: Sequence[Self]) -> list[Pooled]:
+        """The scorers' tasks for one target, of the cases that have its label."""
+        return [scorers[number].targets[place].task for number in self.targets[place].known(cases)]
+
     def charts_of(
-        self, cases: Sequence[Case], records: Records, for_paper: bool = False
+        self,
+        cases: Sequence[Case],
+        records: Records,
+        scorers: Sequence[Self],
+        for_paper: bool = False,
     ) -> list[Chart | ConfusionMatrix]:
         found = []
-        for target in (target for target in self.targets if target.known(cases)):
-            for chart in target.task.charts_of(*target.scored(cases, records), for_paper):
+        for place, target in enumerate(self.targets):
+            if not (own := self._scorers(place, cases, scorers)):
+                continue
+            for chart in target.task.charts_of(*target.scored(cases, records), own, for_paper):
                 chart.title = f"{target.name}. {chart.title}"
                 found.append(chart)
         return found
@@ -267,6 +277,12 @@ class Mixed(Pooled):
         each = (t.task.with_thresholds(*t.scored(cases, records)) for t in self.targets)
         return self._with_tasks(each)
 
+    def with_thresholds_of(self, tasks: Sequence[Self]) -> Self:
+        return self._with_tasks(
+            target.task.with_thresholds_of([task.targets[place].task for task in tasks])
+            for place, target in enumerate(self.targets)
+        )
+
     def threshold_cells(self) -> dict[str, float]:
         return {
             name.replace("_", f"_{target.name}_", 1): value
@@ -279,7 +295,7 @@ class Mixed(Pooled):
     ) -> dict[str, float]:
         found: dict[str, float] = {}
         for place, target in enumerate(self.targets):
-            own = [scorers[number].targets[place].task for number in target.known(cases)]
+            own = self._scorers(place, cases, scorers)
             figures = target.task.figures(*target.scored(cases, records), own)
             found |= {f"{target.name}_{name}": value for name, value in figures.items()}
         return found

@@ -1,5 +1,6 @@
 """A class for each pixel, by Dice and cross-entropy over the whole image."""
 
+import itertools
 import logging
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -19,12 +20,13 @@ from gigatrain.data.preprocessing import Preprocessing
 from gigatrain.data.samples import AsFloats, Sample
 from gigatrain.errors import Error
 from gigatrain.images.image import Image
-from gigatrain.images.masks.labels import IGNORED
+from gigatrain.images.masks.labels import IGNORED, label_counts
 from gigatrain.images.views.masked import masked_like
 from gigatrain.tasks.base import dense, mask_metrics
+from gigatrain.tasks.base.averaging import output_of
 from gigatrain.tasks.base.charts import LineChart
 from gigatrain.tasks.base.losses import chosen_loss
-from gigatrain.tasks.base.mask_predictor import MaskPredictor
+from gigatrain.tasks.base.mask_predictor import MaskPredictor, Probabilities
 from gigatrain.tasks.base.pixel_classes import Exclusive, Outputs, Overlapping
 from gigatrain.tasks.base.pixel_losses import (
     PIXEL_LOSSES,
@@ -32,11 +34,8 @@ from gigatrain.tasks.base.pixel_losses import (
     monai_arguments,
     own_loss,
 )
-from gigatrain.tasks.base.prediction import (
-    Inference,
-    Prediction,
-)
-from gigatrain.tasks.base.task import Defaults, NetworkMaker, Records, Task, mean_of_known
+from gigatrain.tasks.base.prediction import Inference, OpenedImage, Prediction, Stream
+from gigatrain.tasks.base.task import Defaults, NetworkMaker, Records, mean_of_known
 from gigatrain.text import natural
 
 log = logging.getLogger("gigatrain")
@@ -63,16 +62,24 @@ class _Loss(nn.Module):
             return self.loss(logits, truth, known, self.weights, self.outputs)
         return own_loss(self.loss, logits, truth, known, self.outputs)
 
+    def _validated(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        outputs, space = self.outputs, (0, *range(2, logits.ndim))
+        truth, known = outputs.truth(labels), labels != IGNORED
+        predicted = outputs.truth(outputs.labels(logits)) & known
+        counts = [(predicted & truth).sum(space), predicted.sum(space), truth.sum(space)]
+        return self._loss(logits, truth, known), torch.stack(counts)
+
+    def of_mean_output(self, probabilities: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        return self._validated(self.outputs.logits(probabilities), labels)
+
     def forward(self, x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         outputs, space = self.outputs, (0, *range(2, x.ndim))
         deep = self.deep and self.training
         logits, *coarser = dense.all_scales(self.module(x), x, outputs.channels, deep)
+        if not self.training:
+            return self._validated(logits, labels)
         truth, known = outputs.truth(labels), labels != IGNORED
         volumes, loss = truth.sum(space), self._loss(logits, truth, known)
-        if not self.training:
-            predicted = outputs.truth(outputs.labels(logits)) & known
-            counts = [(predicted & truth).sum(space), predicted.sum(space), volumes]
-            return loss, torch.stack(counts)
         # Each scale counts half as much as the one before, and the weights add up to 1.
         for level, own in enumerate(coarser, start=1):
             shrunk = dense.shrunk_to(labels, own.shape[2:])
@@ -88,16 +95,18 @@ def _dice_chart(task: "Segmentation", cases: Sequence[Case], records: Records) -
     return LineChart("Dice of each case", "cases, from worst to best", lines, (0, 1), whole_x=True)
 
 
-class Segmentation(Task):
-    per_pixel: ClassVar[bool] = True
+class Segmentation(dense.Dense):
     predictor: ClassVar = MaskPredictor
-    shared_fields: ClassVar = "classes", "regions"
+    shared_fields: ClassVar = "classes", "regions", "windows", "values"
     charts: ClassVar = (_dice_chart,)
     built_in_losses: ClassVar = PIXEL_LOSSES
 
     numbers: dict[str, int] = {}  # the class of each mask value and annotation name
     outside: int = 0  # the class of pixels where no annotation is drawn
     regions: dict[str, list[int]] = {}  # the classes of each, if those are the network's outputs
+    values: list[int] = []  # that written masks have for each class, unless they are its number
+    own_grid: bool = False  # whether 2D masks and millilitres are on the input's grid, as NIfTI is
+    blind_validation: bool = False  # whether validation skips background that has labels, too
 
     @property
     def channels(self) -> Outputs:
@@ -136,7 +145,9 @@ class Segmentation(Task):
                 f"background, and there must be 1 to {IGNORED - 1}. Check data.mask and labels."
                 + (" Small regions may vanish in resampling, too." if preprocessing.spacing else "")
             )
-        task = cls(classes=classes)._with_mapping(names, config)
+        task = cls(classes=classes, own_grid=True, blind_validation=True)
+        task = task._with_mapping(names, config)
+        task.values = _label_values(task.numbers, len(classes))
         task.regions = {
             name: task._members(name, given) for name, given in (config.data.regions or {}).items()
         }
@@ -192,21 +203,49 @@ class Segmentation(Task):
         check = MaskCheck(dataset, preprocessing, self.classes, self.numbers, mapped)
         check.warn(sample_of, everything)
 
-    def sample(self, dataset: Dataset, case: Case, preprocessing: Preprocessing) -> Sample:
-        pyramid, files = dataset.image(case), case.only_image
-        preprocessing.view(pyramid)  # report errors in the image before those in the mask
-        labels = open_mask(
-            files.mask,
-            pyramid,
-            preprocessing.spacing,
+    def _mask(
+        self,
+        dataset: Dataset,
+        case: Case,
+        preprocessing: Preprocessing,
+        spacing: tuple[float, ...] | None,
+    ) -> Image:
+        """The class numbers of a case's mask file, on the grid of its image at `spacing`."""
+        return open_mask(
+            case.only_image.mask,
+            dataset.image(case),
+            spacing,
             self.numbers,
             self.outside,
             preprocessing.masks,
             self.classes,
         )
-        source = preprocessing.scaled(pyramid, files.foreground, labels)
+
+    def sample(self, dataset: Dataset, case: Case, preprocessing: Preprocessing) -> Sample:
+        """Labels keep foreground from being skipped only in training, as `predict` has none."""
+        pyramid = dataset.image(case)
+        preprocessing.view(pyramid)  # report errors in the image before those in the mask
+        labels = self._mask(dataset, case, preprocessing, preprocessing.spacing)
+        blind = self.blind_validation and case.split != "train"
+        source = preprocessing.scaled(
+            pyramid, case.only_image.foreground, None if blind else labels
+        )
         # Skipped background is background in every prediction, so nothing is learnt from it.
-        return Sample(source, masked_like(source.image, labels, IGNORED))
+        seen = masked_like(source.image, labels, IGNORED)
+        may_miss = blind and case.split == "val" and seen is not labels
+        return Sample(source, seen, label_counts=label_counts(labels) if may_miss else None)
+
+    def validation_record(self, sample: Sample, record: np.ndarray) -> np.ndarray:
+        """Labelled pixels in skipped background count as missed."""
+        if sample.label_counts is None:
+            return record
+        counts = [sample.label_counts.get(number, 0) for number in range(IGNORED)]
+        return np.stack([*record[:2], mask_metrics.membership(self.channels) @ counts])
+
+    def averaged_output(
+        self, module: nn.Module, stream: Stream, image: Image, options: Inference
+    ) -> Image:
+        return output_of(stream(Probabilities(module, self.channels)), image, options)
 
     def objective(
         self, module: nn.Module, make: NetworkMaker, config: Config, preprocessing: Preprocessing
@@ -232,13 +271,18 @@ class Segmentation(Task):
     def scores(self, record: np.ndarray) -> dict[str, np.ndarray]:
         return mask_metrics.of_case(record[..., self.channels.first_scored :])
 
-    def scores_predictions(self, preprocessing: Preprocessing, options: Inference) -> bool:
-        return preprocessing.rank == 3 or options != Inference()
+    def reference(self, dataset: Dataset, case: Case, preprocessing: Preprocessing) -> Image:
+        """The whole mask at the image's stored resolution."""
+        mask = self._mask(dataset, case, preprocessing, None)
+        mask.spacing = dataset.image(case).view(None).spacing
+        return mask
 
-    def measure(self, result: Prediction, sample: Sample, options: Inference) -> np.ndarray:
-        assert result.image is not None and sample.labels is not None
-        found = mask_metrics.record(result.image, sample.labels, self.channels, options.tolerance)
-        return np.pad(found, [(0, 0), (self.channels.first_scored, 0)])
+    def measure(
+        self, result: Prediction, opened: OpenedImage, reference: Image, options: Inference
+    ) -> np.ndarray:
+        assert result.image is not None
+        mask = opened.pyramid.oriented(opened.restored(result.image, labels=True))
+        return mask_metrics.record(mask, reference, self.channels, options.tolerance)
 
     def metrics(self, cases: Sequence[Case], records: Records) -> dict[str, float]:
         each = np.array(records, float) if len(records) else np.zeros((0, 3, self.outputs))
@@ -255,10 +299,26 @@ class Segmentation(Task):
             for name, value in zip(self.scored, values, strict=True)
         }
 
+    def joined(self, tasks: Sequence[Self]) -> Self:
+        return self.model_copy(update={"own_grid": any(task.own_grid for task in tasks)})
+
     def mean_output(self, tasks: Sequence[Self], outputs: Iterable[Tensor]) -> Tensor:
         """The logits of the mean probability."""
         channels = self.channels
         return channels.logits(super().mean_output(tasks, map(channels.probabilities, outputs)))
+
+
+def _label_values(numbers: dict[str, int], count: int) -> list[int]:
+    """The value of each class in the user's masks. The list is empty if they are 0, 1, 2 and so on.
+
+    Of several values, a class takes the first. One that has only names or colours takes the lowest
+    value that means nothing else.
+    """
+    meanings = {0: 0} | {int(k): n for k, n in numbers.items() if re.fullmatch(r"-?\d+", k)}
+    firsts = {number: value for value, number in reversed(meanings.items())}
+    free = (value for value in itertools.count() if value not in meanings)
+    values = [firsts[number] if number in firsts else next(free) for number in range(count)]
+    return [] if values == list(range(count)) else values
 
 
 def _given_labels(config: Config) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """An image for each image: from pairs, from two unpaired sets, or the input itself."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -18,22 +19,22 @@ from gigatrain.data.preprocessing import Preprocessing, empty_value
 from gigatrain.data.samples import Sample, ScaledImage
 from gigatrain.errors import Error
 from gigatrain.images import preview
-from gigatrain.images.image import Image, pieces, value_range
+from gigatrain.images.image import Image, Region, View, pieces, value_range
 from gigatrain.images.intensity import Tones
 from gigatrain.images.masks.placing import check_place
 from gigatrain.images.writers import write_ome_tiff
 from gigatrain.models.gan import patch_critic
 from gigatrain.tasks.base import dense, losses
+from gigatrain.tasks.base.averaging import output_of
 from gigatrain.tasks.base.prediction import (
+    Inference,
     OpenedImage,
     Prediction,
-    Predictor,
     Stream,
     Writer,
-    check_finite,
     save_preview,
 )
-from gigatrain.tasks.base.task import Defaults, NetworkMaker, Records, Task, mean_of_known
+from gigatrain.tasks.base.task import Defaults, NetworkMaker, Records, mean_of_known
 from gigatrain.units import format_shape
 
 _UNPAIRED_ADVERSARIAL = 0.1
@@ -78,6 +79,9 @@ class _Objective(nn.Module):
 
 
 class _Paired(_Objective):
+    def of_mean_output(self, fake: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        return self.distance(fake, y), self.errors(fake, y)
+
     def forward(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         fake = dense.dense_output(self.module(x), x, self.channels)
         loss = self.distance(fake, y)
@@ -112,23 +116,38 @@ class _Cycle(_Objective):
         return loss, self.errors(cycled, x)
 
 
-class _AsTargetValues(nn.Module):
-    """Returns the output in the range and dtype of the target files, and its mean."""
+class _Output(nn.Module):
+    """Returns the network's output, and a mean that shows whether it is finite."""
 
     def __init__(self, module: nn.Module, task: "Translation") -> None:
         super().__init__()
         self.module, self.task = module, task
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        (low, high), dtype = self.task.limits, np.dtype(self.task.dtype)
         output = dense.dense_output(self.module(x), x, self.task.channels)
-        values = (output + 1) * ((high - low) / 2) + low
-        if dtype.kind != "f":
-            values = values.round().clamp(*value_range(dtype))
-        return values.to(getattr(torch, dtype.name)), output.mean()
+        return self.result(output), output.mean()
+
+    def result(self, output: Tensor) -> Tensor:
+        return output
 
 
-class _Predictor(Predictor["Translation"]):
+class _TargetValues(_Output):
+    def result(self, output: Tensor) -> Tensor:
+        return self.task.target_values(output)
+
+
+class _AsTargetValues(View):
+    """An averaged output in the range and dtype of the target files."""
+
+    def __init__(self, output: Image, task: "Translation") -> None:
+        super().__init__(output, dtype=task.dtype)
+        self._task = task
+
+    def _read(self, region: Region) -> np.ndarray:
+        return self._task.target_values(torch.from_numpy(self._source._read(region))).numpy()
+
+
+class _Predictor(dense.DensePredictor["Translation"]):
     has_values = False
 
     def file_names(self, rank: int) -> list[str]:
@@ -137,24 +156,26 @@ class _Predictor(Predictor["Translation"]):
     def predict(
         self, module: nn.Module, stream: Stream, opened: OpenedImage, files: bool
     ) -> tuple[Prediction, Writer]:
-        result, total = stream(_AsTargetValues(module, self.task))(opened.normalized)
-        check_finite(total)
-        image = dense.as_image(result, opened)
+        task, image = self.task, opened.normalized
+        if self.options.windows:
+            image = _AsTargetValues(task.averaged_output(module, stream, image, self.options), task)
+        else:
+            image = output_of(stream(_TargetValues(module, task)), image, self.options)
         return Prediction(image=image), partial(self._write, image, opened)
 
     def _write(self, image: Image, opened: OpenedImage, folder: Path) -> None:
         write_ome_tiff(folder / "translated.ome.tif", image, False, opened.name)
         if opened.preprocessing.rank == 3:
-            dense.write_volume(folder / "translated.nii.gz", image, opened, labels=False)
+            restored = opened.restored(image, labels=False)
+            dense.write_volume(folder / "translated.nii.gz", restored, opened.pyramid)
         backdrop = preview.Backdrop(opened.pyramid, opened.scaled.image, opened.scaled.tones)
         right = backdrop.picture(image, replace(self.task.tones, clip=True))
         save_preview(folder, preview.page(opened.name, backdrop.plain, right, "Translated"))
 
 
-class Translation(Task):
-    per_pixel: ClassVar[bool] = True
+class Translation(dense.Dense):
     predictor: ClassVar = _Predictor
-    shared_fields: ClassVar = "kind", "channels", "dtype"
+    shared_fields: ClassVar = "kind", "channels", "dtype", "windows"
     built_in_losses: ClassVar = {"l1": losses.l1, "mse": losses.mse, "smooth_l1": losses.smooth_l1}
 
     kind: Literal["paired", "unpaired", "reconstruction"]
@@ -226,6 +247,24 @@ class Translation(Task):
     @property
     def tones(self) -> Tones:
         return Tones(self.limits[:1], self.limits[1:], clip=False)
+
+    def target_values(self, output: Tensor) -> Tensor:
+        """The network's output in the range and dtype of the target files."""
+        (low, high), dtype = self.limits, np.dtype(self.dtype)
+        values = (output + 1) * ((high - low) / 2) + low
+        if dtype.kind != "f":
+            values = values.round().clamp(*value_range(dtype))
+        return values.to(getattr(torch, dtype.name))
+
+    def averaged_output(
+        self, module: nn.Module, stream: Stream, image: Image, options: Inference
+    ) -> Image:
+        return output_of(stream(_Output(module, self)), image, options, skip_blank=False)
+
+    @property
+    def validates_in_windows(self) -> bool:
+        """Without pairs, validation has only the cycle, which chooses no epoch."""
+        return bool(self.windows) and self.kind != "unpaired"
 
     def _target(self, dataset: Dataset, case: Case, preprocessing: Preprocessing) -> Image | None:
         pyramid = dataset.image(case) if self.kind == "reconstruction" else dataset.target(case)
@@ -300,6 +339,22 @@ class Translation(Task):
             return sample
         target = pool[int(generator.integers(len(pool)))] if generator else None
         return replace(sample, target=target)
+
+    def reference(self, dataset: Dataset, case: Case, preprocessing: Preprocessing) -> Image:
+        """The target, with `limits` at 0 and 1."""
+        target = self.sample(dataset, case, preprocessing).target
+        assert target is not None
+        return target.normalized(0, 1)
+
+    def measure(
+        self, result: Prediction, opened: OpenedImage, reference: Image, options: Inference
+    ) -> np.ndarray:
+        assert result.image is not None
+        (low, high), sums = self.limits, np.zeros(2)
+        for region, target in pieces(reference):
+            errors = (result.image._read(region).astype(float) - low) / (high - low) - target
+            sums += abs(errors).sum(), np.square(errors).sum()
+        return sums / math.prod(reference.shape)
 
     def metrics(self, cases: Sequence[Case], records: Records) -> dict[str, float]:
         each = [self.describe(*pair) for pair in zip(cases, records, strict=True)]

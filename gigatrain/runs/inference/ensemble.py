@@ -1,7 +1,6 @@
 """Several runs as one model, which predicts the mean of what they predict."""
 
 import hashlib
-import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -27,8 +26,6 @@ from gigatrain.tasks import Task, find_task
 from gigatrain.tasks.base.dense import dense_output
 from gigatrain.tasks.base.heatmaps import PooledPredictor
 from gigatrain.tasks.base.prediction import OpenedImage, Prediction, Writer
-
-log = logging.getLogger("gigatrain")
 
 # How images are read. A network of a per-pixel ensemble gets the very tensor that the others get.
 _READ_ALIKE = "rank", "own_masks", "orientation", "of_features"
@@ -56,6 +53,7 @@ def joined_task(members: Sequence[Path]) -> Task:
         if (weights := folder.fingerprint(member)) in seen:
             raise Error(f"{seen[weights]} and {member} are the same model. Give it once.")
         seen[weights] = member
+    _check_label_columns(members)
     return tasks[0].joined(tasks)
 
 
@@ -76,8 +74,8 @@ def difference(ours: dict[str, Any], theirs: dict[str, Any]) -> str | None:
     return None
 
 
-def _warn_of_other_labels(members: Sequence[Path]) -> None:
-    """The classes 0 and 1 may mean anything. No error, as cohorts name their columns freely."""
+def _check_label_columns(members: Sequence[Path]) -> None:
+    """Raise if the models have learnt different columns, as 0 and 1 may mean anything."""
     columns: dict[tuple[str, ...], str] = {}
     for member in (member for member in members if (member / "config.yaml").exists()):
         with suppress(Error):  # reported when the model is loaded
@@ -85,10 +83,9 @@ def _warn_of_other_labels(members: Sequence[Path]) -> None:
             names = find_task(config.task).columns(config).labels
             columns.setdefault(tuple(map(column_key, names)), f"{member} '{', '.join(names)}'")
     if len(columns) > 1:
-        log.warning(
-            "The models have learnt different columns: %s. Use each on its own, unless those mean "
-            "the same.",
-            "; ".join(columns.values()),
+        raise Error(
+            f"The models have learnt different columns: {'; '.join(columns.values())}. Use each on "
+            "its own. If the columns mean the same, give them one name in the runs' config.yaml."
         )
 
 
@@ -227,7 +224,6 @@ def load_models(
         _share_equal_weights(members[0].module, members[-1].module)
     if len(members) == 1:
         return members[0]
-    _warn_of_other_labels(paths)
     if not task.per_pixel:
         return _InTurn(members, task)
     network = MeanNetwork([m.module for m in members], task, [m.task for m in members])

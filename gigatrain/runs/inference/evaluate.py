@@ -14,6 +14,7 @@ from gigatrain.data.dataset import Dataset
 from gigatrain.data.problems import Problems
 from gigatrain.engine.runner import Runner
 from gigatrain.errors import Error
+from gigatrain.images.image import Image
 from gigatrain.images.masks.options import MaskOptions
 from gigatrain.runs.budgets import limits_of
 from gigatrain.runs.inference import cohort as cohorts
@@ -195,16 +196,17 @@ def score(model: LoadedModel, config: Config, cases: Sequence[Case], job: Job) -
     task, preprocessing = model.task.for_table(config), model.card.preprocessing
     by_names = preprocessing.masks.segment_names and not config.data.labels
     masks = MaskOptions(config.data.mask_axes, config.data.annotation_origin, by_names)
-    preprocessing = preprocessing.model_copy(update={"masks": masks})
+    orientation = config.data.orientation or preprocessing.orientation
+    preprocessing = preprocessing.model_copy(update={"masks": masks, "orientation": orientation})
     problems = Problems(config.data.table)
     task.check(cases, problems)
     study = Study(Dataset(cases, problems, job.world), task, preprocessing)
+    if task.per_pixel:
+        model.memory = config.memory
+        return _measured(model, study, cases, job)
     study.prepare()
     if job.leads:
         preprocessing.warn_if_unlike(study.dataset.images(cases))
-    if task.scores_predictions(preprocessing, model.predictor.options):
-        model.memory = config.memory
-        return _measured(model, study, cases, job)
     objective = task.objective(model.module, lambda *_: model.module, config, preprocessing)
     runner = Runner(objective.to(job.device), limits_of(config.memory), job.team)
     dtype = inference_dtype(model.precision, job.device.type)
@@ -217,17 +219,23 @@ def score(model: LoadedModel, config: Config, cases: Sequence[Case], job: Job) -
 def _measured(
     model: LoadedModel, study: Study, cases: Sequence[Case], job: Job
 ) -> list[np.ndarray]:
-    """The records of what `predict` would give, for metrics that are no sums over pixels."""
-    sizes = [computed_pixels(study.sample(case).source.image) for case in cases]
+    """The records of a per-pixel task: each case is opened and predicted as by `predict`."""
+    task, dataset = study.task, study.dataset
+    model.card = model.card.model_copy(update={"preprocessing": study.preprocessing})
+
+    def prepare(case: Case) -> tuple[OpenedImage, Image]:
+        files = case.only_image
+        opened = model.open(files.paths, None, files.source_spacing, files.foreground)
+        return opened, task.reference(dataset, case, study.preprocessing)
+
+    prepared = dataset.for_each("Preparing images", prepare)
+    sizes = [computed_pixels(prepared[case][0].scaled.image) for case in cases]
 
     def measure(number: int) -> np.ndarray:
-        sample = study.sample(case := cases[number])
-        opened = OpenedImage(
-            case.name, study.dataset.image(case), sample.source, study.preprocessing
-        )
+        opened, reference = prepared[cases[number]]
         result = model.predict([opened], {}, files=False)[0]
         return job.team.from_first(
-            lambda: study.task.measure(result, sample, model.predictor.options)
+            lambda: task.measure(result, opened, reference, model.predictor.options)
         )
 
     model.module.to(job.device)

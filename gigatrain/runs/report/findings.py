@@ -105,7 +105,7 @@ class _Standalone:
 def write_files(files: OwnFiles, tables: Mapping[str, Sequence[Row]], findings: Findings) -> None:
     """Write the tables that have rows, report.html and each chart, in place of earlier ones."""
     scores = findings.scores
-    made = scores.task.charts_of(scores.cases, scores.records, for_paper=True)
+    made = scores.task.charts_of(scores.cases, scores.records, scores.scorers, for_paper=True)
     charts = [chart for chart in made if not isinstance(chart, ConfusionMatrix)]
     texts = {name: as_csv(rows) for name, rows in tables.items() if rows}
     matrices = [chart for chart in made if isinstance(chart, ConfusionMatrix)]

@@ -1,8 +1,7 @@
 """Heatmaps of the report's best and worst cases."""
 
 import logging
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import PIL.Image
 import torch
@@ -10,10 +9,8 @@ from torch import nn
 
 from gigatrain.data.cases import Case
 from gigatrain.engine.backend import cards
-from gigatrain.engine.runner import Runner
 from gigatrain.errors import Error
 from gigatrain.runs.failures import errors_naming
-from gigatrain.runs.precision import autocast
 from gigatrain.runs.processes.progress import Progress
 from gigatrain.runs.study.scoring import Scorer
 from gigatrain.tasks.base.prediction import OpenedImage
@@ -28,19 +25,8 @@ Pictures = list[tuple[str, PIL.Image.Image]]  # with captions
 @torch.no_grad()
 def heatmaps_of(cases: Sequence[Case], module: nn.Module, scorer: Scorer) -> dict[Case, Pictures]:
     """Within the budget of the scorer's run. All ranks call it."""
-    study, job, ledger = scorer.study, scorer.job, scorer.runner.ledger
-    predictor, runners = study.task.predictor(study.task), {}
-
-    def stream(net: nn.Module) -> Callable[..., Any]:
-        if type(net) not in runners:
-            runners[type(net)] = Runner(net, ledger.limits, job.team, ledger.reserved)
-            runners[type(net)].ledger.budgets = ledger.budgets
-
-        def call(*images: Any) -> Any:
-            with autocast(job.device, scorer.dtype):
-                return runners[type(net)].run(images)
-
-        return call
+    study, job = scorer.study, scorer.job
+    predictor = study.task.predictor(study.task)
 
     def pictures(number: int) -> Pictures:
         case, names = cases[number], [covariate.name for covariate in study.task.used_covariates]
@@ -56,7 +42,7 @@ def heatmaps_of(cases: Sequence[Case], module: nn.Module, scorer: Scorer) -> dic
         try:
             with errors_naming(case.name):
                 cells = dict(zip(names, case.covariates, strict=True))
-                return predictor.pictures(module, stream, images, cells, SIDE)
+                return predictor.pictures(module, scorer.stream, images, cells, SIDE)
         except Error as error:  # the model is complete without them
             if cards.failure_behind(error):
                 raise

@@ -23,6 +23,7 @@ from gigatrain.runs.report.templates import environment
 from gigatrain.runs.saved.checkpoint import Position
 from gigatrain.runs.study.epochs import Row, main_metrics
 from gigatrain.runs.study.study import Study
+from gigatrain.tasks import Task
 from gigatrain.tasks.base.charts import Chart, ConfusionMatrix, LineChart
 from gigatrain.text import write_text
 from gigatrain.units import format_bytes
@@ -73,15 +74,16 @@ class Reporter:
     def shown_cases(self, position: Position) -> list[Case]:
         return [self._cases[n] for numbers in _extremes(position.best).values() for n in numbers]
 
-    def _previews(self, best: Sequence[tuple[float, Any]]) -> dict[str, list[dict[str, Any]]]:
+    def _previews(
+        self, task: Task, best: Sequence[tuple[float, Any]]
+    ) -> dict[str, list[dict[str, Any]]]:
         return {
             title: [
                 {
                     "case": (case := self._cases[n]),
                     "name": ", ".join(case.bag) or case.paths[0].name,
                     "picture": self._thumbnail(case),
-                    "facts": {"loss": best[n][0]}
-                    | self._study.task.describe(case, np.array(best[n][1])),
+                    "facts": {"loss": best[n][0]} | task.describe(case, np.array(best[n][1])),
                 }
                 for n in numbers
             ]
@@ -95,10 +97,12 @@ class Reporter:
         return [[title, *map(format_bytes, sizes)] for title, *sizes in rows]
 
     def write(self, position: Position, best: Row | None) -> None:
-        history, task = position.history, self._study.task
+        history = position.history
         curves = _training_curves(history, best) if best else []
         records = [np.array(record) for _, record in position.best]
-        own = task.charts_of(self._cases, records) if records else []
+        task = self._study.task  # with the thresholds that the kept model predicts at
+        task = task.with_thresholds(self._cases, records) if records else task
+        own = task.charts_of(self._cases, records, [task] * len(records)) if records else []
         charts = [chart for chart in own if not isinstance(chart, ConfusionMatrix)]
         self._content = {
             "config": self._config,
@@ -108,7 +112,7 @@ class Reporter:
             "curves": list(filter(None, map(draw, curves))),
             "charts": list(filter(None, map(draw, charts))),
             "matrices": [chart for chart in own if isinstance(chart, ConfusionMatrix)],
-            "previews": self._previews(position.best),
+            "previews": self._previews(task, position.best),
             "memory": self._memory(),
             "plan": "\n".join(plan_lines(self._plan)[1:]),
         }

@@ -62,8 +62,7 @@ class Scores:
         rows = [
             {"image": ";".join(relative(path, folder.absolute()) for path in case.paths)}
             | {"patient": case.patient}
-            | self.task.describe(case, self.records[number])
-            | self._origin([number])
+            | self._cells(case, self.records[number], [number])
             for number, case in enumerate(self.cases)
         ]
         own = _key_cells(keys, self.cases, rows)
@@ -76,15 +75,15 @@ class Scores:
             case, record = self.task.as_one(group.cases, group.records)
             row: Row = {"patient": ";".join(dict.fromkeys(case.patient for case in group.cases))}
             row["images"] = sum(len(case.images) for case in group.cases)
-            rows.append(row | self.task.describe(case, record) | self._origin(numbers))
+            rows.append(row | self._cells(case, record, numbers))
             firsts.append(case)
         own = _key_cells(keys, firsts, rows)
         return [cells | row for row, cells in zip(rows, own, strict=True)]
 
-    def _origin(self, numbers: Sequence[int]) -> Row:
-        """The thresholds and the fold of a case, or of a group."""
-        each = [self.scorers[number].threshold_cells() for number in numbers]
-        cells: Row = {name: float(np.mean([own[name] for own in each])) for name in each[0]}
+    def _cells(self, case: Case, record: np.ndarray, numbers: Sequence[int]) -> Row:
+        """The result of a case or a group, with the thresholds and the folds that gave it."""
+        task = self.task.with_thresholds_of([self.scorers[number] for number in numbers])
+        cells = task.describe(case, record) | task.threshold_cells()
         if self.folds:
             cells["fold"] = ";".join(map(str, sorted({self.folds[n] for n in numbers})))
         return cells

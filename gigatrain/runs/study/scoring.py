@@ -1,20 +1,23 @@
 """Runs batches through a streamed objective, and returns their losses and records."""
 
 import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gigatrain.data.cases import Case
 from gigatrain.data.covariates import encode
 from gigatrain.data.samples import Batch
+from gigatrain.engine.backend.devices import scratch_folder
 from gigatrain.engine.execute.progress import OnTile
 from gigatrain.engine.runner import Runner
 from gigatrain.errors import Error
+from gigatrain.images.storage.arrays import OnDisk
 from gigatrain.models.bags import BagMember, case_logits
 from gigatrain.runs.failures import errors_naming
 from gigatrain.runs.precision import autocast
@@ -31,11 +34,30 @@ class Scorer:
     job: Job
     dtype: torch.dtype | None  # for autocast
     on_tile: OnTile | None = None
+    _streamed: dict[type, Runner] = field(default_factory=dict, init=False)
 
     @property
     def runners(self) -> list[Runner]:
         """All that make its calls."""
         return [self.runner]
+
+    def stream(self, module: nn.Module) -> Callable[..., Any]:
+        """Run a wrapper of the network as `predict` does, within the budget of this run."""
+        ledger = self.runner.ledger
+        if not (runner := self._streamed.get(type(module))):
+            runner = Runner(module, ledger.limits, self.job.team, ledger.reserved)
+            runner.ledger.budgets, self._streamed[type(module)] = ledger.budgets, runner
+        sink = partial(OnDisk, folder=scratch_folder(None)) if self.study.task.per_pixel else None
+
+        def call(*images: Any, number: int = 0, passes: int = 0) -> Any:
+            """Progress is reported after each of an image's `passes`."""
+            with autocast(self.job.device, self.dtype):
+                result = runner.run(images, sink=sink)
+            if passes and self.on_tile:
+                self.on_tile(number + 1, passes, (number + 1) / passes)
+            return result
+
+        return call
 
     def prepared(self, batch: Batch) -> tuple[Runner, list[Any]]:
         """The runner for a batch, and its arguments."""
@@ -55,6 +77,8 @@ class Scorer:
         with errors_naming(batch.name):
             if isinstance(member := self.runner.module, BagMember):
                 output = self._bag_logits(member, batch, upcoming)
+            elif study.task.validates_in_windows and not member.training:
+                output = study.task.validate_in_windows(member, self.stream, study.arguments(batch))
             else:
                 output = self._run(batch, upcoming, self.on_tile)
             losses, records = study.task.loss(output, batch.cases)
@@ -104,8 +128,9 @@ class Scorer:
 
         def score_one(number: int) -> tuple[float, np.ndarray]:
             following = whole(cases[after[number]]) if number in after else then
-            losses, records = self.forward(whole(cases[number]), following)
-            return losses.item(), records[0].cpu().numpy()
+            losses, records = self.forward(batch := whole(cases[number]), following)
+            record = self.study.task.validation_record(batch.samples[0], records[0].cpu().numpy())
+            return losses.item(), record
 
         found = self.job.each(
             sizes,

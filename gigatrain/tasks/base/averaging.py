@@ -1,15 +1,17 @@
-"""The mean of a network's probabilities over mirror images and sliding windows."""
+"""Runs a per-pixel network, and averages its output over mirror images and sliding windows."""
 
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from gigatrain.engine.backend.devices import scratch_folder
 from gigatrain.images.image import Image, pieces
-from gigatrain.images.storage.arrays import OnDisk
-from gigatrain.tasks.base.prediction import Inference
+from gigatrain.images.storage.arrays import InMemory, OnDisk
+from gigatrain.tasks.base.prediction import Inference, check_finite
 
 _DEVIATION = 1 / 8  # of a window's side, for its Gaussian weights, as in nnU-Net
 
@@ -30,12 +32,32 @@ def _subsets(axes: Sequence[int]) -> list[tuple[int, ...]]:
     return [some for n in range(len(axes) + 1) for some in itertools.combinations(axes, n)]
 
 
-def averaged(
-    predict: Callable[[Image, int, int], Image], image: Image, options: Inference
+def output_of(
+    network: Callable[..., Any], image: Image, options: Inference, skip_blank: bool = True
 ) -> Image:
-    """Each pass is a call of its own, and the sum is kept on disk. Blank windows are left at 0.
+    """The averaged output of a streamed `network`, which returns a map and then its mean."""
 
-    `predict` also gets the pass's number and the count of passes, to report progress.
+    def predict(part: Image, number: int, passes: int) -> Image:
+        result, total = network(part, number=number, passes=passes)
+        check_finite(total)
+        # A call returns a tensor if it fitted whole, and otherwise an image on disk.
+        output = InMemory(result[0].cpu().numpy()) if isinstance(result, Tensor) else result
+        output.spacing = image.spacing
+        return output
+
+    return averaged(predict, image, options, skip_blank)
+
+
+def averaged(
+    predict: Callable[[Image, int, int], Image],
+    image: Image,
+    options: Inference,
+    skip_blank: bool = True,
+) -> Image:
+    """The weighted mean of all passes. Each is a call of its own, and the sum is kept on disk.
+
+    `predict` also gets the pass's number and the count of passes, to report progress. With
+    `skip_blank`, windows that are all background are left at 0.
     """
     if not options.mirror and not options.windows:
         return predict(image, 0, 1)
@@ -45,7 +67,7 @@ def averaged(
         starts, weights = zip(*axes, strict=True)
         window = image.crop(starts, [len(along) for along in weights])
         blank = window._blank([(np.array([0]), np.array([n])) for n in window.shape[1:]])
-        if total is not None and blank is not None and blank.all():
+        if skip_blank and total is not None and blank is not None and blank.all():
             continue
         for number, flipped in enumerate(flips, index * len(flips)):
             mirrored = window.flip([axis + 1 for axis in flipped]) if flipped else window

@@ -2,20 +2,67 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
+from gigatrain.data.samples import AsFloats
 from gigatrain.engine.backend import trees
 from gigatrain.engine.ir.graph import wide
 from gigatrain.errors import Error
 from gigatrain.images.image import Image
 from gigatrain.images.levels.pyramid import Pyramid
-from gigatrain.images.storage.arrays import InMemory
 from gigatrain.images.writers import write_nifti
-from gigatrain.tasks.base.prediction import OpenedImage
+from gigatrain.tasks.base.prediction import Inference, Predictor, Stream
+from gigatrain.tasks.base.task import Task
+
+
+class _OnMeanOutput(nn.Module):
+    """An objective that is given the mean output of sliding windows, and runs no network."""
+
+    def __init__(self, objective: nn.Module) -> None:
+        super().__init__()
+        self.objective: Any = objective
+
+    def forward(self, output: Tensor, truth: Tensor) -> Any:
+        return self.objective.of_mean_output(output, truth)
+
+
+class Dense(Task):
+    """A task with an output for each pixel. Its objective has `module` and `of_mean_output`."""
+
+    per_pixel: ClassVar[bool] = True
+
+    windows: tuple[int, ...] = ()  # the size of the sliding windows that it predicts in, if any
+
+    def averaged_output(
+        self, module: nn.Module, stream: Stream, image: Image, options: Inference
+    ) -> Image:
+        """The network's output for an image, averaged over the windows and mirror images."""
+        raise NotImplementedError
+
+    @property
+    def validates_in_windows(self) -> bool:
+        return bool(self.windows)
+
+    def validate_in_windows(
+        self, objective: Any, stream: Stream, arguments: Sequence[Image]
+    ) -> Any:
+        image, truth = arguments
+        options = Inference(windows=self.windows)
+        output = self.averaged_output(objective.module, stream, image, options)
+        return stream(_OnMeanOutput(objective))(AsFloats(output), truth)
+
+
+T = TypeVar("T", bound=Dense)
+
+
+class DensePredictor(Predictor[T]):
+    def __init__(self, task: T) -> None:
+        super().__init__(task)
+        self.options = Inference(windows=task.windows)
 
 
 def dense_output(output: Any, x: Tensor, channels: int) -> Tensor:
@@ -59,13 +106,6 @@ def shrunk_to(labels: Tensor, extent: Sequence[int]) -> Tensor:
     return labels[..., *picks]
 
 
-def as_image(result: Tensor | Image, opened: OpenedImage) -> Image:
-    """A call returns a tensor if it fitted whole, and otherwise an image on disk."""
-    image = InMemory(result[0].cpu().numpy()) if isinstance(result, Tensor) else result
-    image.spacing = opened.scaled.image.spacing
-    return image
-
-
 def geometry(pyramid: Pyramid) -> tuple[np.ndarray, bool]:
     """A volume's affine, and whether its axes are the reverse of i, j, k."""
     steps = np.diag([*(pyramid.spacing or (1, 1, 1)), 1])
@@ -73,10 +113,7 @@ def geometry(pyramid: Pyramid) -> tuple[np.ndarray, bool]:
     return fallback if pyramid.affine is None else pyramid.affine, not pyramid.ijk
 
 
-def write_volume(path: Path, image: Image, opened: OpenedImage, labels: bool) -> Image:
-    """Write NIfTI on the input's own grid. Returns what was written."""
-    pyramid = opened.pyramid
-    restored = pyramid.restore(image, opened.preprocessing.spacing, labels)
+def write_volume(path: Path, image: Image, pyramid: Pyramid) -> None:
+    """Write NIfTI. `image` is on the grid of `pyramid`."""
     stated = pyramid.affine is None and pyramid.override  # the user's spacing is all there is
-    write_nifti(path, restored, *geometry(pyramid), None if stated else pyramid.nifti_fields)
-    return restored
+    write_nifti(path, image, *geometry(pyramid), None if stated else pyramid.nifti_fields)

@@ -7,6 +7,7 @@ goes on with the rest of `Agreement`, and the mL of a voxel.
 import math
 
 import numpy as np
+import torch
 
 from gigatrain.images.image import Image, pieces
 from gigatrain.images.masks.comparing import Agreement, compare
@@ -18,24 +19,40 @@ _POOLED = "lesion_recall", "lesion_precision"  # over all lesions, as cases have
 
 
 def record(prediction: Image, truth: Image, outputs: Outputs, tolerance: float) -> np.ndarray:
+    """The record of two images of class numbers on one grid, which are read piece by piece."""
+    if len(truth.shape) == 3:
+        pairs, members = _confusion(prediction, truth)[:IGNORED, :IGNORED], membership(outputs)
+        predicted, labelled = members @ pairs.sum(0), members @ pairs.sum(1)
+        return np.stack([(members @ pairs * members).sum(1), predicted, labelled]).astype(float)
     if isinstance(outputs, Exclusive):
-        return _record(prediction, truth, outputs.channels - 1, tolerance)
-    tables = (
-        {n: int(n in own) for n in range(IGNORED)} | {IGNORED: IGNORED} for own in outputs.members
-    )
-    pairs = ((Relabelled(prediction, table), Relabelled(truth, table)) for table in tables)
-    return np.hstack([_record(*pair, 1, tolerance) for pair in pairs])
+        found = _of_volumes(prediction, truth, outputs.channels - 1, tolerance)
+        return np.pad(found, [(0, 0), (1, 0)])  # the background is not scored
+    tables = (dict(enumerate(own.tolist())) | {IGNORED: IGNORED} for own in membership(outputs))
+    regions = ((Relabelled(prediction, table), Relabelled(truth, table)) for table in tables)
+    return np.hstack([_of_volumes(*pair, 1, tolerance) for pair in regions])
 
 
-def _record(prediction: Image, truth: Image, classes: int, tolerance: float) -> np.ndarray:
-    if len(truth.shape) == 4:
-        voxel = np.full(classes, math.prod(truth.spacing or [np.nan]) / 1000)
-        return np.stack([*compare(prediction, truth, classes, tolerance), voxel])
-    counts = np.zeros((_COUNTS, IGNORED))
+def membership(outputs: Outputs) -> np.ndarray:
+    """A row for each output channel, with 1 for the class numbers that belong to it."""
+    return outputs.truth(torch.arange(IGNORED).view(1, 1, -1))[0].long().numpy()
+
+
+def _confusion(prediction: Image, truth: Image) -> np.ndarray:
+    """The number of pixels of each label (a row) and each prediction (a column)."""
+    counts = np.zeros(256 * 256, np.int64)
     for region, labels in pieces(truth):
-        ours, theirs = prediction._read(region)[labels != IGNORED], labels[labels != IGNORED]
-        counts += [np.bincount(v, minlength=IGNORED) for v in (ours[ours == theirs], ours, theirs)]
-    return counts[:, 1 : classes + 1]
+        predicted = prediction._read(region)
+        if np.ptp(labels) == np.ptp(predicted) == 0:  # most of a slide, and much faster
+            counts[256 * labels.item(0) + predicted.item(0)] += labels.size
+        else:
+            pairs = labels.astype(np.uint16) << 8 | predicted
+            counts += np.bincount(pairs.ravel(), minlength=len(counts))
+    return counts.reshape(256, 256)
+
+
+def _of_volumes(prediction: Image, truth: Image, classes: int, tolerance: float) -> np.ndarray:
+    voxel = np.full(classes, math.prod(truth.spacing or [np.nan]) / 1000)
+    return np.stack([*compare(prediction, truth, classes, tolerance), voxel])
 
 
 def _ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:

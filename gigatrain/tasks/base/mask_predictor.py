@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -13,22 +14,21 @@ from torch import Tensor, nn
 from gigatrain.engine.backend.devices import scratch_folder
 from gigatrain.errors import Error
 from gigatrain.images import preview, writers
-from gigatrain.images.image import Image, pieces
+from gigatrain.images.image import Image, Region, View, pieces
 from gigatrain.images.masks.components import cleaned
 from gigatrain.images.masks.labels import IGNORED, Relabelled, label_counts
 from gigatrain.images.planes import planes_page
 from gigatrain.images.storage.arrays import OnDisk
 from gigatrain.images.views.masked import masked_like
 from gigatrain.tasks.base import dense
-from gigatrain.tasks.base.averaging import averaged
+from gigatrain.tasks.base.averaging import output_of
 from gigatrain.tasks.base.pixel_classes import Outputs
 from gigatrain.tasks.base.prediction import (
+    Inference,
     OpenedImage,
     Prediction,
-    Predictor,
     Stream,
     Writer,
-    check_finite,
     save_preview,
 )
 
@@ -53,12 +53,23 @@ class _Classes(nn.Module):
         return self.outputs.labels(logits).to(torch.uint8)
 
 
-class _Probabilities(_Classes):
+class Probabilities(_Classes):
     def result(self, logits: Tensor) -> Tensor:
         return self.outputs.probabilities(logits)
 
 
-class MaskPredictor(Predictor[Any]):
+class _AsValues(View):
+    """Class numbers as the values that the user's masks have for them."""
+
+    def __init__(self, mask: Image, values: Sequence[int]) -> None:
+        super().__init__(mask, dtype=np.result_type(*map(np.min_scalar_type, values)))
+        self._values = np.array(values, self.dtype)
+
+    def _read(self, region: Region) -> np.ndarray:
+        return self._values[self._source._read(region)]
+
+
+class MaskPredictor(dense.DensePredictor[Any]):
     takes_options: ClassVar[bool] = True
     optional_files: ClassVar = frozenset((*_PROBABILITIES.values(), _DICOM))
 
@@ -75,17 +86,11 @@ class MaskPredictor(Predictor[Any]):
         view, probabilities = opened.scaled.image, None
         smallest = self._smallest(opened)
 
-        def run(network: nn.Module, image: Image, number: int = 0, passes: int = 1) -> Image:
-            result, total = stream(network)(image, number=number, passes=passes)
-            check_finite(total)
-            return dense.as_image(result, opened)
-
         if options.mirror or options.windows or (options.probabilities and files):
-            predict = partial(run, _Probabilities(module, outputs))
-            probabilities = averaged(predict, opened.normalized, options)
+            probabilities = self.task.averaged_output(module, stream, opened.normalized, options)
             mask = _likeliest(probabilities, outputs)
         else:
-            mask = run(_Classes(module, outputs), opened.normalized)
+            mask = output_of(stream(_Classes(module, outputs)), opened.normalized, Inference())
         mask = masked_like(view, mask, 0)
         if smallest or options.largest:
             # The classes of regions lie inside each other, and are one lesion.
@@ -96,7 +101,7 @@ class MaskPredictor(Predictor[Any]):
         pixels = {name: float(counts.get(k, 0)) for k, name in enumerate(classes)}
         present = ";".join(name for name in classes[1:] if pixels[name])
         result = Prediction(
-            present, values=pixels, image=mask, millilitres=self._volumes(counts, view)
+            present, values=pixels, image=mask, millilitres=self._volumes(mask, opened)
         )
         kept = (
             masked_like(view, probabilities, 0) if probabilities and options.probabilities else None
@@ -110,12 +115,17 @@ class MaskPredictor(Predictor[Any]):
             raise Error("It has no spacing, which --min-size needs. State it with source_spacing.")
         return size and size * (1000 if len(spacing or ()) == 3 else 1) / math.prod(spacing or ())
 
-    def _volumes(self, counts: dict[int, int], view: Image) -> dict[str, float]:
-        if not view.spacing or len(view.spacing) != 3:
+    def _volumes(self, mask: Image, opened: OpenedImage) -> dict[str, float]:
+        """The millilitres of each class and region."""
+        if not mask.spacing or len(mask.spacing) != 3:
             return {}
+        mask = opened.restored(mask, labels=True) if self.task.own_grid else mask
         members = {name: [n] for n, name in enumerate(self.task.classes) if n} | self.task.regions
-        voxel = math.prod(view.spacing) / 1000
+        counts, voxel = label_counts(mask), math.prod(mask.spacing or ()) / 1000
         return {name: voxel * sum(counts.get(n, 0) for n in own) for name, own in members.items()}
+
+    def _as_values(self, mask: Image) -> Image:
+        return _AsValues(mask, self.task.values) if self.task.values else mask
 
     def _write(
         self, mask: Image, probabilities: Image | None, opened: OpenedImage, folder: Path
@@ -127,12 +137,16 @@ class MaskPredictor(Predictor[Any]):
         self, mask: Image, probabilities: Image | None, opened: OpenedImage, folder: Path
     ) -> None:
         pyramid, scaled, classes = opened.pyramid, opened.scaled, self.task.classes
-        writers.write_ome_tiff(folder / "mask.ome.tif", mask, True, opened.name)
+
+        def write(name: str, image: Image, labels: bool, channels: Sequence[str] = ()) -> None:
+            # A slide's level 0 can have hundreds of times the pixels, and viewers go by the scale.
+            if self.task.own_grid and pyramid.kind != "slide":
+                image = opened.restored(image, labels)
+            writers.write_ome_tiff(folder / name, image, labels, opened.name, channels)
+
+        write("mask.ome.tif", self._as_values(mask), True)
         if probabilities:
-            names = list(self.task.regions) or classes
-            writers.write_ome_tiff(
-                folder / _PROBABILITIES[2], probabilities, False, opened.name, names
-            )
+            write(_PROBABILITIES[2], probabilities, False, list(self.task.regions) or classes)
         scale, path = pyramid.grid(opened.preprocessing.spacing)[1], folder / "annotations.geojson"
         origin = (0, 0) if opened.preprocessing.masks.origin == "image" else pyramid.bounds
         if (side := writers.write_geojson(path, mask, classes, scale, origin)) > 1:
@@ -147,13 +161,16 @@ class MaskPredictor(Predictor[Any]):
         self, mask: Image, probabilities: Image | None, opened: OpenedImage, folder: Path
     ) -> None:
         pyramid, scaled, classes = opened.pyramid, opened.scaled, self.task.classes
-        restored = dense.write_volume(folder / "mask.nii.gz", mask, opened, labels=True)
-        affine, reverse = dense.geometry(pyramid)
-        writers.write_seg_nrrd(folder / "mask.seg.nrrd", restored, affine, classes, reverse)
+        restored, (affine, reverse) = opened.restored(mask, labels=True), dense.geometry(pyramid)
+        dense.write_volume(folder / "mask.nii.gz", self._as_values(restored), pyramid)
+        writers.write_seg_nrrd(
+            folder / "mask.seg.nrrd", restored, affine, classes, reverse, self.task.values
+        )
         if pyramid.dicom_frames and pyramid.affine is not None:
             writers.write_dicom_seg(folder / _DICOM, restored, pyramid, classes)
         if probabilities:
-            dense.write_volume(folder / _PROBABILITIES[3], probabilities, opened, labels=False)
+            probabilities = opened.restored(probabilities, labels=False)
+            dense.write_volume(folder / _PROBABILITIES[3], probabilities, pyramid)
         page = planes_page(opened.name, pyramid, scaled.image, scaled.tones, mask, classes)
         save_preview(folder, page)
 

@@ -11,6 +11,7 @@ import numpy as np
 from gigatrain.tasks.base.task import mean_of_known
 
 _BINS = 10  # of equal width, for calibration
+_SYMMETRIC = "brier", "ece"  # the same for both of two classes
 
 
 def known(truth: np.ndarray, *others: np.ndarray) -> list[np.ndarray]:
@@ -22,7 +23,8 @@ def known(truth: np.ndarray, *others: np.ndarray) -> list[np.ndarray]:
 def youden_threshold(truth: np.ndarray, scores: np.ndarray) -> float | None:
     """The threshold with the highest sum of sensitivity and specificity; of equals, the lowest.
 
-    It lies midway between two cases' scores, so that rounding moves neither across it.
+    It lies midway between two cases' scores, so that rounding moves neither across it. There
+    is none if no threshold does better than chance.
     """
     from sklearn.metrics import roc_curve
 
@@ -32,6 +34,8 @@ def youden_threshold(truth: np.ndarray, scores: np.ndarray) -> float | None:
     false, true, thresholds = roc_curve(truth, scores, drop_intermediate=False)
     # The first and the last point call no case and every case positive.
     gains = (true - false)[1:-1].round(12)
+    if gains.max() <= 0:
+        return None
     best = 1 + np.flatnonzero(gains == gains.max())[-1]
     return float(thresholds[best : best + 2].mean())
 
@@ -39,30 +43,34 @@ def youden_threshold(truth: np.ndarray, scores: np.ndarray) -> float | None:
 def of_classifier(
     truth: np.ndarray,
     scores: np.ndarray,
-    thresholds: np.ndarray,
+    called: np.ndarray,
     names: Mapping[int, str],
     multilabel: bool,
 ) -> dict[str, float]:
     """Each figure's mean over the columns in `names` and, of several, each column's own.
 
-    The arrays are (cases, classes). One row of `thresholds` serves all cases.
+    The arrays are (cases, classes), and `called` has the predictions. Two classes that are both in
+    `names` get no means: that of their sensitivities would pass for the disease's.
     """
-    thresholds = np.broadcast_to(thresholds, scores.shape)
     if multilabel:
-        pairs = (known(truth[:, k], scores[:, k] > 0.5) for k in names)
+        pairs = (known(truth[:, k], called[:, k]) for k in names)
         findings = [_of_decisions(labels, called, 2) for labels, called in pairs]
         balanced, f1 = mean_of_known([b for b, _ in findings]), [own[1] for _, own in findings]
     else:
-        balanced, f1 = _of_decisions(truth.argmax(1), scores.argmax(1), truth.shape[1])
+        balanced, f1 = _of_decisions(truth.argmax(1), called.argmax(1), truth.shape[1])
     each = {
-        name: {"f1": f1[k]} | _of_scores(truth[:, k], scores[:, k], thresholds[:, k])
+        name: {"f1": f1[k]} | _of_scores(truth[:, k], scores[:, k], called[:, k])
         for k, name in names.items()
     }
     kinds = list(next(iter(each.values())))
+    means = by_class = kinds
+    if len(each) == 1:
+        by_class = []
+    elif len(each) == 2 and not multilabel:
+        means, by_class = list(_SYMMETRIC), [kind for kind in kinds if kind not in _SYMMETRIC]
     found = {"balanced_accuracy": balanced}
-    found |= {kind: mean_of_known([own[kind] for own in each.values()]) for kind in kinds}
-    if len(each) > 1:
-        found |= {f"{kind}_{name}": own[kind] for kind in kinds for name, own in each.items()}
+    found |= {kind: mean_of_known([own[kind] for own in each.values()]) for kind in means}
+    found |= {f"{kind}_{name}": own[kind] for kind in by_class for name, own in each.items()}
     return found
 
 
@@ -78,19 +86,19 @@ def _of_decisions(truth: np.ndarray, chosen: np.ndarray, classes: int) -> tuple[
     return float(recall[support > 0].mean()) if (support > 0).sum() > 1 else np.nan, f1.tolist()
 
 
-def _of_scores(truth: np.ndarray, scores: np.ndarray, thresholds: np.ndarray) -> dict[str, float]:
-    """One class against the rest. A case is positive if its score reaches its threshold."""
+def _of_scores(truth: np.ndarray, scores: np.ndarray, called: np.ndarray) -> dict[str, float]:
+    """One class against the rest."""
     from sklearn.metrics import average_precision_score
 
-    truth, scores, thresholds = known(truth, scores, thresholds)
+    truth, scores, called = known(truth, scores, called)
     both = len(set(truth)) == 2
     bins = np.searchsorted(np.linspace(0, 1, _BINS + 1)[1:-1], scores)  # as `calibration_curve`
     gaps = abs(np.bincount(bins, truth - scores))
     # Plain means, as scikit-learn's checks of its input would take most of a bootstrap's time.
     return {
         "average_precision": float(average_precision_score(truth, scores)) if both else np.nan,
-        "sensitivity": _mean((scores >= thresholds)[truth == 1]),
-        "specificity": _mean((scores < thresholds)[truth == 0]),
+        "sensitivity": _mean(called[truth == 1]),
+        "specificity": _mean(~called[truth == 0]),
         "brier": _mean((truth - scores) ** 2),
         "ece": float(gaps.sum() / len(truth)) if len(truth) else np.nan,
     }

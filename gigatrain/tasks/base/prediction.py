@@ -28,7 +28,7 @@ PREVIEW = "preview.png"
 class Prediction:
     """The result for one image. Each task fills in its own part."""
 
-    prediction: str = ""  # the likeliest class; the findings, joined by ";"; or the grade
+    prediction: str = ""  # the class; the findings, joined by ";"; or the grade
     probabilities: dict[str, float] = field(default_factory=dict)
     values: dict[str, float] = field(default_factory=dict)  # by column; or pixels by class
     image: Image | None = None  # class numbers, or the translation, at the model's resolution
@@ -72,6 +72,10 @@ class OpenedImage:
     def normalized(self) -> Image:
         """The network's input."""
         return self.scaled.normalized(self.preprocessing.mean, self.preprocessing.std)
+
+    def restored(self, image: Image, labels: bool) -> Image:
+        """A result of the network on the file's own grid, with the file's order of axes."""
+        return self.pyramid.restore(image, self.preprocessing.spacing, labels)
 
 
 class Predictor(Generic[T]):

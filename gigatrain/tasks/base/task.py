@@ -21,7 +21,7 @@ from gigatrain.data.samples import Sample, ScaledImage
 from gigatrain.images.image import Image
 from gigatrain.tasks.base.charts import Chart, ConfusionMatrix
 from gigatrain.tasks.base.losses import Losses, chosen_loss
-from gigatrain.tasks.base.prediction import Inference, Prediction, Predictor
+from gigatrain.tasks.base.prediction import Inference, OpenedImage, Prediction, Predictor, Stream
 from gigatrain.text import natural
 
 # Builds another network like the model, given its input and output channels.
@@ -160,7 +160,22 @@ class Task(pydantic.BaseModel):
         loss, record = output
         return loss.expand(len(cases)), record.expand(len(cases), *record.shape)
 
-    # Scoring
+    # Validation and scoring
+
+    @property
+    def validates_in_windows(self) -> bool:
+        """Whether validation calls `validate_in_windows` in place of the objective."""
+        return False
+
+    def validate_in_windows(
+        self, objective: nn.Module, stream: Stream, arguments: Sequence[Image]
+    ) -> Any:
+        """The objective's output for an image that is predicted in sliding windows."""
+        raise NotImplementedError
+
+    def validation_record(self, sample: Sample, record: np.ndarray) -> np.ndarray:
+        """The objective's record, completed with what the objective cannot see of the sample."""
+        return record
 
     def metrics(self, cases: Sequence[Case], records: Records) -> dict[str, float]:
         """NaN stands for an undefined metric. One by class is named `<metric>_<class>`."""
@@ -175,22 +190,34 @@ class Task(pydantic.BaseModel):
         raise NotImplementedError
 
     def charts_of(
-        self, cases: Sequence[Case], records: Records, for_paper: bool = False
+        self,
+        cases: Sequence[Case],
+        records: Records,
+        scorers: Sequence[Self],
+        for_paper: bool = False,
     ) -> list[Chart | ConfusionMatrix]:
+        """`scorers` are as for `figures`."""
         makers = self.charts + self.paper_charts if for_paper else self.charts
         return [chart for make in makers if (chart := make(self, cases, records))]
 
     # Evaluations, folds and ensembles. The defaults suit any task whose records can be averaged.
 
-    def scores_predictions(self, preprocessing: Preprocessing, options: Inference) -> bool:
-        """Whether an evaluation takes its records from `measure`, in place of the objective."""
-        return False
+    def reference(self, dataset: Dataset, case: Case, preprocessing: Preprocessing) -> Image:
+        """For a per-pixel task: the lazy image that `measure` compares a prediction with."""
+        raise NotImplementedError
 
-    def measure(self, result: Prediction, sample: Sample, options: Inference) -> np.ndarray:
+    def measure(
+        self, result: Prediction, opened: OpenedImage, reference: Image, options: Inference
+    ) -> np.ndarray:
+        """For a per-pixel task: the record of a result of `predict`."""
         raise NotImplementedError
 
     def with_thresholds(self, cases: Sequence[Case], records: Records) -> Self:
         """The task as it is stored with a model that gave these records in validation."""
+        return self
+
+    def with_thresholds_of(self, tasks: Sequence[Self]) -> Self:
+        """This task with the mean thresholds of `tasks`, for the mean of their probabilities."""
         return self
 
     def threshold_cells(self) -> dict[str, float]:
@@ -218,7 +245,7 @@ class Task(pydantic.BaseModel):
 
     def joined(self, tasks: Sequence[Self]) -> Self:
         """The task of several models together, of which this is the first."""
-        return self
+        return self.with_thresholds_of(tasks)
 
     def converted(self, other: Self, record: np.ndarray) -> np.ndarray:
         """A record of `other`'s model in this task's terms, if those depend on the training set."""
