@@ -7,12 +7,13 @@ from dataclasses import dataclass
 
 from gigatrain.data.cases import Case
 from gigatrain.data.dataset import Dataset
-from gigatrain.data.masks import Spacing, labels_in, open_mask
+from gigatrain.data.masks import labels_in, open_mask
 from gigatrain.data.preprocessing import Preprocessing
 from gigatrain.data.samples import Sample
 from gigatrain.errors import Error
 from gigatrain.images.masks.annotations import is_annotation
 from gigatrain.images.masks.labels import IGNORED, label_counts
+from gigatrain.images.views.masked import unmasked
 
 log = logging.getLogger("gigatrain")
 
@@ -25,7 +26,7 @@ class MaskCheck:
     preprocessing: Preprocessing
     classes: Sequence[str]
     numbers: Mapping[str, int]  # the class of each mask value and annotation name
-    mapped: bool  # whether data.labels is set
+    mapped: bool = False
 
     def warn(self, sample_of: Callable[[Case], Sample], everything: bool) -> None:
         """Unless `everything`, only the smallest masks are read."""
@@ -37,7 +38,7 @@ class MaskCheck:
                 return None
             try:
                 labels = sample_of(case).labels
-                kept = set(label_counts(labels)) if labels else set()
+                kept = set(label_counts(unmasked(labels))) if labels else set()
                 return kept, self._lost(case, kept)
             except Error:  # reported when the mask is used
                 return None
@@ -66,24 +67,18 @@ class MaskCheck:
     def _lost(self, case: Case, kept: set[int]) -> list[str]:
         """The classes of a case's mask file that resampling loses."""
         path, pyramid = case.only_image.mask, self.dataset.image(case)
-        spacing, options = self.preprocessing.spacing, self.preprocessing.masks
-        if not spacing or not path:
+        options = self.preprocessing.masks
+        if not path or not self._is_resampled(case):
             return []
-        safe = {0, IGNORED, *kept}
-        if self.mapped and not is_annotation(path):  # by class: a key may be a name or a colour
+        if is_annotation(path):  # its names tell, and painting a whole slide takes long
+            stored = {self.numbers[name] for name in labels_in(path, pyramid, None, options)}
+        else:
+            mask = open_mask(path, pyramid, None, self.numbers, 0, options, self.classes)
+            stored = set(label_counts(mask))
+        return [self.classes[n] for n in sorted(stored - {0, IGNORED, *kept})]
 
-            def classes_at(spacing: Spacing) -> set[int]:
-                mask = open_mask(path, pyramid, spacing, self.numbers, 0, options, self.classes)
-                return set(label_counts(mask))
-
-            numbers = classes_at(None) - safe
-            return [self.classes[n] for n in sorted(numbers and numbers - classes_at(spacing))]
-        # A label without a class may have been lost from every mask before classes were found.
-        stored = labels_in(path, pyramid, None, options) - {"0"}
-        lost = {name for name in stored if self.numbers.get(name) not in safe}
-        if lost and not is_annotation(path):
-            lost -= labels_in(path, pyramid, spacing, options)
-        return sorted({self.classes[self.numbers[n]] if n in self.numbers else n for n in lost})
+    def _is_resampled(self, case: Case) -> bool:
+        return set(self.dataset.image(case).grid(self.preprocessing.spacing)[1]) != {1}
 
     def _smallest(self, pixels: float) -> set[Case]:
         """The cases with the smallest masks, until they add up to `pixels`."""
@@ -94,8 +89,8 @@ class MaskCheck:
                 return math.prod(pyramid.levels[0].shape[1:])
             return math.prod(self.preprocessing.view(pyramid).shape[1:])
 
-        resampled, chosen = self.preprocessing.spacing, set()
-        costs = {c: cost(c) for c in self.dataset.cases if resampled or c.split == "val"}
+        cases = (c for c in self.dataset.cases if self._is_resampled(c) or c.split == "val")
+        costs, chosen = {case: cost(case) for case in cases}, set()
         for case in sorted(costs, key=costs.__getitem__):
             if pixels <= 0:
                 break

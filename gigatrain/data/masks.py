@@ -4,17 +4,26 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from gigatrain.errors import Error
-from gigatrain.images.formats import read_pyramid
+from gigatrain.images.formats import read_as_stored
 from gigatrain.images.image import Image, Region, lengths
 from gigatrain.images.levels.pyramid import Pyramid
-from gigatrain.images.masks.annotations import is_annotation, on_slide, rasterised, read_annotations
-from gigatrain.images.masks.colours import Colours, Values, colour_name
-from gigatrain.images.masks.labels import Relabelled, as_viewed, label_counts, on_grid, open_labels
+from gigatrain.images.masks.annotations import (
+    is_annotation,
+    layered,
+    on_slide,
+    rasterised,
+    read_annotations,
+)
+from gigatrain.images.masks.annotations.overlaps import twin
+from gigatrain.images.masks.colours import CLEAR, Colours, Values, colour_name, palette_of
+from gigatrain.images.masks.labels import Relabelled, as_viewed, label_counts, on_grid
 from gigatrain.images.masks.options import MaskOptions
+from gigatrain.images.masks.painting import lines_of, painting_order
 from gigatrain.images.masks.segments import Flattened, Segment, read_segments, voxel_counts
 from gigatrain.images.masks.structures import Structures, painted, read_structures
 
@@ -42,28 +51,83 @@ def can_go_by_names(paths: Iterable[Path | None], weighted: Iterable[str]) -> bo
     return not any(name.isdecimal() and name not in names for name in weighted)
 
 
+class Contents(NamedTuple):
+    """What a mask file holds."""
+
+    labels: dict[str, str | None]  # each name or value, with the value's colour or segment name
+    are_names: bool = False
+    covered: str | None = None  # a name that has no pixel left below other shapes
+
+
+def contents_of(
+    path: Path | None, pyramid: Pyramid, spacing: Spacing, options: MaskOptions
+) -> Contents:
+    """Reads all of a label image."""
+    if path is None:
+        return Contents({})
+    if structures := _structures(path, pyramid, options):
+        return _contents_of_structures(structures, pyramid, options)
+    if is_annotation(path):
+        annotations = read_annotations(path)
+        return Contents(dict.fromkeys(annotations.names), True, twin(annotations))
+    mask, segments = read_as_stored(path), read_segments(path)
+    if segments and mask.levels[0].shape[0] > 1:
+        return _contents_of_layers(mask.levels[0], segments, options)
+    names = {segment.value: segment.name for segment in segments if not segment.layer}
+    source = Values(mask.levels[0], options)
+    values = label_counts(on_grid(path, mask, source, pyramid, spacing, options))
+    if names and options.segment_names:
+        return Contents({names.get(value, str(value)): None for value in values}, True)
+    return Contents({str(value): names.get(value) or source.colour_of(value) for value in values})
+
+
+def _contents_of_structures(
+    structures: Structures, pyramid: Pyramid, options: MaskOptions
+) -> Contents:
+    def on_top(wanted: Sequence[Segment]) -> list[Segment]:
+        lines = {k: 0 for k, segment in enumerate(structures.segments) if segment in wanted}
+        present = label_counts(painted(structures, pyramid, lines, options)) if lines else {}
+        return [s for n, s in enumerate(structures.segments, start=1) if n in present]
+
+    shown = on_top(structures.segments)
+    names = {segment.name for segment in shown}
+    hidden = on_top([segment for segment in structures.segments if segment.name not in names])
+    covered = hidden[0].name if hidden else None
+    if options.segment_names or not structures.has_values:
+        return Contents(dict.fromkeys(names), True, covered)
+    return Contents({str(segment.value): segment.name for segment in shown}, False, covered)
+
+
+def _contents_of_layers(
+    level: Image, segments: Sequence[Segment], options: MaskOptions
+) -> Contents:
+    drawn = _from_lowest(level, dict.fromkeys(segments, 0), options)
+    shown = {drawn[n - 1].name for n in label_counts(Flattened(level, drawn)) if n}
+    names = dict.fromkeys(segment.name for segment in drawn)
+    return Contents(names, True, min(names.keys() - shown, default=None))
+
+
+def _from_lowest(level: Image, lines: Mapping[Segment, int], options: MaskOptions) -> list[Segment]:
+    """The segments of a file with layers that are not empty, in the order of painting."""
+    segments = list(lines)
+    sizes = list(voxel_counts(level, segments).values())
+    return [segments[k] for k in painting_order(sizes, list(lines.values()), options)]
+
+
+def legend_of(path: Path | None) -> tuple[object, ...]:
+    """A mask's segments or palette, from its header alone. Empty if it has neither."""
+    if path is None or is_annotation(path):
+        return ()
+    if structures := read_structures(path):
+        return tuple(structures.segments) if structures.has_values else ()
+    return tuple(read_segments(path) or palette_of(read_as_stored(path).levels[0]))
+
+
 def labels_in(
     path: Path | None, pyramid: Pyramid, spacing: Spacing, options: MaskOptions | None = None
 ) -> set[str]:
     """The names, or the values, that a mask has. Reads all of a label image."""
-    options = options or MaskOptions()
-    if path is None:
-        return set()
-    if structures := _structures(path, pyramid):
-        all_alike = dict.fromkeys(range(len(structures.segments)), 0)
-        present = label_counts(painted(structures, pyramid, all_alike, options))
-        by_name = options.segment_names or not structures.has_values
-        shown = (s for n, s in enumerate(structures.segments, start=1) if n in present)
-        return {segment.name if by_name else str(segment.value) for segment in shown}
-    if is_annotation(path):
-        return set(read_annotations(path).names)
-    mask, segments = read_pyramid(path, pyramid.orientation), read_segments(path)
-    if segments and mask.levels[0].shape[0] > 1:
-        return {s.name for s, size in voxel_counts(mask.levels[0], segments).items() if size}
-    names = {segment.value: segment.name for segment in segments if not segment.layer}
-    names = names if options.segment_names else {}
-    values = label_counts(open_labels(path, pyramid, spacing, options))
-    return {names.get(value, str(value)) for value in values}
+    return set(contents_of(path, pyramid, spacing, options or MaskOptions.new()).labels)
 
 
 def open_mask(
@@ -76,14 +140,14 @@ def open_mask(
     classes: Sequence[str] = (),
 ) -> Image:
     """`numbers` has the class of each name, value and colour. Without a file, all is background."""
-    options = options or MaskOptions()
+    options = options or MaskOptions.new()
     extent, steps = pyramid.grid(spacing)
     if path is None:
         return _EmptyMask(pyramid.levels[0]._name, (1, *extent), np.uint8, None)
-    if structures := _structures(path, pyramid):
+    if structures := _structures(path, pyramid, options):
         return _by_structure(structures, pyramid, spacing, numbers, classes, options)
     if not is_annotation(path):
-        mask = read_pyramid(path, pyramid.orientation)
+        mask = read_as_stored(path)
         level, segments = mask.levels[0], read_segments(path)
         place = partial(on_grid, path, mask, pyramid=pyramid, spacing=spacing, options=options)
         values = {int(key): n for key, n in numbers.items() if key.removeprefix("-").isdecimal()}
@@ -92,8 +156,10 @@ def open_mask(
             labels, found, names = _by_segment(level, segments, numbers, classes, options)
             known = {value: n for value, n in values.items() if value not in names} | found
             return Relabelled(place(labels), {0: 0} | known, partial(_segment_text, names))
-        if colours and Colours.are_in(level):
-            return Relabelled(place(Colours(level, options)), {0: 0} | colours, _colour_text)
+        black = 0 in colours and options.version > 1
+        if colours and Colours.are_in(level, black):
+            labels = place(Colours(level, options, black))
+            return Relabelled(labels, {CLEAR: 0, 0: 0} | colours, _colour_text)
         greys = {rgb & 255: n for rgb, n in colours.items() if rgb == (rgb & 255) * 0x010101}
         return Relabelled(place(Values(level, options)), {0: 0} | greys | values)
     if len(extent) != 2:
@@ -101,14 +167,17 @@ def open_mask(
     annotations = read_annotations(path)
     if annotations.shapes and not annotations.names:
         raise Error(f"{path} has only points or lines, which cover no pixel. Draw areas instead.")
-    annotations = on_slide(annotations, pyramid, options)
+    annotations, numbers = layered(on_slide(annotations, pyramid, options), numbers, options)
     return rasterised(annotations, numbers, extent, steps, pyramid.bounds, outside)
 
 
-def _structures(path: Path, pyramid: Pyramid) -> Structures | None:
-    """A SEG on an image without positions is read as a label image."""
+def _structures(path: Path, pyramid: Pyramid, options: MaskOptions) -> Structures | None:
+    """A SEG on a slide, or on a volume without positions, is read as a label image."""
     found = read_structures(path)
-    return None if found and found.has_values and pyramid.affine is None else found
+    if not found or not found.has_values or pyramid.affine is not None:
+        return found
+    on_picture = options.version > 1 and found.frame_shape == pyramid.levels[0].shape[1:]
+    return found if on_picture else None
 
 
 def _by_structure(
@@ -119,12 +188,11 @@ def _by_structure(
     classes: Sequence[str],
     options: MaskOptions,
 ) -> Image:
-    name, by_name = str(structures.path), not structures.has_values
-    keys = [_key(s, name, by_name, numbers, classes, options) for s in structures.segments]
-    # The smaller lies on top, unless data.labels gives an order. What it leaves to `*` is lowest.
-    order = {} if options.segment_names else {key: at for at, key in enumerate(numbers, start=1)}
+    by_name = not structures.has_values
+    keys = [_key(s, by_name, numbers, classes, options) for s in structures.segments]
+    lines = lines_of(keys, numbers)
     wanted = (k for k, key in enumerate(keys) if key in numbers or numbers.get(OTHERS) != 0)
-    labels = painted(structures, pyramid, {k: order.get(keys[k], 0) for k in wanted}, options)
+    labels = painted(structures, pyramid, {k: lines[k] for k in wanted}, options)
     known = {n: numbers.get(key, numbers.get(OTHERS)) for n, key in enumerate(keys, start=1)}
     names = {n: segment.name for n, segment in enumerate(structures.segments, start=1)}
     mapping = {0: 0} | {n: number for n, number in known.items() if number is not None}
@@ -147,23 +215,13 @@ def _by_segment(
     options: MaskOptions,
 ) -> tuple[Image, dict[int, int], dict[int, str]]:
     """Flatten segments to one channel. Also returns each value's class and segment name."""
-    layered = level.shape[0] > 1
-    keys = {s: _key(s, level._name, layered, numbers, classes, options) for s in segments}
-    if layered:
-        sizes = voxel_counts(level, segments)
-        # The smaller lies on top, as a tumour in an organ, unless data.labels gives an order.
-        order = {} if options.segment_names else {key: at for at, key in enumerate(numbers)}
-        drawn = sorted(
-            filter(sizes.get, segments), key=lambda s: (order.get(keys[s], 0), -sizes[s])
-        )
+    has_layers = level.shape[0] > 1
+    keys = {s: _key(s, has_layers, numbers, classes, options) for s in segments}
+    if has_layers:
+        lines = dict(zip(keys, lines_of(keys.values(), numbers), strict=True))
+        drawn = _from_lowest(level, lines, options)
         labels: Image = Flattened(level, drawn)
         by_value = dict(enumerate(drawn, start=1))
-        for value in sorted(by_value.keys() - label_counts(labels).keys()):
-            options.warn(
-                "covered",
-                f"In {level._name}, other segments cover all of {by_value[value].name!r}. "
-                "List it after them in data.labels, where later lines are painted over earlier.",
-            )
     else:
         labels, by_value = Values(level, options), {s.value: s for s in segments if not s.layer}
     found = {value: numbers[keys[s]] for value, s in by_value.items() if keys[s] in numbers}
@@ -172,32 +230,24 @@ def _by_segment(
 
 def _key(
     segment: Segment,
-    file: str,
-    layered: bool,
+    by_name: bool,
     numbers: Mapping[str, int],
     classes: Sequence[str],
     options: MaskOptions,
 ) -> str:
-    """The key in `numbers` for a segment: its name where possible, and otherwise its value."""
+    """The key in `numbers` for a segment: its name where possible, and otherwise its value.
+
+    `by_name` says that its value means nothing, as in a layer, which counts its values from 1.
+    """
     name, value = segment.name, str(segment.value)
-    if options.segment_names or (name in numbers and (layered or not name.isdecimal())):
+    if options.segment_names or (name in numbers and (by_name or not name.isdecimal())):
         return name
     # With {1: liver, 2: tumour}, a segment named tumour is one, whatever its value.
     same = [n for n, own in enumerate(classes) if n and own.casefold() == name.casefold()]
     keys = [key for key, n in numbers.items() if n in same and not name.isdecimal()]
-    if keys and (layered or value not in keys):
-        if value in numbers and not layered:
-            options.warn(
-                "renumbered",
-                f"In {file}, the segment {name!r} has the value {value}, which data.labels gives "
-                "to another class. It is matched by its name; use names in data.labels to say so.",
-            )
+    if keys and (by_name or value not in keys):
         return keys[0]
-    if layered:  # each layer counts its values from 1
-        return name
-    if not keys and value in numbers:
-        options.compare("name", segment.value, name, file)
-    return value
+    return name if by_name else value
 
 
 class _EmptyMask(Image):

@@ -1,10 +1,7 @@
 """Files that can be read in two orientations: pictures with EXIF, and NIfTI with two affines."""
 
 import copy
-import itertools
-import logging
 from dataclasses import replace
-from typing import get_args
 
 import numpy as np
 
@@ -15,11 +12,10 @@ from gigatrain.images.regions import Region
 from gigatrain.images.storage.blocks import Level
 from gigatrain.images.storage.colours import Opaque, Paletted
 
-log = logging.getLogger("gigatrain.images")
-
-_AFFINE_TOLERANCE = 0.25  # voxels by which two affines may differ and count as equal
+_LEFT_OPEN = None, "auto"
 # For each value of the EXIF tag, the order and flips that show the picture upright.
-_EXIF_TURNS = {
+EXIF_TURNS = {
+    1: ((0, 1), (False, False)),
     2: ((0, 1), (False, True)),
     3: ((0, 1), (True, True)),
     4: ((0, 1), (True, False)),
@@ -32,7 +28,7 @@ _EXIF_TURNS = {
 
 class _Upright(Level):
     def __init__(self, stored: Level, exif: int) -> None:
-        self._stored, self._turned = stored, Turned(stored, *_EXIF_TURNS[exif])
+        self._stored, self._turned = stored, Turned(stored, *EXIF_TURNS[exif])
         super().__init__(stored._name, self._turned.shape, stored.dtype, None)
 
     def _read(self, region: Region) -> np.ndarray:
@@ -54,53 +50,71 @@ def _upright(level: Level, exif: int) -> Level:
     return level
 
 
-def _with_exif(pyramid: Pyramid, orientation: Orientation | None) -> Pyramid:
-    if orientation == "exif":
-        order = _EXIF_TURNS[pyramid.exif][0]
-        claimed = pyramid.claimed and tuple(pyramid.claimed[axis] for axis in order)
-        # Only the finest level: the rounded edges of the others would move to the origin.
-        levels = [_upright(pyramid.levels[0], pyramid.exif)]
-        return replace(pyramid, levels=levels, claimed=claimed, factors=None, exif=1)
-    if orientation != "stored":
-        log.warning(
-            "%s has EXIF orientation %d, so most viewers show it turned or mirrored. It is read "
-            "as stored. If its mask or annotations were drawn as it is shown, set orientation "
-            "(data.orientation in a config) to exif; otherwise to stored.",
-            pyramid.levels[0]._name,
-            pyramid.exif,
-        )
-    return pyramid
+def is_open(pyramid: Pyramid) -> bool:
+    """Whether the file was opened without a choice between its readings."""
+    return pyramid.orientation in _LEFT_OPEN
+
+
+def exif_to_apply(stored: Pyramid, orientation: Orientation | None) -> int:
+    """The file's EXIF orientation if it is to be applied, and otherwise 1."""
+    # Slide viewers ignore the tag, and only the finest level of a pyramid could be turned.
+    by_default = orientation in _LEFT_OPEN and len(stored.levels) == 1
+    is_tagged = stored.exif in EXIF_TURNS and len(stored.levels[0].shape) == 3
+    return stored.exif if is_tagged and (by_default or orientation == "exif") else 1
+
+
+def _with_exif(pyramid: Pyramid) -> Pyramid:
+    order = EXIF_TURNS[pyramid.exif][0]
+    claimed = pyramid.claimed and tuple(pyramid.claimed[axis] for axis in order)
+    # Only the finest level: the rounded edges of the others would move to the origin.
+    levels = [_upright(pyramid.levels[0], pyramid.exif)]
+    return replace(pyramid, levels=levels, claimed=claimed, factors=None)
 
 
 def _with_qform(pyramid: Pyramid, orientation: Orientation | None) -> Pyramid:
-    sform, qform, level = pyramid.affine, pyramid.qform, pyramid.levels[0]
+    sform, qform = pyramid.affine, pyramid.qform
     assert sform is not None and qform is not None
-    corners = np.array(list(itertools.product(*((0, n - 1) for n in level.shape[1:]), [1])))
-    distance = np.linalg.norm((sform - qform) @ corners.T, axis=0).max()
-    steps = np.linalg.norm(qform[:3, :3], axis=0)
     if orientation == "qform":
+        steps = np.linalg.norm(qform[:3, :3], axis=0)
         return replace(pyramid, affine=qform, claimed=tuple(steps.tolist()))
-    if orientation != "sform" and distance > _AFFINE_TOLERANCE * steps.min():
-        log.warning(
-            "%s has a qform and an sform that lie up to %.3g mm apart. The sform is used, as in "
-            "nibabel; ITK and Slicer may use the qform. Choose with orientation "
-            "(data.orientation in a config): sform or qform.",
-            level._name,
-            distance,
+    # Registration moves and turns a volume, so only a mirrored affine is a contradiction.
+    if orientation == "auto" and np.linalg.det(sform) * np.linalg.det(qform) < 0:
+        raise Error(
+            f"{pyramid.levels[0]._name} has a qform that mirrors its sform, so its left and right "
+            "are unknown. Correct its header, or set data.orientation to sform (as nibabel reads "
+            "it) or to qform (as ITK and Slicer may)."
         )
     return pyramid
 
 
 def with_orientation(pyramid: Pyramid, orientation: Orientation | None) -> Pyramid:
-    """Apply the user's choice of orientation. Without one, warn if the file is ambiguous."""
-    if orientation not in (None, *get_args(Orientation)):
+    """Apply the chosen orientation. Afterwards, `exif` is the tag that was applied.
+
+    "auto" and None apply EXIF and use the sform. "auto" is for a network's input, which is turned
+    to the patient's axes, so it also refuses a file that contradicts itself on those.
+    """
+    if orientation not in (None, "auto", "exif", "stored", "sform", "qform"):
         raise Error(
             f"orientation={orientation!r} is unknown. Give 'exif' or 'stored' for pictures, "
             "and 'sform' or 'qform' for NIfTI."
         )
-    if pyramid.exif in _EXIF_TURNS and len(pyramid.levels[0].shape) == 3:
-        pyramid = _with_exif(pyramid, orientation)
+    pyramid.exif = exif_to_apply(pyramid, orientation)
+    if pyramid.exif != 1:
+        pyramid = _with_exif(pyramid)
     elif pyramid.affine is not None and pyramid.qform is not None:
         pyramid = _with_qform(pyramid, orientation)
     pyramid.orientation = orientation
     return pyramid
+
+
+def check_turned_alike(first: Pyramid, other: Pyramid) -> None:
+    """Raise if two pictures that must lie on each other would also fit with their EXIF ignored."""
+    ours, theirs = first.levels[0], other.levels[0]
+    if first.exif == other.exif or not is_open(first) or ours.shape[1:] != theirs.shape[1:]:
+        return
+    if EXIF_TURNS[first.exif][0] == EXIF_TURNS[other.exif][0] or len(set(ours.shape[1:])) == 1:
+        raise Error(
+            f"{ours._name} and {theirs._name} have different EXIF orientations, and fit each other "
+            "both as viewers show them and as they are stored. Set data.orientation to exif or to "
+            "stored."
+        )

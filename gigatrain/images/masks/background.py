@@ -11,13 +11,13 @@ from typing import Literal
 import numpy as np
 
 from gigatrain.errors import Error
-from gigatrain.images.formats import read_pyramid
+from gigatrain.images.formats import read_as_stored
 from gigatrain.images.image import Image, pieces, value_range
 from gigatrain.images.levels.pyramid import Pyramid
 from gigatrain.images.masks.colours import codes
 from gigatrain.images.masks.labels import IGNORED
 from gigatrain.images.masks.options import MaskOptions
-from gigatrain.images.masks.placing import uncropped, with_axes_of
+from gigatrain.images.masks.placing import axes_are_open, uncropped, with_axes_of
 from gigatrain.images.storage.arrays import InMemory
 from gigatrain.units import format_shape
 
@@ -201,21 +201,31 @@ def given_mask(mask: Path | np.ndarray, pyramid: Pyramid, options: MaskOptions) 
     """The user's mask of any resolution, made coarse. All that is not zero is foreground."""
     name, image = mask if isinstance(mask, Path) else "The foreground mask", pyramid.levels[0]
     fits = partial(_is_scaled_copy, image.shape[1:])
+
+    def fitted(pyramid: Pyramid, file: Pyramid | None, source: Image) -> Image:
+        if isinstance(mask, Path) and file:
+            source = uncropped(mask, pyramid, file, source) or source
+        extent = source.shape[1:]
+        # A volume may be scaled differently along each axis, unless they are only swapped.
+        swapped = file and axes_are_open(pyramid, file, options) and fits(extent[::-1])
+        free = len(extent) == 3 and not swapped
+        if len(extent) != len(image.shape) - 1 or not (free or fits(extent)):
+            raise Error(
+                f"{name} is {format_shape(extent)}, which is no scaled copy of {image._name} "
+                f"({format_shape(image.shape[1:])}). Give a mask of the whole image, at any "
+                "resolution."
+            )
+        return source
+
     if isinstance(mask, np.ndarray):
-        source: Image = InMemory(mask[None])
+        source = fitted(pyramid, None, InMemory(mask[None]))
     else:
-        file = read_pyramid(mask, pyramid.orientation)
+        file = read_as_stored(mask)
         # The coarsest level that is fine enough, not an average, which would lose specks.
         fine = [level for level in file.levels if max(level.shape[1:]) >= Detector.cells]
         source = codes(fine[-1] if fine else file.levels[0], options)
-        source = with_axes_of(pyramid, file, source, fits, options)
-        source = uncropped(mask, pyramid, file, source) or source
+        source = with_axes_of(pyramid, file, source, fitted, options)
     extent = source.shape[1:]
-    if len(extent) != len(image.shape) - 1 or (len(extent) == 2 and not fits(extent)):
-        raise Error(
-            f"{name} is {format_shape(extent)}, which is no scaled copy of {image._name} "
-            f"({format_shape(image.shape[1:])}). Give a mask of the whole image, at any resolution."
-        )
     most = _most_cells(Detector.cells, len(extent))
     cells = _any_in_cells(source, [min(size, most) for size in extent], lambda v: v != 0)
     if not cells.any():

@@ -7,7 +7,9 @@ from gigatrain.images.image import Image, View
 from gigatrain.images.masks.options import MaskOptions
 from gigatrain.images.regions import Region
 from gigatrain.images.storage.colours import Opaque, Paletted
+from gigatrain.images.storage.stored import ArrayLevel, Rescale
 
+CLEAR = -1  # in place of a colour, for a transparent pixel
 _FRACTION = 0.01  # by which a label may miss a whole number, as after a rescale
 _BY_COLOUR = (
     'Give each colour its class in data.labels, as in {"#ff0000": tumour}, or save the mask with '
@@ -33,6 +35,22 @@ def _packed(colours: np.ndarray) -> np.ndarray:
     return red << 16 | green << 8 | blue
 
 
+def palette_of(level: Image) -> list[str]:
+    """The colour of each index. Empty if the level has no palette."""
+    return list(map(colour_name, _packed(level.palette))) if isinstance(level, Paletted) else []
+
+
+def _tolerance(level: Image) -> float:
+    """By how much a label may miss a whole number.
+
+    Labels 0 to 12 that were scaled into bytes come in steps of 12/255, so 1 is read as 0.988.
+    """
+    if isinstance(level, ArrayLevel) and level._array.dtype.kind in "iu":
+        step = abs(level._convert.slope) if isinstance(level._convert, Rescale) else 0
+        return _FRACTION + step / 2 * (step < 1)
+    return _FRACTION
+
+
 def _distinct(values: np.ndarray) -> list:
     """The sorted distinct values. Masks have long runs, so only each run's start is sorted."""
     flat = values.ravel()
@@ -51,28 +69,37 @@ class _Painted(View):
         painted = values[-1] != 0
         self._has_clear |= not painted.all()
         self._has_black |= bool((painted & ~values[:-1].any(0)).any())
-        if self._has_clear and self._has_black:
-            self._options.warn(
-                "black",
-                f"{self._name} has both black and transparent pixels, and both count as 0. "
-                "If black marks a class, paint it in another colour.",
+        if self._has_clear and self._has_black and self._options.version > 1:
+            raise Error(
+                f"{self._name} has black paint on a transparent layer, which may be a class or "
+                "the background. Give each colour its class in data.labels, as in "
+                '{"#000000": tumour}, or paint in another colour.'
             )
         return values[:-1] * painted
 
 
 class Colours(View):
-    """The colour of each pixel, as 0xRRGGBB."""
+    """The colour of each pixel, as 0xRRGGBB.
 
-    def __init__(self, level: Image, options: MaskOptions) -> None:
-        source = level if isinstance(level, Paletted) else codes(level, options)
-        super().__init__(source, (1, *source.shape[1:]), np.int32)
+    If `black_is_listed` in data.labels, transparent pixels are `CLEAR`, and otherwise black.
+    """
+
+    def __init__(self, level: Image, options: MaskOptions, black_is_listed: bool) -> None:
+        self._has_alpha = isinstance(level, Opaque) and black_is_listed
+        if isinstance(level, Opaque):
+            level = level.codes if black_is_listed else _Painted(level.codes, options)
+        super().__init__(level, (1, *level.shape[1:]), np.int32)
 
     @staticmethod
-    def are_in(level: Image) -> bool:
-        return isinstance(level, Paletted) or (level.shape[0] == 3 and level.dtype.kind == "u")
+    def are_in(level: Image, black_is_listed: bool) -> bool:
+        has_colours = level.shape[0] == 3 or (isinstance(level, Opaque) and black_is_listed)
+        return isinstance(level, Paletted) or (has_colours and level.dtype.kind == "u")
 
     def _read(self, region: Region) -> np.ndarray:
-        return _packed(self._source._read(region))[None]
+        values = self._source._read(region)
+        if self._has_alpha:
+            return np.where(values[-1] != 0, _packed(values[:-1]), CLEAR)[None]
+        return _packed(values)[None]
 
 
 class Values(View):
@@ -87,23 +114,26 @@ class Values(View):
             )
         dtype = np.int32 if source.dtype.kind == "f" else source.dtype
         super().__init__(source, (1, *source.shape[1:]), dtype)
-        self._palette = _packed(level.palette) if isinstance(level, Paletted) else None
-        self._options = options
+        self._palette, self._tolerance = palette_of(level), _tolerance(level)
         self._is_grey: dict[int, bool] = {}  # of each value in the regions read so far
+
+    def colour_of(self, value: int) -> str | None:
+        """The colour of a value that has been read, if the file has colours."""
+        if self._palette:
+            return self._palette[min(value, len(self._palette) - 1)]
+        if value in self._is_grey and self.dtype == np.uint8:
+            return colour_name(value * (0x010101 if self._is_grey[value] else 0x010000))
+        return None
 
     def _read(self, region: Region) -> np.ndarray:
         values = self._source._read(region)
-        if self._palette is not None:
-            for index in _distinct(values):
-                colour = colour_name(self._palette.take(index, mode="clip"))
-                self._options.compare("colour", index, colour, self._name)
         if len(values) == 3:
             self._check_colours(values)
             values = values[:1].copy()
         if values.dtype.kind != "f":
             return values
         whole = np.rint(values)
-        odd = ~(np.abs(values - whole) <= _FRACTION) | (np.abs(whole) >= 2**31)
+        odd = ~(np.abs(values - whole) <= self._tolerance) | (np.abs(whole) >= 2**31)
         if odd.any():
             raise Error(
                 f"{self._name} has the value {values[odd][0]:g}, and labels are whole numbers. "
@@ -127,6 +157,3 @@ class Values(View):
                         f"{self._name} has the colours {(value,) * 3} and {(value, 0, 0)}, "
                         f"which would become one class. {_BY_COLOUR}"
                     )
-                if value and red.dtype == np.uint8:
-                    colour = colour_name(value * (0x010101 if grey else 0x010000))
-                    self._options.compare("colour", value, colour, self._name)

@@ -2,14 +2,13 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from gigatrain.errors import Error
-from gigatrain.images.formats import read_pyramid
+from gigatrain.images.formats import read_as_stored
 from gigatrain.images.image import Image, View, pieces
 from gigatrain.images.levels.pyramid import Pyramid, whole_factors
 from gigatrain.images.masks.colours import Values
@@ -36,10 +35,6 @@ def _factors(pyramid: Pyramid, extent: Sequence[int]) -> Sequence[float] | None:
     )
 
 
-def _fits(pyramid: Pyramid, extent: Sequence[int]) -> bool:
-    return _factors(pyramid, extent) is not None
-
-
 def open_labels(
     path: Path,
     pyramid: Pyramid,
@@ -47,7 +42,7 @@ def open_labels(
     options: MaskOptions | None = None,
 ) -> Image:
     """The whole numbers in a mask file, in one channel, on the grid of `pyramid.view(spacing)`."""
-    mask, options = read_pyramid(path, pyramid.orientation), options or MaskOptions()
+    mask, options = read_as_stored(path), options or MaskOptions.new()
     # Always its finest level: the others are often averages, which invent labels.
     return on_grid(path, mask, Values(mask.levels[0], options), pyramid, spacing, options)
 
@@ -60,32 +55,36 @@ def on_grid(
     spacing: tuple[float, ...] | None,
     options: MaskOptions,
 ) -> Image:
-    """`labels`, a view of level 0 of `mask`, on the grid of `pyramid.view(spacing)`."""
-    labels, factors = in_axes_of(path, mask, labels, pyramid, options)
+    """`labels`, a view of the stored level 0 of `mask`, on the grid of `pyramid.view(spacing)`."""
+    labels = in_axes_of(path, mask, labels, pyramid, options)
+    factors = _factors(pyramid, labels.shape[1:])
+    assert factors is not None
     return as_viewed(labels, pyramid, spacing, factors)
 
 
 def in_axes_of(
     path: Path, mask: Pyramid, labels: Image, pyramid: Pyramid, options: MaskOptions
-) -> tuple[Image, Sequence[float]]:
-    """`labels` with the axes of `pyramid`, and how many of its level-0 pixels each covers."""
-    image = pyramid.levels[0]
-    labels = with_axes_of(pyramid, mask, labels, partial(_fits, pyramid), options)
-    whole = uncropped(path, pyramid, mask, labels)
-    labels = whole or labels
-    if (factors := _factors(pyramid, labels.shape[1:])) is None:
-        slide = pyramid.kind == "slide" and len(labels.shape) == len(image.shape)
-        stated = options.axes != "auto" and pyramid.ijk != mask.ijk
-        raise Error(
-            f"{labels._name} is {format_shape(labels.shape[1:])}"
-            + (f" with data.mask_axes: {options.axes}" if stated else "")
-            + f", and {image._name} is {format_shape(image.shape[1:])}. "
-            + "Give a mask of the image's size"
-            + (", or of that size divided by a whole number." if slide else ".")
-        )
-    if whole is None:
+) -> Image:
+    """`labels` with the axes of `pyramid`. Raises if they do not cover its grid."""
+
+    def fitted(pyramid: Pyramid, mask: Pyramid, labels: Image) -> Image:
+        image = pyramid.levels[0]
+        if whole := uncropped(path, pyramid, mask, labels):
+            return whole
+        if _factors(pyramid, labels.shape[1:]) is None:
+            slide = pyramid.kind == "slide" and len(labels.shape) == len(image.shape)
+            stated = options.axes != "auto" and pyramid.ijk != mask.ijk
+            raise Error(
+                f"{labels._name} is {format_shape(labels.shape[1:])}"
+                + (f" with data.mask_axes: {options.axes}" if stated else "")
+                + f", and {image._name} is {format_shape(image.shape[1:])}. "
+                + "Give a mask of the image's size"
+                + (", or of that size divided by a whole number." if slide else ".")
+            )
         check_place(pyramid, mask)
-    return labels, factors
+        return labels
+
+    return with_axes_of(pyramid, mask, labels, fitted, options)
 
 
 def as_viewed(

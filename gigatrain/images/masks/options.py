@@ -1,37 +1,31 @@
-"""The user's choices for ambiguous mask files, and the warnings when none was made."""
+"""How a run reads its masks."""
 
-import logging
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Literal, Self
 
-log = logging.getLogger("gigatrain.images")
+Axes = Literal["auto", "xy", "yx"]
+Origin = Literal["auto", "bounds", "image"]
 
 
-@dataclass
+@dataclass(frozen=True)
 class MaskOptions:
-    """Stored with a model. One instance serves all masks of a run, so that it can compare them."""
+    """Stored with a model. The defaults are what a model means that lacks a field.
 
-    axes: Literal["auto", "xy", "yx"] = "auto"  # data.mask_axes
-    origin: Literal["auto", "bounds", "image"] = "auto"  # data.annotation_origin
+    Version 1 guesses where a file has two readings, paints in the order of data.labels, takes
+    black paint for background, and drops the rim of a contour through voxel centres.
+    """
+
+    axes: Axes = "auto"  # data.mask_axes
+    origin: Origin = "auto"  # data.annotation_origin
     segment_names: bool = False  # whether the classes were found from segment names, not values
+    version: Literal[1, 2] = 1
 
-    def __post_init__(self) -> None:
-        self._warned: set[str] = set()
-        self._meanings: dict[tuple[str, int], tuple[str, str]] = {}
+    @classmethod
+    def new(cls, axes: Axes = "auto", origin: Origin = "auto", segment_names: bool = False) -> Self:
+        """The options of a new run."""
+        return cls(axes, origin, segment_names, version=2)
 
-    def warn(self, topic: str, text: str) -> None:
-        """Warn of the first mask only, since a data set's masks are mostly made alike."""
-        if topic not in self._warned:
-            self._warned.add(topic)
-            log.warning("%s", text, extra={"topic": topic})
-
-    def compare(self, kind: Literal["colour", "name"], value: int, meaning: str, file: str) -> None:
-        """Warn if `value` has another colour or name in `file` than in an earlier mask."""
-        earlier, other = self._meanings.setdefault((kind, value), (meaning, file))
-        if earlier != meaning:
-            self.warn(
-                kind,
-                f"The value {value} has the {kind} {earlier} in {other} and {meaning} in {file}, "
-                f"and both become one class. If they differ, map {kind}s in data.labels, "
-                f'as in {{"{earlier}": first, "{meaning}": second}}.',
-            )
+    def for_table(self, axes: Axes, origin: Origin, has_labels: bool) -> Self:
+        """A model's options for the masks of another table, which its own keys describe."""
+        by_names = self.segment_names and not has_labels
+        return replace(self, axes=axes, origin=origin, segment_names=by_names)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,14 +10,18 @@ import numpy as np
 from gigatrain.errors import Error
 from gigatrain.images.formats.signatures import formats_of
 from gigatrain.images.image import Cropped, Image, ImageFile, Turned, View, pieces
+from gigatrain.images.levels.orientation import EXIF_TURNS, exif_to_apply, is_open
 from gigatrain.images.levels.pyramid import Pyramid, nearest_turn
 from gigatrain.images.masks.options import MaskOptions
+from gigatrain.images.masks.readings import on_qform, only_fit, same_pixels
 from gigatrain.images.masks.segments import read_segments
 from gigatrain.images.regions import Region, corner, lengths, slices
 
 _OFFSET_TOLERANCE = 0.25  # voxels by which a mask may be offset from its image
 
-Fits = Callable[[Sequence[int]], bool]  # whether a mask may have this extent
+# Raises unless the labels fit. It gets the image and the mask as one reading places them, and the
+# labels in the image's axes, which it returns on the image's whole grid.
+Fitted = Callable[[Pyramid, Pyramid, Image], Image]
 
 
 class _Plane(View):
@@ -49,33 +54,71 @@ class _Padded(View):
 
 
 def with_axes_of(
-    pyramid: Pyramid, mask: Pyramid, level: Image, fits: Fits, options: MaskOptions
+    pyramid: Pyramid, mask: Pyramid, level: Image, fitted: Fitted, options: MaskOptions
 ) -> Image:
-    """`level` of `mask`, with the axes of `pyramid` in their order and direction."""
-    if pyramid.affine is not None and mask.affine is not None:
-        return Turned(level, *nearest_turn((np.linalg.inv(pyramid.affine) @ mask.affine)[:3, :3]))
-    rank, depth = len(pyramid.levels[0].shape) - 1, 2 if mask.ijk else 0
-    if rank == 2 and len(level.shape) == 4 and level.shape[depth + 1] == 1:
+    """`level` of `mask`, with the axes of `pyramid` in their order and direction.
+
+    `mask` is as stored, with no orientation applied.
+    """
+    depth = 2 if mask.ijk else 0
+    if len(pyramid.levels[0].shape) == 3 and len(level.shape) == 4 and level.shape[depth + 1] == 1:
         level = _Plane(level, depth)  # as ITK-SNAP and Slicer save the mask of a picture
+
+    def read(image: Pyramid, file: Pyramid, exif: int) -> Image:
+        turned = level if exif == 1 else Turned(level, *EXIF_TURNS[exif])
+        if image.affine is None or file.affine is None:
+            return _by_size(image, file, turned, fitted, options)
+        turn = nearest_turn((np.linalg.inv(image.affine) @ file.affine)[:3, :3])
+        return fitted(image, file, Turned(turned, *turn))
+
+    exif = exif_to_apply(mask, pyramid.orientation)
+    as_opened = partial(read, pyramid, on_qform(mask) if pyramid.orientation == "qform" else mask)
+    readings = {"exif": partial(as_opened, exif)}
+    if is_open(pyramid) and exif != pyramid.exif and len(level.shape) == 3:
+        readings["stored"] = partial(as_opened, pyramid.exif)
+    elif is_open(pyramid) and affines_disagree(pyramid, mask):
+        by_qform = partial(read, on_qform(pyramid), on_qform(mask), exif)
+        readings = {"sform": readings["exif"], "qform": by_qform}
+    return only_fit(readings, "data.orientation", level._name, pyramid, same_pixels)
+
+
+def affines_disagree(pyramid: Pyramid, mask: Pyramid | None) -> bool:
+    """Whether the qforms put a mask elsewhere on its image than the sforms do.
+
+    None stands for a mask that has positions in millimetres, and no grid of its own.
+    """
+    if pyramid.affine is None or (mask and mask.affine is None):
+        return False
+    moved = (pyramid.affine if pyramid.qform is None else pyramid.qform) @ _corners(pyramid)
+    if mask and mask.affine is not None and mask.qform is not None:
+        moved = mask.affine @ np.linalg.inv(mask.qform) @ moved
+    offsets = np.linalg.inv(pyramid.affine) @ moved - _corners(pyramid)
+    return bool(np.abs(offsets).max() > _OFFSET_TOLERANCE)
+
+
+def axes_are_open(pyramid: Pyramid, mask: Pyramid, options: MaskOptions) -> bool:
+    """Whether only their sizes can tell the order of the axes of two files."""
+    unplaced = pyramid.affine is None or mask.affine is None
+    return unplaced and pyramid.ijk != mask.ijk and options.axes == "auto"
+
+
+def _by_size(
+    pyramid: Pyramid, mask: Pyramid, level: Image, fitted: Fitted, options: MaskOptions
+) -> Image:
+    """Match the axes of two files of which at least one has no place in space."""
+    rank = len(pyramid.levels[0].shape) - 1
     if pyramid.ijk == mask.ijk or len(level.shape) != rank + 1:
-        return level
+        return fitted(pyramid, mask, level)
     # One of the two is NIfTI. ITK puts x first there, and nibabel keeps an array's y first.
-    extent, name = level.shape[1:], level._name
+    orders = {"yx": level, "xy": Turned(level, range(rank)[::-1], [False] * rank)}
+    readings = {axes: partial(fitted, pyramid, mask, turned) for axes, turned in orders.items()}
     if options.axes != "auto":
-        x_first = options.axes == "xy"
-    elif fits(extent) and fits(extent[::-1]):
-        x_first = rank == 2 and mask.ijk and _has_itk_directions(name)
-        taken, other = ("xy", "yx") if x_first else ("yx", "xy")
-        options.warn(
-            "axes",
-            f"{name} fits {pyramid.levels[0]._name} both as it is and transposed, and only one of "
-            f"them is NIfTI. That one is read with the axis order {taken}; if the mask is "
-            f"misplaced, it is {other}. Set data.mask_axes to xy (files from ITK, ITK-SNAP or "
-            "Slicer) or to yx (a picture's array saved with nibabel).",
-        )
-    else:
-        x_first = fits(extent[::-1])
-    return Turned(level, range(rank)[::-1], [False] * rank) if x_first else level
+        return readings[options.axes]()
+    from_itk = rank == 2 and mask.ijk and _has_itk_directions(level._name)
+    if from_itk:
+        readings = dict(reversed(readings.items()))
+    same = (lambda *_: True) if from_itk or options.version == 1 else same_pixels
+    return only_fit(readings, "data.mask_axes", level._name, pyramid, same)
 
 
 def _has_itk_directions(name: str) -> bool:

@@ -78,8 +78,8 @@ def _dicom_segments(path: Path) -> list[Segment]:
     if len({segment.name for segment in named}) > 1:
         raise Error(
             f"{path} is a DICOM SEG with frames of its own for each of {len(named)} segments, "
-            "which is read only on a volume that has positions. Open it in Slicer, and save it as "
-            ".seg.nrrd."
+            "which is read only on a picture of its size or on a volume that has positions. Open "
+            "it in Slicer, and save it as .seg.nrrd."
         )
     return [segment._replace(value=1) for segment in named[:1]]
 

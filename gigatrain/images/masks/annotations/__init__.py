@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from gigatrain.errors import Error
 from gigatrain.images.masks.annotations.files import is_annotation, parsed
 from gigatrain.images.masks.annotations.origin import on_slide
+from gigatrain.images.masks.annotations.overlaps import layered
 from gigatrain.images.masks.annotations.raster import Rasterised, rasterised
 from gigatrain.images.masks.annotations.shapes import Annotations, Malformed, Shape
 
@@ -17,6 +18,7 @@ __all__ = [
     "Rasterised",
     "Shape",
     "is_annotation",
+    "layered",
     "on_slide",
     "rasterised",
     "read_annotations",

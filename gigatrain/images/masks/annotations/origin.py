@@ -1,43 +1,74 @@
-"""The origin of an annotation file's coordinates on its slide."""
+"""Where the coordinates of an annotation file lie on its image."""
 
 from dataclasses import replace
+from functools import partial
 
+import numpy as np
+
+from gigatrain.errors import Error
+from gigatrain.images.levels.orientation import EXIF_TURNS, is_open
 from gigatrain.images.levels.pyramid import Pyramid
 from gigatrain.images.masks.annotations.shapes import Annotations
 from gigatrain.images.masks.options import MaskOptions
+from gigatrain.images.masks.readings import only_fit
+from gigatrain.units import format_shape
+
+_STRAY = 0.1  # the share of a file's areas that may lie outside its image, as slips of the hand
 
 
 def on_slide(annotations: Annotations, pyramid: Pyramid, options: MaskOptions) -> Annotations:
-    """Convert to level-0 pixels, apply the user's origin, and warn if placement is in doubt."""
-    import shapely
-
+    """The annotations in level-0 pixels of the image as it is read, with their origin settled."""
     from gigatrain.images.masks.annotations import ndpa
 
-    slide, (top, left) = pyramid.levels[0], pyramid.bounds
     if annotations.dialect == "NDPA":
-        annotations = ndpa.in_pixels(annotations, slide._name)
+        annotations = ndpa.in_pixels(annotations, pyramid.levels[0]._name)
     if options.origin == "image":
         annotations = replace(annotations, from_bounds=False)
-    areas = [shape.area for shape in annotations.shapes if not shape.area.is_empty]
-    x0, y0, x1, y1 = shapely.bounds(areas).reshape(-1, 4).T
-    if annotations.from_bounds and (top or left) and areas:
-        # Counted from the image's corner, a shape before the bounds would be where nothing was
-        # scanned. That settles it for QuPath, which has only these two origins.
-        settled = annotations.dialect == "GeoJSON" and ((x1 <= left) | (y1 <= top)).any()
-        if options.origin == "auto" and not settled:
-            options.warn(
-                "origin",
-                f"{annotations.path} is read as counting from the scanned area of {slide._name}, "
-                f"which starts at x={left}, y={top}, but may count from the image's corner. Look "
-                "at the thumbnails of `gigatrain check`, and set data.annotation_origin to bounds "
-                "(QuPath's default) or to image (QuPath with --no-crop, and most scripts).",
+    if options.version == 1 or not annotations.names:
+        return annotations
+    key, readings = "data.annotation_origin", {"bounds": annotations}
+    if annotations.from_bounds and any(pyramid.bounds) and options.origin == "auto":
+        readings["image"] = replace(annotations, from_bounds=False)
+    elif pyramid.exif != 1 and is_open(pyramid):
+        key = "data.orientation"
+        readings = {"exif": annotations, "stored": _turned(annotations, pyramid)}
+    outside = {value: _outside(reading, pyramid) for value, reading in readings.items()}
+
+    def checked(value: str) -> Annotations:
+        count, total = outside[value].sum(), len(outside[value])
+        if count > min(_STRAY * total, *(other.sum() for other in outside.values())):
+            slide = pyramid.levels[0]
+            raise Error(
+                f"{annotations.path} has {count} of its {total} areas outside "
+                f"{'the scanned area of ' * any(pyramid.bounds)}{slide._name}, which is "
+                f"{format_shape(slide.shape[1:])} pixels. Check that it was drawn on this image, "
+                "at its full resolution, and delete the areas that were drawn by mistake."
             )
-        x0, x1, y0, y1 = x0 + left, x1 + left, y0 + top, y1 + top
-    beyond = (x1 <= 0) | (y1 <= 0) | (x0 >= slide.shape[2]) | (y0 >= slide.shape[1])
-    if 0 < beyond.sum() < len(areas):  # if all are outside, `rasterised` raises
-        options.warn(
-            "beyond",
-            f"{annotations.path} has {beyond.sum()} of its {len(areas)} areas outside "
-            f"{slide._name}. Check that it was drawn on this image, at its full resolution.",
-        )
-    return annotations
+        return readings[value]
+
+    checks = {value: partial(checked, value) for value in readings}
+    return only_fit(checks, key, annotations.path, pyramid, lambda a, b: a == b)
+
+
+def _outside(annotations: Annotations, pyramid: Pyramid) -> np.ndarray:
+    """Whether each area lies wholly before the scanned area or beyond the image."""
+    import shapely
+
+    areas = [shape.area for shape in annotations.shapes if not shape.area.is_empty]
+    start, stop = pyramid.bounds[::-1], pyramid.levels[0].shape[:0:-1]
+    boxes = shapely.bounds(areas).reshape(-1, 2, 2) + (start if annotations.from_bounds else 0)
+    return ((boxes[:, 1] <= start) | (boxes[:, 0] >= stop)).any(1)
+
+
+def _turned(annotations: Annotations, pyramid: Pyramid) -> Annotations:
+    """Annotations of a picture's stored pixels, turned as its EXIF tag turned the picture."""
+    import shapely
+
+    order, flips = EXIF_TURNS[pyramid.exif]
+
+    def turn(xy: np.ndarray) -> np.ndarray:
+        yx = xy[:, ::-1][:, order]
+        return np.where(flips, pyramid.levels[0].shape[1:] - yx, yx)[:, ::-1]
+
+    shapes = (s._replace(area=shapely.transform(s.area, turn)) for s in annotations.shapes)
+    return replace(annotations, shapes=tuple(shapes))

@@ -64,7 +64,7 @@ def rasterised(
     return Rasterised(str(annotations.path), extent, layers, outside)
 
 
-def _index_pairs(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def index_pairs(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Every (i, j) with j below counts[i], as two arrays."""
     owner = np.repeat(np.arange(len(counts)), counts)
     return owner, np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]
@@ -78,7 +78,7 @@ def inside_rings(start: np.ndarray, end: np.ndarray, region: Region) -> np.ndarr
     # Always from the upper end, so that two shapes that share an edge round it alike.
     upper, lower = np.where(down[:, None], start, end), np.where(down[:, None], end, start)
     first, last = (np.ceil(p[:, 1] - 0.5).clip(top, bottom).astype(int) for p in (upper, lower))
-    edge, step = _index_pairs(last - first)
+    edge, step = index_pairs(last - first)
     rows, (x, y), (dx, dy) = first[edge] + step, upper[edge].T, (lower - upper)[edge].T
     columns = np.ceil(x + (rows + 0.5 - y) * dx / dy - 0.5).clip(left, right).astype(int)
     crossings = (rows - top) * width + columns - left
@@ -115,7 +115,7 @@ class _Outlines:
 
         (top, bottom), (left, right) = region
         rings = self._index.query(shapely.box(left, top, right, bottom))
-        ring, side = _index_pairs(self._sides[rings])
+        ring, side = index_pairs(self._sides[rings])
         at = self._first[rings][ring] + side
         y0, y1 = self._points[at, 1], self._points[at + 1, 1]
         at = at[(np.maximum(y0, y1) >= top) & (np.minimum(y0, y1) <= bottom)]
@@ -172,7 +172,7 @@ def _mark_edges(marked: np.ndarray, start: np.ndarray, end: np.ndarray, reach: n
     """Set the cells that these (x, y) edges pass through, or pass by within `reach` after them."""
     # Pieces under half a cell long touch no cells but those at the corners of their boxes.
     pieces = (2 * np.abs(end - start).max(1)).astype(int) + 1
-    edge, piece = _index_pairs(pieces)
+    edge, piece = index_pairs(pieces)
     stride = ((end - start) / pieces[:, None])[edge]
     low = start[edge] + piece[:, None] * stride + np.minimum(stride, 0)
     last = np.array(marked.shape[::-1]) - 1

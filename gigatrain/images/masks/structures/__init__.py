@@ -14,9 +14,13 @@ import numpy as np
 from gigatrain.images.formats.signatures import files_in, formats_of, is_zarr
 from gigatrain.images.identity import files_of
 from gigatrain.images.image import Image
+from gigatrain.images.levels.orientation import is_open
 from gigatrain.images.levels.pyramid import Pyramid
 from gigatrain.images.masks.components import slabs
 from gigatrain.images.masks.options import MaskOptions
+from gigatrain.images.masks.painting import painting_order
+from gigatrain.images.masks.placing import affines_disagree
+from gigatrain.images.masks.readings import on_qform, only_fit, same_pixels
 from gigatrain.images.masks.structures.organs import Organs
 from gigatrain.images.masks.structures.source import Structures
 from gigatrain.images.storage.arrays import OnDisk
@@ -41,17 +45,32 @@ def read_structures(path: Path) -> Structures | None:
 
 
 def painted(
-    structures: Structures, pyramid: Pyramid, layers: Mapping[int, int], options: MaskOptions
+    structures: Structures, pyramid: Pyramid, lines: Mapping[int, int], options: MaskOptions
 ) -> Image:
     """For each pixel of level 0, which structure is on top, counted from 1.
 
-    `layers` has those to paint, by position, each with its layer. In one layer, the smaller wins.
+    `lines` has those to paint, by position, each with its line in data.labels.
     """
+    if not (structures.has_positions and is_open(pyramid) and affines_disagree(pyramid, None)):
+        return _cached(structures, pyramid, lines, options)
+
+    def tried(image: Pyramid) -> Image:
+        labels = _cached(structures, image, lines, options)
+        labels[0, 0, 0, 0]  # the first read paints it, and raises if it does not fit
+        return labels
+
+    readings = {"sform": partial(tried, pyramid), "qform": partial(tried, on_qform(pyramid))}
+    return only_fit(readings, "data.orientation", structures.path, pyramid, same_pixels)
+
+
+def _cached(
+    structures: Structures, pyramid: Pyramid, lines: Mapping[int, int], options: MaskOptions
+) -> Image:
     extent, dtype = pyramid.levels[0].shape[1:], np.min_scalar_type(len(structures.segments))
-    write = partial(_paint, structures, pyramid, layers, options, dtype)
+    write = partial(_paint, structures, pyramid, lines, options, dtype)
     array = Decoded.of(structures.path, extent, dtype, write, files_of(structures.path))
     grid = None if pyramid.affine is None else pyramid.affine.tobytes()
-    depends_on = grid, pyramid.levels[0]._name, pyramid.orientation, options.axes, *layers.items()
+    depends_on = grid, pyramid.levels[0]._name, pyramid.orientation, repr(options), *lines.items()
     return ArrayLevel(
         structures.path, replace(array, key=(*array.key, *depends_on)), range(len(extent))
     )
@@ -60,15 +79,15 @@ def painted(
 def _paint(
     structures: Structures,
     pyramid: Pyramid,
-    layers: Mapping[int, int],
+    lines: Mapping[int, int],
     options: MaskOptions,
     dtype: np.dtype,
     out: BinaryIO,
 ) -> None:
-    sizes = dict.fromkeys(layers, 0)
-    for number, _, inside in structures.pieces(pyramid, layers.keys(), options):
+    sizes = [0] * len(structures.segments)
+    for number, _, inside in structures.pieces(pyramid, lines.keys(), options):
         sizes[number] += int(np.count_nonzero(inside))
-    order = sorted(filter(sizes.get, layers), key=lambda number: (layers[number], -sizes[number]))
+    order = painting_order(sizes, [lines.get(k, 0) for k in range(len(sizes))], options)
     heights = np.zeros(len(structures.segments) + 1, int)
     heights[[number + 1 for number in order]] = range(1, len(order) + 1)
     canvas = OnDisk((1, *pyramid.levels[0].shape[1:]), dtype)

@@ -1,7 +1,7 @@
 """DICOM SEG and RTSTRUCT. Each frame or contour is put on a slice of the image by its position."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,9 @@ from scipy import ndimage
 from gigatrain.errors import Error
 from gigatrain.images.formats._dicom_frames import Instance
 from gigatrain.images.formats._volumes import LPS
+from gigatrain.images.formats.signatures import formats_of
 from gigatrain.images.levels.pyramid import Pyramid
-from gigatrain.images.masks.annotations.raster import inside_rings
+from gigatrain.images.masks.annotations.raster import index_pairs, inside_rings
 from gigatrain.images.masks.options import MaskOptions
 from gigatrain.images.masks.segments import Segment
 from gigatrain.images.masks.structures.source import Pieces, Structures
@@ -22,6 +23,11 @@ from gigatrain.images.storage.blocks import damaged
 
 _TOLERANCE = 0.25  # voxels by which a frame or a contour may be off the image's grid
 _ROUNDING = 0.02  # voxels; a vertex this near to a pixel's centre was meant to be on it
+_REFERENCES = (
+    "ReferencedFrameOfReferenceSequence",
+    "ReferencedSeriesSequence",
+    "SourceImageSequence",
+)
 
 
 def read(path: Path) -> Structures | None:
@@ -37,19 +43,44 @@ def read(path: Path) -> Structures | None:
         raise damaged(path, f"{type(error).__name__}: {error}") from error
 
 
-class _Grid:
-    """The voxels of an image, for a mask in the given frames of reference."""
+def _uids(items: Iterable[Any]) -> set[str]:
+    """The series and the images that the items of a sequence refer to, at any depth."""
+    keywords = "SeriesInstanceUID", "ReferencedSOPInstanceUID"
+    return {e.value for item in items for e in item.iterall() if e.keyword in keywords and e.value}
 
-    def __init__(self, path: Path, pyramid: Pyramid, frames: Collection[str]) -> None:
+
+def _sources(header: Any) -> set[str]:
+    """The series and the images that a file says it was drawn on."""
+    return _uids(item for keyword in _REFERENCES for item in header.get(keyword) or [])
+
+
+def _first_header(pyramid: Pyramid) -> Any:
+    """The header of the image's first file. It is empty if the image is no DICOM."""
+    first = pyramid.files[0]
+    path = first.dicom_frames[0][0] if first.dicom_frames else Path(first.levels[0]._name)
+    is_dicom = path.is_file() and "dicom" in formats_of(path)
+    return Instance(path).header if is_dicom else pydicom.Dataset()
+
+
+class _Grid:
+    """The voxels of an image, for a mask with these frames of reference and sources."""
+
+    def __init__(
+        self, path: Path, pyramid: Pyramid, frames: Collection[str], sources: set[str]
+    ) -> None:
         self._path, self._image = path, pyramid.levels[0]._name
         self.extent = pyramid.levels[0].shape[1:]
         if pyramid.affine is None:
             raise self.misfit("is placed by position, which is not stated in")
         self._to_voxels = np.linalg.inv(pyramid.affine) @ LPS
-        for file, _ in pyramid.dicom_frames[:1]:
-            own = Instance(file).header.get("FrameOfReferenceUID")
-            if own and any(frames) and own not in frames:
-                raise self.misfit("has another frame of reference than")
+        header = _first_header(pyramid)
+        # Some writers make up a frame of reference, and still name the right series.
+        self.is_named = bool(
+            {header.get("SeriesInstanceUID"), header.get("SOPInstanceUID")} & sources
+        )
+        own = header.get("FrameOfReferenceUID")
+        if own and any(frames) and own not in frames and not self.is_named:
+            raise self.misfit("has another frame of reference than")
 
     def misfit(self, fact: str) -> Error:
         return Error(
@@ -60,6 +91,10 @@ class _Grid:
     def voxels(self, points: np.ndarray) -> np.ndarray:
         """From rows of LPS millimetres."""
         return points @ self._to_voxels[:3, :3].T + self._to_voxels[:3, 3]
+
+    def misses(self, voxels: np.ndarray) -> bool:
+        """Whether the points lie wholly beyond one side of the image."""
+        return bool(((voxels.max(0) < -0.5) | (voxels.min(0) + 0.5 > self.extent)).any())
 
     def plane(self, voxels: np.ndarray) -> tuple[int, int]:
         """The axis and the index of the slice that the points lie in."""
@@ -76,17 +111,21 @@ class _Grid:
 
 
 class _Segmentation(Structures):
-    has_values = True
+    has_values = has_positions = True
 
     def __init__(self, path: Path, header: Any) -> None:
         found = ((int(s.SegmentNumber), s.get("SegmentLabel")) for s in header.SegmentSequence)
-        self.path = path
+        self.path, self.frame_shape = path, (header.get("Rows"), header.get("Columns"))
         self.segments = [Segment(str(name or f"Segment_{n}"), 0, n) for n, name in found if n]
 
     def pieces(self, pyramid: Pyramid, wanted: Collection[int], options: MaskOptions) -> Pieces:
         instance = Instance(self.path)
         header, numbers = instance.header, {self.segments[k].value: k for k in wanted}
-        grid = _Grid(self.path, pyramid, [header.get("FrameOfReferenceUID")])
+        if len(pyramid.levels[0].shape) == 3:
+            grid, own_frames = None, _frames_on_picture(instance, pyramid)
+        else:
+            grid = _Grid(self.path, pyramid, [header.get("FrameOfReferenceUID")], _sources(header))
+            own_frames = set(range(instance.count))
         half = header.get("MaximumFractionalValue", 0) / 2
         for k, frame in enumerate(frame[..., 0] for frame in instance.frames()):
             if header.get("SegmentationType") == "LABELMAP":
@@ -95,8 +134,26 @@ class _Segmentation(Structures):
                 own = instance.get(k, "SegmentIdentification", "ReferencedSegmentNumber")
                 masks = {int(own or self.segments[0].value): frame > half}
             for value, mask in masks.items():
-                if value in numbers and mask.any():
-                    yield numbers[value], *_placed(mask, instance, k, grid)
+                if k in own_frames and value in numbers and mask.any():
+                    whole = tuple((0, size) for size in mask.shape), mask
+                    yield numbers[value], *(_placed(mask, instance, k, grid) if grid else whole)
+
+
+def _frames_on_picture(instance: Instance, pyramid: Pyramid) -> set[int]:
+    """The frames of a SEG that were drawn on this picture. It may have some for other views."""
+    groups = instance.header.get("PerFrameFunctionalGroupsSequence") or []
+    derived = [_uids(group.get("DerivationImageSequence") or []) for group in groups]
+    named = _sources(instance.header).union(*derived)
+    own, every = _first_header(pyramid).get("SOPInstanceUID"), set(range(instance.count))
+    if own in named:
+        return every - {k for k, uids in enumerate(derived) if uids and own not in uids}
+    # A converted copy has no UID, so the SEG must be of one picture only.
+    if (own and named) or len(set().union(*derived)) > 1:
+        raise Error(
+            f"{instance.path} was drawn on other images than {pyramid.levels[0]._name}. "
+            "Give the DICOM file that it was drawn on."
+        )
+    return every
 
 
 def _placed(mask: np.ndarray, instance: Instance, k: int, grid: _Grid) -> tuple[Region, np.ndarray]:
@@ -136,32 +193,61 @@ def _areas(item: Any) -> list[Any]:
 class _Contours(Structures):
     """Points and open lines cover no voxel, and are left out."""
 
+    has_positions = True
+
     def __init__(self, path: Path, header: Any) -> None:
         self.path, rois = path, header.StructureSetROISequence
         names = {int(roi.ROINumber): str(roi.get("ROIName") or "").strip() for roi in rois}
         drawn = [int(i.ReferencedROINumber) for i in header.ROIContourSequence if _areas(i)]
         self.segments = [Segment(names[n] or f"ROI_{n}", 0, n) for n in dict.fromkeys(drawn)]
         self._frames = {roi.get("ReferencedFrameOfReferenceUID") for roi in rois}
+        self._sources = _sources(header)
 
     def pieces(self, pyramid: Pyramid, wanted: Collection[int], options: MaskOptions) -> Pieces:
-        grid, numbers = (
-            _Grid(self.path, pyramid, self._frames),
-            {self.segments[k].value: k for k in wanted},
-        )
-        for item in pydicom.dcmread(self.path, force=True).ROIContourSequence:
+        grid = _Grid(self.path, pyramid, self._frames, self._sources)
+        numbers = {self.segments[k].value: k for k in wanted}
+        items = pydicom.dcmread(self.path, force=True).ROIContourSequence
+        misses = (grid.misses(_vertices(contour, grid)) for i in items for contour in _areas(i))
+        if grid.is_named and numbers and all(misses):
+            raise grid.misfit("has all its contours outside")
+        for item in items:
             if (number := numbers.get(int(item.ReferencedROINumber))) is None:
                 continue
+            rings = [_vertices(contour, grid) for contour in _areas(item)]
+            # A mask that was traced, as by rt-utils, has its outermost voxels as the vertices.
+            traced = options.version > 1 and all((ring == ring.round()).all() for ring in rings)
             by_plane = defaultdict(list)
-            for contour in _areas(item):
-                voxels = grid.voxels(np.array(contour.ContourData, float).reshape(-1, 3))
-                voxels = np.where(abs(voxels - voxels.round()) < _ROUNDING, voxels.round(), voxels)
-                if np.count_nonzero(np.ptp(voxels, axis=0) > _ROUNDING) > 1:  # else it has no area
-                    by_plane[grid.plane(voxels)].append(voxels)
-            for (axis, index), rings in by_plane.items():
-                region = grid.region(axis, index)
-                plane = region[:axis] + region[axis + 1 :]
-                mask = np.zeros(np.delete(grid.extent, axis), bool)
-                for voxels in rings:  # one inside another is a hole
-                    xy = np.delete(voxels, axis, 1)[:, ::-1] + 0.5
-                    mask ^= inside_rings(xy, np.roll(xy, -1, 0), plane)
-                yield number, region, np.expand_dims(mask, axis)
+            for ring in rings:
+                if grid.is_named and grid.misses(ring):  # such as a couch longer than the scan
+                    continue
+                if traced or np.count_nonzero(np.ptp(ring, axis=0) > _ROUNDING) > 1:
+                    by_plane[grid.plane(ring)].append(ring)
+            for (axis, index), own in by_plane.items():
+                flat = [np.delete(ring, axis, 1) for ring in own]
+                mask = _filled(flat, np.delete(grid.extent, axis).tolist(), traced)
+                yield number, grid.region(axis, index), np.expand_dims(mask, axis)
+
+
+def _vertices(contour: Any, grid: _Grid) -> np.ndarray:
+    voxels = grid.voxels(np.array(contour.ContourData, float).reshape(-1, 3))
+    return np.where(abs(voxels - voxels.round()) < _ROUNDING, voxels.round(), voxels)
+
+
+def _filled(rings: list[np.ndarray], shape: list[int], with_rim: bool) -> np.ndarray:
+    """The pixels whose centres the rings of (row, column) enclose. One inside another is a hole."""
+    mask = np.zeros(shape, bool)
+    for ring in rings:
+        xy = ring[:, ::-1] + 0.5
+        mask ^= inside_rings(xy, np.roll(xy, -1, 0), tuple((0, size) for size in shape))
+    for ring in rings if with_rim else ():
+        pixels = _centres_on(ring.astype(int))
+        mask[tuple(pixels[((pixels >= 0) & (pixels < shape)).all(1)].T)] = True
+    return mask
+
+
+def _centres_on(ring: np.ndarray) -> np.ndarray:
+    """The pixel centres that lie on the edges of a ring whose vertices are pixel centres."""
+    edges = np.roll(ring, -1, 0) - ring
+    counts = np.gcd(*edges.T).clip(1)
+    edge, step = index_pairs(counts)
+    return ring[edge] + edges[edge] // counts[edge, None] * step[:, None]

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from gigatrain.errors import Error
-from gigatrain.images.formats import read_pyramid
+from gigatrain.images.formats import read_as_stored
 from gigatrain.images.image import pieces
 from gigatrain.images.levels.pyramid import Pyramid
 from gigatrain.images.masks.colours import Values
@@ -22,8 +22,8 @@ class Organs(Structures):
 
     def pieces(self, pyramid: Pyramid, wanted: Collection[int], options: MaskOptions) -> Pieces:
         for number in wanted:
-            mask = read_pyramid(file := self._files[number], pyramid.orientation)
-            labels = in_axes_of(file, mask, Values(mask.levels[0], options), pyramid, options)[0]
+            mask = read_as_stored(file := self._files[number])
+            labels = in_axes_of(file, mask, Values(mask.levels[0], options), pyramid, options)
             marks = set()
             for region, (values,) in pieces(labels):
                 if (inside := values != 0).any():

@@ -18,6 +18,8 @@ class Structures:
     path: Path
     segments: Sequence[Segment]
     has_values = False  # whether data.labels may refer to a segment by its value
+    has_positions = False  # whether it is placed by coordinates in the scanner
+    frame_shape: tuple[int, ...] = ()  # of its frames, if it has some
 
     def pieces(self, pyramid: Pyramid, wanted: Collection[int], options: MaskOptions) -> Pieces:
         """On level 0 of `pyramid`, in its own axes."""

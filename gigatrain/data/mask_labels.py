@@ -1,0 +1,191 @@
+"""The labels of a study's masks. Each must mean the same in every mask, and none may be lost."""
+
+import logging
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from gigatrain.data.cases import IGNORE, Case
+from gigatrain.data.dataset import Dataset
+from gigatrain.data.masks import Contents, contents_of, legend_of
+from gigatrain.data.preprocessing import Preprocessing
+from gigatrain.errors import Error
+from gigatrain.text import natural
+
+log = logging.getLogger("gigatrain")
+
+Masks = Mapping[Path, Contents]
+
+
+def study_labels(
+    given: dict[str, str], dataset: Dataset, preprocessing: Preprocessing
+) -> dict[str, str]:
+    """The class of each value, name and colour: as `given` in data.labels, or as found."""
+    options = preprocessing.masks
+    if given:
+        if options.version > 1:
+            _check_given(given, dataset, preprocessing)
+        return given
+    masks = _read(dataset, preprocessing, {case.only_image.mask for case in dataset.cases})
+    names = _classes(masks)
+    if options.version == 1:
+        return names
+    _check_white(names)
+    _check_covered(masks)
+    _check_one_kind(masks, names)
+    # Slicer's users type each name anew in every file.
+    spellings: dict[str, str] = {}
+    names = {label: spellings.setdefault(name.casefold(), name) for label, name in names.items()}
+    return names | _aliases(masks, names)
+
+
+def _read(dataset: Dataset, preprocessing: Preprocessing, wanted: set[Path | None]) -> Masks:
+    options = preprocessing.masks
+    spacing = preprocessing.spacing if options.version == 1 else None
+
+    def read(case: Case) -> Contents:
+        path = case.only_image.mask
+        return contents_of(path if path in wanted else None, dataset.image(case), spacing, options)
+
+    found = dataset.for_each("Reading masks", read)
+    return {path: own for case, own in found.items() if (path := case.only_image.mask)}
+
+
+def _classes(masks: Masks) -> dict[str, str]:
+    """Each value or name in the masks is a class. Beside others, 255 and negatives are ignored."""
+    each = {path: set(own.labels) for path, own in masks.items()}
+    labels = sorted(set().union(*each.values()) - {"0"}, key=natural)
+    if labels == ["255"]:
+        return {"255": "foreground"}
+    for path, own in each.items():
+        if {"253", "254", "255"} <= own:
+            raise Error(
+                f"{path} has shades between 0 and 255, as JPEG and smoothing leave them. "
+                "Threshold the masks and save them as PNG, or map every value in data.labels."
+            )
+    if "255" in labels and not any("255" in own and own - {"0", "255"} for own in each.values()):
+        other = next(label for label in labels if label != "255")
+        raise Error(
+            f"Some masks have only 0 and 255, and others have {other}. Say in data.labels what "
+            f"255 is, as in {{{other}: lesion, 255: lesion}} or 255: {IGNORE}."
+        )
+    ignored = [label for label in labels if re.fullmatch(r"-\d+|255", label)]
+    if ignored:
+        log.info(
+            "Pixels of the value %s are ignored; data.labels can change that", " or ".join(ignored)
+        )
+    return {label: IGNORE if label in ignored else label for label in labels}
+
+
+def _check_white(names: Mapping[str, str]) -> None:
+    """255 means "unlabelled" beside classes that count up from 1, but not beside shades of grey."""
+    values = [int(label) for label in names if label.isdecimal() and label != "255"]
+    if "255" in names and values and max(values) > 2 * len(values):
+        listed = ", ".join(f"{value}: class{k}" for k, value in enumerate(values, start=1))
+        raise Error(
+            f"The masks have the values {', '.join(map(str, values))} and 255, so 255 (white) may "
+            "be a class, the background or unlabelled. Say which in data.labels, as in "
+            f"{{{listed}, 255: class{len(values) + 1}}}, 255: background or 255: {IGNORE}."
+        )
+
+
+def _check_covered(masks: Masks) -> None:
+    for path, own in masks.items():
+        if own.covered:
+            raise Error(
+                f"In {path}, other shapes cover all of {own.covered!r}, and a pixel has only one "
+                "class. List the classes to train on in data.labels. Of two equal shapes, the "
+                "later line is painted on top, and data.regions joins parts into a whole."
+            )
+
+
+def _check_one_kind(masks: Masks, names: Mapping[str, str]) -> None:
+    """Raise if a name in one mask and a value in another may be the same class."""
+    named, valued = (
+        {
+            label: path
+            for path, own in masks.items()
+            for label in own.labels
+            if own.are_names == kind and names.get(label, IGNORE) != IGNORE
+        }
+        for kind in (True, False)
+    )
+    name = min(named.keys() - valued.keys(), default=None)
+    value = min(valued.keys() - named.keys(), default=None)
+    if name and value:
+        raise Error(
+            f"{named[name]} has the name {name!r}, and {valued[value]} has the value {value}, "
+            "which may be the same class. Give both a class in data.labels, as in "
+            f"{{{name}: {name}, {value}: {name}}}."
+        )
+
+
+def _kind(meaning: str) -> str:
+    return "colour" if meaning.startswith("#") else "name"
+
+
+def _by_meaning(meaning: str) -> str:
+    return f'Give each {_kind(meaning)} its class in data.labels, as in {{"{meaning}": tumour}}.'
+
+
+def _meanings(masks: Masks) -> list[tuple[str, str, Path]]:
+    """The value, the colour or name, and the file, wherever that tells a value from the others."""
+    return [
+        (label, meaning, path)
+        for path, own in masks.items()
+        for label, meaning in own.labels.items()
+        if meaning and list(own.labels.values()).count(meaning) == 1
+    ]
+
+
+def _check_not_swapped(meanings: list[tuple[str, str, Path]], names: Mapping[str, str]) -> None:
+    """Raise if one colour or name belongs to different classes in two masks."""
+    first: dict[str, tuple[str, Path]] = {}
+    for label, meaning, path in meanings:
+        earlier = first.setdefault(meaning.casefold(), (label, path))
+        if names.get(earlier[0]) != names.get(label):
+            raise Error(
+                f"The {_kind(meaning)} {meaning} has the value {earlier[0]} in {earlier[1]} and "
+                f"{label} in {path}, so it would become two classes. {_by_meaning(meaning)}"
+            )
+
+
+def _aliases(masks: Masks, names: Mapping[str, str]) -> dict[str, str]:
+    """The class of each colour and segment name. Raises unless the masks agree on them.
+
+    They are stored with the model, so a test mask with other values is still read rightly.
+    """
+    meanings = _meanings(masks)
+    _check_not_swapped(meanings, names)
+    first: dict[tuple[str, str], tuple[str, Path]] = {}
+    for label, meaning, path in meanings:
+        earlier, file = first.setdefault((label, _kind(meaning)), (meaning, path))
+        if earlier.casefold() != meaning.casefold() and label in names:
+            raise Error(
+                f"The value {label} has the {_kind(meaning)} {earlier} in {file} and {meaning} in "
+                f"{path}, and both would become one class. {_by_meaning(meaning)} If they are one "
+                "class, list the values there."
+            )
+    # Colours replace a picture's values, so all of them must be told apart by colour.
+    by_colour = len(meanings) == sum(bool(m) for own in masks.values() for m in own.labels.values())
+    return {
+        meaning: names.get(label, "background")
+        for label, meaning, _ in meanings
+        if (by_colour if _kind(meaning) == "colour" else not meaning.isdecimal())
+        and meaning not in names
+    }
+
+
+def _check_given(given: Mapping[str, str], dataset: Dataset, preprocessing: Preprocessing) -> None:
+    """Raise if data.labels goes by values that the masks give to different colours or names."""
+    legends = dataset.for_each("Reading masks", lambda case: legend_of(case.only_image.mask))
+    if len(set(filter(None, legends.values()))) < 2 or not any(map(str.isdecimal, given)):
+        return
+    wanted = {case.only_image.mask for case, legend in legends.items() if legend}
+    listed = {text.casefold() for pair in given.items() for text in pair}
+    by_value = [
+        (label, meaning, path)
+        for label, meaning, path in _meanings(_read(dataset, preprocessing, wanted))
+        if meaning.casefold() not in listed
+    ]
+    _check_not_swapped(by_value, given)
