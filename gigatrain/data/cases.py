@@ -62,7 +62,7 @@ class Case:
     split: str = "train"  # or val or test
     group: tuple[str, ...] = ()  # cases of one group are scored as one
     bag: tuple[str, ...] = ()  # its cells in the columns of data.bag
-    covariates: tuple[str, ...] = ()  # empty text where one is missing
+    covariates: tuple[str, ...] = ()  # as written, also where one marks a missing value
     # `data.clusters` fills in these two. A cluster is the cases that share identifiers.
     identifiers: tuple[Identifier, ...] = field(default=(), compare=False)
     cluster: str = field(default="", compare=False)

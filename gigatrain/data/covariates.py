@@ -21,9 +21,8 @@ _NAMED = 10  # categories in a message
 
 
 def covariate_text(cell: object) -> str:
-    """The cell as text, which is empty if the value is missing."""
-    text = "" if cell is None else canonical_label(normalize("NFC", str(cell).strip()))
-    return "" if is_missing(text) else text
+    """The cell as text. A mark for a missing value stays, as format 1 made categories of some."""
+    return "" if cell is None else canonical_label(normalize("NFC", str(cell).strip()))
 
 
 def _is_numeric(values: Collection[str]) -> bool:
@@ -53,10 +52,10 @@ class Covariate(pydantic.BaseModel):
     @classmethod
     def of(cls, name: str, training: Sequence[str], held_out: Sequence[str] = ()) -> Self:
         """From the column's cells. Held-out cells only show what kind of values it has."""
-        known = [cell for cell in training if cell]
+        known = [cell for cell in training if not is_missing(cell)]
         if not known:
             raise Error(f"data.covariates: '{name}' is empty in all training rows. Leave it out.")
-        values = {cell.casefold() for cell in (*known, *held_out) if cell}
+        values = {cell.casefold() for cell in (*known, *held_out) if not is_missing(cell)}
         if _is_numeric(values):
             numbers = [number for cell in known if (number := as_number(cell)) is not None] or [0]
             return cls(name=name, mean=float(np.mean(numbers)), std=float(np.std(numbers)) or 1)
@@ -73,14 +72,15 @@ class Covariate(pydantic.BaseModel):
 
     def is_untrained(self, cell: str) -> bool:
         """Whether the cell is a category that no training case has."""
-        return bool(cell and self.categories and cell.casefold() not in self.categories)
+        if self.categories is None or is_missing(cell):
+            return False
+        return cell.casefold() not in self.categories
 
     def encoded(self, cell: str) -> list[float]:
         """The network's inputs for a cell. Raises if the model cannot take it."""
         if self.categories is None:
             return self._standardised(cell)
-        # A model of format 1 may have learnt a mark for missing values as a category.
-        category = cell.casefold() or next(filter(is_missing, self.categories), "")
+        category = cell.casefold()
         if (
             self.is_untrained(cell)
             and self.untrained is not None
@@ -95,7 +95,7 @@ class Covariate(pydantic.BaseModel):
         return [*one_hot, float(not any(one_hot))]
 
     def _standardised(self, cell: str) -> list[float]:
-        if not cell:
+        if is_missing(cell):
             return [0.0, 1.0]
         if (number := as_number(cell)) is None:
             raise Error(

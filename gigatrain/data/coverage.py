@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from gigatrain.config.schema import Data
 from gigatrain.data.cases import Case
+from gigatrain.data.cells import is_missing
 from gigatrain.data.columns import TaskColumns
 from gigatrain.data.covariates import fit_covariates
 from gigatrain.errors import Error
@@ -19,7 +20,8 @@ def check_coverage(data: Data, columns: TaskColumns, cases: Sequence[Case]) -> N
     _check_negatives(data, columns, [case for case in cases if case.split == "train"])
     for number, covariate in enumerate(fit_covariates(data.covariates or (), cases)):
         for split in ("val", "test"):
-            known = [case for case in cases if case.split == split and case.covariates[number]]
+            held_out = (case for case in cases if case.split == split)
+            known = [case for case in held_out if not is_missing(case.covariates[number])]
             untrained = [case for case in known if covariate.is_untrained(case.covariates[number])]
             if _patients(untrained) > max(_RARE_PATIENTS, _RARE_SHARE * _patients(known)):
                 names = list(dict.fromkeys(case.covariates[number] for case in untrained))

@@ -8,9 +8,9 @@ import pytest
 import gigatrain
 from gigatrain.config.schema import Config
 from gigatrain.data.cells import plain_numbers
+from gigatrain.data.clusters import clustered
 from gigatrain.data.problems import Problems
-from gigatrain.data.rows import read_cases
-from gigatrain.data.splits import assign
+from gigatrain.data.splits import assign, read_given
 from gigatrain.data.table import read_table
 from gigatrain.tasks import find_task
 from gigatrain.text import as_number, as_text, natural, write_csv
@@ -27,7 +27,9 @@ def read(tmp_path, text, encoding="utf-8", seed=0, task="classification", **opti
     )
     problems = Problems(config.data.table)
     columns = find_task(task).columns(config)
-    cases = assign(config, read_cases(config.data, columns, problems), columns.strata, problems)
+    table, given = read_given(config.data, columns, problems)
+    cases = clustered(config, columns, table, given)
+    cases = assign(config, cases, columns.strata, problems, table)
     problems.stop_if_any()
     return cases
 
@@ -258,11 +260,17 @@ def test_marks_for_missing_values_are_the_same_everywhere(mark, tmp_path):
         (case,) = read(tmp_path, text, task="regression", label="b", where={"b": where})
         assert case.labels == ("2.5",)
     assert [case.line for case in read(tmp_path, text, where={"b": mark})] == [2]
-    case = read(tmp_path, text, label=["label", "c"], covariates=["b"], source_mpp="b")[0]
-    assert (case.labels, case.covariates) == (("1", "ignore"), ("",))
+    case = read(tmp_path, text, label=["label", "c"], source_mpp="b")[0]
+    assert case.labels == ("1", "ignore")
     assert case.only_image.source_spacing is None
     targets = {"label": "classification", "b": "regression"}
     assert read(tmp_path, text, task="mixed", targets=targets)[0].labels == ("1", "ignore")
+
+
+def test_a_missing_covariate_takes_that_of_its_bag(tmp_path):
+    text = "image,label,exam,age\nx,1,a,'--\ny,1,a,61\nz,1,a,NA\n"
+    (case,) = read(tmp_path, text, bag="exam", covariates=["age"])
+    assert case.covariates == ("61",)
 
 
 def test_the_status_of_cbioportal_is_an_event(tmp_path):

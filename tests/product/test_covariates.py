@@ -39,6 +39,13 @@ def test_grades_and_codes_are_categories(cells):
     assert set(Covariate.of("x", cells.split()).categories) == set(cells.split())
 
 
+def test_marks_for_missing_values_are_no_categories():
+    age = Covariate.of("age", ["40", "--", "[Not Available]", "60"])
+    assert [age.encoded(cell) for cell in ("70", "--", "unknown")] == [[2, 0], [0, 1], [0, 1]]
+    site = Covariate.of("site", ["north", "--"])
+    assert [site.encoded(cell) for cell in ("north", "--", "NA")] == [[1, 0], [0, 1], [0, 1]]
+
+
 def test_a_category_is_known_if_any_row_of_the_study_has_it():
     (stage,) = fit_covariates(["stage"], cases(train="1 2", val="3b", test="4"))
     stage = Covariate.model_validate_json(stage.model_dump_json())
@@ -49,7 +56,11 @@ def test_a_category_is_known_if_any_row_of_the_study_has_it():
 
 def test_a_model_of_format_1_encodes_as_it_did():
     site = Covariate.model_validate({"name": "site", "categories": ["--", "north"]})
-    assert [site.encoded(cell) for cell in ("east", "")] == [[0, 0, 1], [1, 0, 0]]
+    assert [site.encoded(cell) for cell in ("east", "NA", "--")] == [
+        [0, 0, 1],
+        [0, 0, 1],
+        [1, 0, 0],
+    ]
 
 
 def test_a_split_with_other_categories_is_refused():

@@ -10,7 +10,7 @@ from gigatrain.config.files import relative, validate
 from gigatrain.config.schema import Data
 from gigatrain.config.task_keys import TASK_KEYS
 from gigatrain.data.brats import read_brats
-from gigatrain.data.guessing import BARCODE, find_patients, find_split
+from gigatrain.data.guessing import BARCODE, find_patients, find_splits
 from gigatrain.data.layouts import Layout, total_segmentator
 from gigatrain.data.nnunet import read_nnunet
 from gigatrain.data.rows import SPLITS
@@ -303,8 +303,8 @@ def _guess(path: Path, table: Table) -> tuple[str, Keys]:
         if image
         else ("image", "CHECK: no column names files that are here")
     }
-    split = "split" if "split" in map(column_key, columns) else find_split([*columns], table.rows)
-    others = [n for n in columns if n not in (image, split) and column_key(n) != "split"]
+    splits = find_splits([*columns], table.rows)
+    others = [n for n in columns if n not in (image, *splits) and column_key(n) != "split"]
     targets = [name for name in others if templates[name] == name]
     masks = list(filter(_MASK.search, targets))
     patients = [
@@ -324,8 +324,6 @@ def _guess(path: Path, table: Table) -> tuple[str, Keys]:
     if task != "translation" and (unused := [name for name in targets if name not in masks]):
         note = f"CHECK: {', '.join(map(repr, unused))} has files too. For channels, give a list"
         keys["image"] = keys["image"][0], note
-    if split and split != "split":
-        keys["split"] = split, ""
     return task, keys
 
 
