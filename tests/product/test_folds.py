@@ -62,9 +62,11 @@ def test_each_case_is_scored_by_a_model_that_never_saw_it(cohort):
     cohort("evaluate cv --by site")
     assert rows("cv/evaluation/out_of_fold/metrics.csv") == rows("cv/out_of_fold_metrics.csv")
     assert "ensemble of 3 models" in cohort("evaluate cv --data outside.csv")
-    assert "not independent of training" in cohort("evaluate cv --data cohort.csv")
+    assert "all 24 cases" in cohort("evaluate cv --data cohort.csv", fails=True)
     assert "Give another table with --data" in cohort("evaluate cv --against cv/fold0", fails=True)
+    before = files("cv")
     assert "data.folds" in cohort(f"{FIT} data.folds=4 output=cv", fails=True)
+    assert files("cv") == before
     assert "already holds" in cohort("fit cohort.yaml output=cv", fails=True)
     assert "already holds a run of one model" in cohort(f"{FIT} output=cv/fold0", fails=True)
 
@@ -100,6 +102,22 @@ def test_stopped_or_trained_by_separate_jobs_it_gives_the_same_files(cohort, mon
         "cv.csv": b"my notes",
         ".gigatrain-fit": b"",
     }
+
+    # A refused command changes nothing, though its first fold would be a new run.
+    shutil.move("cv/fold0", "fold0")
+    before = files("cv")
+    assert "train.seed" in cohort(f"{line} train.seed=5", fails=True) and files("cv") == before
+    shutil.move("fold0", "cv/fold0")
+
+    # A fold's scores follow a held-out file, though that fold does not train again.
+    row = next(row for row in rows("cv/out_of_fold.csv") if row["fold"] == "0")
+    shutil.copy("30.png", name := Path(row["image"]).name)
+    assert f"changed since: {name}" in cohort(line, fails=True)
+    shutil.rmtree("cv/fold1"), shutil.rmtree("cv/fold2")
+    cohort(line)
+    now = next(r for r in rows("cv/out_of_fold.csv") if r["image"] == row["image"])["prob_b"]
+    expected = gigatrain.load("cv/fold0").predict(name).probabilities["b"]
+    assert float(now) == pytest.approx(expected) and now != row["prob_b"]
 
 
 def test_folds_come_from_a_column(cohort):
@@ -146,9 +164,10 @@ def test_mistakes_are_found_before_any_fold_is_trained(cohort, overrides, old, n
 def test_each_fold_starts_from_its_own_in_an_earlier_run(cohort):
     cohort(f"{FIT} output=first")
     again = f"{FIT} model.start_from=first train.lr=1e-12"
-    assert "not independent" not in cohort(f"{again} output=second")
+    assert "left out" not in cohort(f"{again} output=second")
     for fold in range(3):
         assert_close(weights(f"second/fold{fold}"), weights(f"first/fold{fold}"))
     # Another seed deals other folds.
-    assert "not independent of model.start_from" in cohort(f"{again} train.seed=1 output=third")
+    assert "with the same folds" in cohort(f"{again} train.seed=1 output=third", fails=True)
+    assert not Path("third").exists()
     assert "first has 3 folds" in cohort(f"{again} data.folds=2 output=fourth", fails=True)
