@@ -6,6 +6,7 @@ from functools import partial
 
 from gigatrain.config.schema import Data
 from gigatrain.data.cases import IGNORE, Case, class_order
+from gigatrain.data.cells import is_missing
 from gigatrain.data.columns import TaskColumns
 from gigatrain.data.problems import Problems
 from gigatrain.errors import Error
@@ -45,11 +46,12 @@ def _joined(first: Case, case: Case, data: Data, columns: TaskColumns, relation:
         raise Error(f"{relation}, {_UNRANKED}")
     cells = list(zip(first.covariates, case.covariates, strict=True))
     for name, (ours, theirs) in zip(data.covariates or (), cells, strict=True):
-        if ours and theirs and ours.casefold() != theirs.casefold():
+        if not (is_missing(ours) or is_missing(theirs)) and ours.casefold() != theirs.casefold():
             raise Error(f"{relation}, with another '{name}'. Make them agree, or leave one empty.")
     pairs = zip(case.labels, first.labels, strict=True)
     labels = tuple(max(pair, key=partial(class_order, data)) for pair in pairs)
-    return replace(first, labels=labels, covariates=tuple(a or b for a, b in cells))
+    covariates = tuple(theirs if is_missing(ours) and theirs else ours for ours, theirs in cells)
+    return replace(first, labels=labels, covariates=covariates)
 
 
 def merged(cases: list[Case], data: Data, columns: TaskColumns, problems: Problems) -> list[Case]:

@@ -53,11 +53,11 @@ def test_each_case_is_scored_by_a_model_that_never_saw_it(cohort):
     assert f"{np.mean(areas):.4f} ± " in printed
     truth, called = (
         column(cases, "label", str) == "b",
-        column(cases, "prob_b") >= column(cases, "threshold_b"),
+        column(cases, "prob_b") > column(cases, "threshold_b"),
     )
     pooled = {row["metric"]: float(row["value"]) for row in rows("cv/out_of_fold_metrics.csv")}
-    assert pooled["sensitivity"] == pytest.approx(recall_score(truth, called))
-    assert pooled["specificity"] == pytest.approx(recall_score(~truth, ~called))
+    assert pooled["sensitivity_b"] == pytest.approx(recall_score(truth, called))
+    assert pooled["specificity_b"] == pytest.approx(recall_score(~truth, ~called))
 
     cohort("evaluate cv --by site")
     assert rows("cv/evaluation/out_of_fold/metrics.csv") == rows("cv/out_of_fold_metrics.csv")
