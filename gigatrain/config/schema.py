@@ -80,7 +80,7 @@ class Standardised(Section):
     """Is then divided by."""
 
 
-Rule = Literal["auto", "display", "percentiles", "zscore"] | Window | Standardised
+Rule = Literal["auto", "display", "percentiles", "zscore", "minmax", "none"] | Window | Standardised
 
 
 def _listed(value: Any) -> Any:
@@ -131,7 +131,7 @@ class Data(Section):
     target: str = "target"
     """For translation: the column or template of the images to translate into."""
     labels: Annotated[dict[Text, Text], Field(min_length=1)] | None = None
-    """A map from labels, mask values or annotation names to classes, or to `ignore`. Later annotations are painted over earlier ones."""
+    """A map from labels, mask values or annotation names to classes, or to `ignore`. Where shapes overlap, the smaller is painted over the larger."""
     regions: (
         Annotated[
             dict[Text, Annotated[tuple[Text, ...], Field(min_length=1), BeforeValidator(_listed)]],
@@ -145,19 +145,19 @@ class Data(Section):
     mask_axes: Literal["auto", "xy", "yx"] = "auto"
     """The axis order of a NIfTI mask whose image has no place in space: `xy` as ITK writes it, or `yx` as a picture's array."""
     annotation_origin: Literal["auto", "bounds", "image"] = "auto"
-    """Where GeoJSON and HALO coordinates count from: the slide's scanned area, or the image's corner. `auto` is `bounds`, with a warning if in doubt."""
+    """Where GeoJSON and HALO coordinates count from: the slide's scanned area, or the image's corner. `auto` takes the only reading that fits, or stops."""
     where: dict[Text, Text | list[Text]] = {}
     """Use only rows whose column has this value, or one of these. `*` stands for any text."""
     repeats: Literal["refuse", "highest"] = "refuse"
     """What to do if the rows of one image have different labels."""
     patient: str | Literal[False] | None = None
-    """The column of patient ids. No patient is on both sides of a split. By default the patients are found in the table and the files; `false` says that the rows are independent."""
+    """The column of patient ids. By default [they are found](splits.md#patients) in the table, the names and DICOM's tags. `false` says that the rows are independent."""
     patient_pattern: Pattern | None = None
     """A regular expression that finds the patient id within that column, or else within the image's path."""
     score_by: Columns | None = None
     """Columns whose equal rows are scored as one, by their mean prediction: a patient, or a breast."""
     split: str | None = None
-    """The column that says `train`, `val` or `test`; `split` if there is one."""
+    """The column that says `train`, `val` or `test`. By default, the column that holds these words, whatever its name."""
     val_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.2
     """The share of each class's patients held out for validation, if the table names none."""
     folds: Annotated[int | str, BeforeValidator(_folds)] | None = None
@@ -175,9 +175,11 @@ class Data(Section):
     source_spacing: Positive | tuple[Positive, ...] | str | Columns | None = None
     """The same in mm: a number or a column, or one for each of the file's axes."""
     orientation: Literal["exif", "stored", "sform", "qform"] | None = None
-    """For pictures with an EXIF orientation, `exif` or `stored`. For NIfTI whose affines differ, `sform` or `qform`. By default `stored` and `sform`, with a warning."""
+    """For pictures with an EXIF orientation, `exif` or `stored`. For NIfTI whose affines differ, `sform` or `qform`. By default `exif` and `sform`, and a command stops where [both readings fit](masks.md#files-with-two-readings)."""
+    alpha: Literal["opacity", "channel"] = "opacity"
+    """What the alpha channel of a picture holds: its opacity, or a channel like the others."""
     intensity: Rule | Annotated[tuple[Rule, ...], Field(min_length=1)] = "auto"
-    """How values are scaled: `auto`, `display`, `percentiles`, `zscore`; a window, such as `[-1000, 400]` for CT; or `{window: [-200, 300], mean: 80, std: 40}`. A list of these has one for each channel."""
+    """How values are scaled: `auto`, `display`, `percentiles`, `zscore`, `minmax`, `none`; a window, such as `[-1000, 400]` for CT; or `{window: [-200, 300], mean: 80, std: 40}`. A list of these has one for each channel."""
     background: Literal["auto", "skip", "keep"] = "auto"
     """`skip` sets glass, or air, to a constant and never reads it. `auto` does so on brightfield slides, except for translation."""
     markers: Literal["keep", "remove"] = "keep"

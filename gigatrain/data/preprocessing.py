@@ -5,9 +5,8 @@ import logging
 import statistics
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import pydantic
@@ -103,18 +102,6 @@ class Preprocessing(pydantic.BaseModel):
             side=data.side,
             without_markers=data.markers == "remove",
         )
-
-    def resumed(self, identity: dict[str, Any]) -> Self:
-        """A copy that reads as the run did when it began. `identity` is from its checkpoint."""
-        detector = identity["preprocessing.background"]
-        by_names = identity.get("preprocessing.masks", {}).get("segment_names", False)
-        changes = {
-            "mean": tuple(identity["preprocessing.mean"]),
-            "std": tuple(identity["preprocessing.std"]),
-            "background": Detector(**detector) if detector else None,
-            "masks": replace(self.masks, segment_names=by_names and self.masks.segment_names),
-        }
-        return self.model_copy(update=changes)
 
     @property
     def rules(self) -> tuple[Intensity, ...]:

@@ -15,7 +15,6 @@ from gigatrain.config.files import dump_config
 from gigatrain.config.schema import Config
 from gigatrain.data import splits
 from gigatrain.data.cases import Case
-from gigatrain.data.problems import Problems
 from gigatrain.data.rows import open_table
 from gigatrain.errors import Error
 from gigatrain.runs.inference import cohort, ensemble, evaluate
@@ -25,10 +24,9 @@ from gigatrain.runs.processes.stopping import stoppable
 from gigatrain.runs.report.findings import write_files
 from gigatrain.runs.saved import folder, folds
 from gigatrain.runs.saved.own_files import OwnFiles
-from gigatrain.runs.study.opening import open_study
 from gigatrain.runs.study.scores import over_folds
 from gigatrain.runs.study.seen import Seen
-from gigatrain.runs.train.fit import fit
+from gigatrain.runs.train.fit import check, fit
 from gigatrain.tasks import find_task
 from gigatrain.tasks.base.task import Records
 from gigatrain.text import write_text
@@ -101,7 +99,7 @@ def _held_out_cases(configs: Sequence[Config], job: Job) -> list[list[Case]]:
     first, tests = None, []
     for number, config in enumerate(configs):
         try:
-            cases, study = open_study(config, Problems(config.data.table), job.world)
+            cases, study = check(config, job)
             study.task.for_table(config)
         except Error as error:
             raise Error(f"data.fold: all cannot score fold{number}. {error}") from error

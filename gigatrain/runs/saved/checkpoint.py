@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Set
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,22 +14,9 @@ from gigatrain.engine.backend.checksums import as_bytes
 from gigatrain.errors import Error
 from gigatrain.text import replacing
 
-FORMAT = 1
+FORMAT = 2  # of checkpoints and model cards
 LAST = Path("checkpoints", "last.safetensors")
 _CHECKSUM = "gigatrain_sha256"
-# What a run did before it had these keys. They decide which tensors a checkpoint holds.
-_EARLIER: dict[str, Any] = {
-    **dict.fromkeys(("model.patch", "model.start_from", "data.patches", "data.side")),
-    **dict.fromkeys(("train.backbone_lr", "train.backward_samples", "train.loss")),
-    **dict.fromkeys(("data.regions", "data.crops", "data.crop_foreground", "model.multiple")),
-    **dict.fromkeys(("train.batch_size", "train.deep_supervision")),
-    "model.tune": "all",
-    "model.heads": 1,
-    "model.standardize": False,
-    "data.nested": False,
-    "data.markers": "keep",
-    "train.loss_args": {},
-}
 
 
 @dataclass
@@ -44,7 +31,7 @@ class Position:
 
 
 class Checkpoint(NamedTuple):
-    notes: dict[str, Any]  # the format, the run's identity, the scaler's state and the position
+    notes: dict[str, Any]  # the format, the run's decisions, the scaler's state and the position
     tensors: dict[str, Tensor]
 
 
@@ -106,12 +93,13 @@ def put_weights(
         ) from None
 
 
-def save(run: Path, state: TrainingState, position: Position, identity: dict[str, Any]) -> None:
+def save(run: Path, state: TrainingState, position: Position, decisions: dict[str, Any]) -> None:
     tensors = {f"network.{key}": value for key, value in state.network.items()}
     for number, own in state.optimizer.items():
         tensors |= {f"optimizer.{number}.{key}": value for key, value in own.items()}
-    notes = {"format": FORMAT, "identity": identity, "scaler": state.scaler}
-    write_tensors(run / LAST, tensors, {"gigatrain": json.dumps(notes | asdict(position))})
+    notes = {"format": FORMAT, **decisions, "scaler": state.scaler}
+    notes |= asdict(replace(position, best=[]))  # they would give away labels; see `cases.py`
+    write_tensors(run / LAST, tensors, {"gigatrain": json.dumps(notes)})
 
 
 def read(run: Path) -> Checkpoint | None:
@@ -128,32 +116,8 @@ def read(run: Path) -> Checkpoint | None:
     return Checkpoint(notes, tensors)
 
 
-def _given(value: Any) -> Any:
-    """Without the blank entries of a mapping, which an earlier release may have lacked."""
-    if not isinstance(value, dict):
-        return value
-    return {key: part for key, part in value.items() if part is not None}
-
-
-def unpack(
-    run: Path, saved: Checkpoint, identity: dict[str, Any]
-) -> tuple[TrainingState, Position]:
-    """Raises if the checkpoint is of a run with another `identity`."""
+def unpack(saved: Checkpoint) -> tuple[TrainingState, Position]:
     notes, tensors = saved
-    before, now = _EARLIER | notes["identity"], json.loads(json.dumps(identity))
-    # A key that an earlier release lacked is no change.
-    changes = [
-        f"{key} was {value!r}, and is {now.get(key)!r}"
-        for key, value in before.items()
-        if _given(now.get(key)) != _given(value)
-    ]
-    changes += [f"{key} is new" for key in now if key.startswith("case ") and key not in before]
-    if changes:
-        raise Error(
-            f"{run} holds a run with other settings or data:\n  "
-            + "\n  ".join(changes[:10])
-            + f"\nUndo that to go on with it, or start another, as in output={run}-2."
-        )
     network: dict[str, Tensor] = {}
     state: dict[int, dict[str, Tensor]] = {}
     for key, value in tensors.items():

@@ -19,7 +19,6 @@ from gigatrain.config.files import (
     dump_config,
     load_config,
     portable_names,
-    portable_settings,
     relative,
     validate,
 )
@@ -30,6 +29,7 @@ from gigatrain.errors import Error
 from gigatrain.models.build import build
 from gigatrain.models.hub import WeightFiles
 from gigatrain.runs.saved import checkpoint
+from gigatrain.runs.saved.cases import CASES, Scored
 from gigatrain.runs.saved.sources import SOURCES
 from gigatrain.runs.saved.trust import check_trusted, trust
 from gigatrain.runs.study.network import Network, network_need
@@ -39,7 +39,6 @@ from gigatrain.text import read_text, write_csv, write_text
 
 log = logging.getLogger("gigatrain")
 
-FORMAT = 1
 CARD, WEIGHTS = Path("model", "model.json"), Path("model", "model.safetensors")
 PRETRAINED = Path("model", "pretrained")  # where a user may put the weights that a run leaves out
 FOLDS = "folds.json"  # marks a run of several folds
@@ -48,15 +47,13 @@ _RUN_FILES = {
     "config.yaml",
     "splits.csv",
     SOURCES,
+    CASES,
     "metrics.csv",
     "report.html",
     "checkpoints",
     "model",
     "tensorboard",
 }
-# These may change when a run is resumed.
-_MAY_CHANGE = """output memory. data.table
-train.epochs train.patience train.hours train.tensorboard train.checkpoint_minutes train.logger"""
 
 
 class ModelCard(pydantic.BaseModel):
@@ -124,40 +121,6 @@ def _split_rows(config: Config, cases: Sequence[Case]) -> list[dict[str, str]]:
     return rows
 
 
-def _case_identity(case: Case, folder: Path) -> str:
-    """Checkpoints store this text, so the order of its parts must not change."""
-    if len(case.images) > 1:
-        return " + ".join(_case_identity(part, folder) for part in case.parts)
-    image = case.only_image
-    parts = [
-        *(*image.paths, case.labels, case.patient, case.split),
-        *(image.mask, image.target, image.foreground),
-        *(case.group, image.source_spacing, image.orientation),
-        *(case.bag, case.covariates),
-    ]
-    named = (relative(p, folder) if isinstance(p, Path) else p for p in parts)
-    return ", ".join(";".join(map(str, p)) if isinstance(p, tuple) else str(p) for p in named if p)
-
-
-def identity(config: Config, cases: Sequence[Case], study: Study) -> dict[str, Any]:
-    """What must stay as it is for a run to be resumed. Its folder and its data may move."""
-    settings = portable_settings(config, config.data.table.parent)
-    found: dict[str, Any] = {}
-    for section, keys in settings.items():
-        parts = keys.items() if isinstance(keys, dict) else [("", keys)]
-        found |= {f"{section}.{key}".rstrip("."): value for key, value in parts}
-    found = {
-        key: value for key, value in found.items() if not key.startswith(tuple(_MAY_CHANGE.split()))
-    }
-    for number, case in enumerate(cases, start=1):
-        found[f"case {number}"] = _case_identity(case, config.data.table.parent)
-    return (
-        found
-        | {"classes": study.task.classes}
-        | {f"preprocessing.{k}": v for k, v in study.preprocessing.model_dump(mode="json").items()}
-    )
-
-
 def begin(config: Config, cases: Sequence[Case]) -> None:
     write_text(config.output / "config.yaml", dump_config(config, config.output))
     write_csv(config.output / "splits.csv", _split_rows(config, cases))
@@ -170,12 +133,14 @@ def write_metrics(run: Path, history: Sequence[dict[str, float]]) -> None:
         write_csv(run / "metrics.csv", history)
 
 
-def save_model(
-    config: Config, study: Study, network: Network, epoch: int, position: checkpoint.Position
-) -> None:
+def save_model(config: Config, study: Study, network: Network, epoch: int, best: Scored) -> None:
+    _save_weights(config.output, network)
+    _save_card(config, study, network, epoch, best)
+
+
+def _save_weights(run: Path, network: Network) -> None:
     state = checkpoint.stored_state(network.module, network.unstored)
-    checkpoint.write_tensors(config.output / WEIGHTS, state, None)
-    _save_card(config, study, network, epoch, position)
+    checkpoint.write_tensors(run / WEIGHTS, state, None)
 
 
 def warn_of_evaluations(run: Path, folds: Sequence[Path] = ()) -> None:
@@ -186,14 +151,12 @@ def warn_of_evaluations(run: Path, folds: Sequence[Path] = ()) -> None:
             log.warning("%s is of an earlier model. Run evaluate again.", path)
 
 
-def _save_card(
-    config: Config, study: Study, network: Network, epoch: int, position: checkpoint.Position
-) -> None:
-    records = [np.array(record) for _, record in position.best]
+def _save_card(config: Config, study: Study, network: Network, epoch: int, best: Scored) -> None:
+    records = [np.array(record) for _, record in best]
     task = study.task.with_thresholds(study.dataset.of_split("val"), records)
     frozen = network.frozen if network.unstored else None
     card = ModelCard(
-        format=FORMAT,
+        format=checkpoint.FORMAT,
         gigatrain=version("gigatrain"),
         task=config.task,
         classes=study.task.classes,
@@ -209,21 +172,29 @@ def _save_card(
 
 
 def restore_model(
-    config: Config, study: Study, network: Network, best: int, position: checkpoint.Position
+    config: Config,
+    study: Study,
+    network: Network,
+    epoch: int,
+    position: checkpoint.Position,
 ) -> str | None:
-    """Rewrite missing files of the model of epoch `best`. If that fails, return what is lost."""
+    """Rewrite missing files of the model of the best `epoch`. If that fails, say what is lost."""
     run = config.output
     try:
         checkpoint.read_tensors(run / WEIGHTS)
     except Error:
         lost = f"{run / WEIGHTS} is {'damaged' if (run / WEIGHTS).exists() else 'missing'}"
-        if best < len(position.history) or position.losses:
-            return f"{lost}, and the checkpoint is from after the best epoch, {best}."
+        if epoch < len(position.history) or position.losses:
+            return f"{lost}, and the checkpoint is from after the best epoch, {epoch}."
         log.warning("%s. It is written again from the checkpoint.", lost)
-        save_model(config, study, network, best, position)
+        _save_weights(run, network)
     if not (run / CARD).exists():
+        if len(position.best) != len(
+            study.dataset.of_split("val")
+        ):  # for its thresholds
+            return f"{run / CARD} is missing, and so are the best epoch's results in {CASES}."
         log.warning("%s is missing. It is written again.", run / CARD)
-        _save_card(config, study, network, best, position)
+        _save_card(config, study, network, epoch, position.best)
     return None
 
 
@@ -235,7 +206,7 @@ def read_card(run: Path) -> ModelCard:
         raise Error(f"{run} is not a trained run: it has no {CARD}. Give a folder that fit wrote.")
     try:
         given: Any = json.loads(read_text(path))
-        newer = given["format"] > FORMAT
+        newer = given["format"] > checkpoint.FORMAT
     except (ValueError, KeyError, TypeError):
         raise Error(f"{path} is damaged. Copy the run folder again.") from None
     if newer:

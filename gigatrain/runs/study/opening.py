@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from gigatrain.config.idle import idle_keys, is_set
 from gigatrain.config.schema import Config
@@ -13,6 +13,7 @@ from gigatrain.data.coverage import check_coverage
 from gigatrain.data.dataset import Dataset
 from gigatrain.data.preprocessing import Preprocessing
 from gigatrain.data.problems import Problems
+from gigatrain.data.rows import read_cases
 from gigatrain.data.table import Table
 from gigatrain.engine.backend.ranks import Ranks
 from gigatrain.errors import Error
@@ -20,6 +21,9 @@ from gigatrain.runs.study.network import warn_of_scale
 from gigatrain.runs.study.seen import Seen, check_held_out
 from gigatrain.runs.study.study import Study
 from gigatrain.tasks import find_task
+
+if TYPE_CHECKING:
+    from gigatrain.runs.saved.resuming import Resumed
 
 log = logging.getLogger("gigatrain")
 
@@ -29,39 +33,47 @@ def open_study(
     problems: Problems,
     ranks: Ranks,
     decode: Literal["none", "some", "all"] = "none",
-    resumed: dict[str, Any] | None = None,
+    resumed: "Resumed | None" = None,
     exact_split: bool = True,
 ) -> tuple[list[Case], Study]:
     """Return all cases, and a study of those that are used. `check` uses the test set too.
 
-    With `decode`, it also warns of what is suspicious. `resumed` is the identity in the checkpoint
-    of a run that is resumed. Without `exact_split`, no file is read to decide the split, which is
-    good enough for an estimate.
+    With `decode`, it also warns of what is suspicious. A `resumed` run decides nothing again.
+    Without `exact_split`, no file is read to decide the split, which will do for an estimate.
     """
     task_type = find_task(config.task)
     columns = task_type.columns(config)
-    table, given = splits.read_given(config.data, columns, problems)
-    problems.stop_if_any()
-    given = clusters.clustered(config, columns, table, given, ranks, exact_split)
-    cases = _with_splits(config, columns, table, given, problems, ranks)
+    if resumed:
+        given = read_cases(config.data, columns, problems)
+        problems.stop_if_any()
+        cases = resumed.with_splits(given, config)
+    else:
+        table, given = splits.read_given(config.data, columns, problems)
+        problems.stop_if_any()
+        given = clusters.clustered(config, columns, table, given, ranks, exact_split)
+        cases = _with_splits(config, columns, table, given, problems, ranks)
     dataset = Dataset([c for c in cases if c.split != "test" or problems.tolerant], problems, ranks)
     dataset.all_cases = cases
     if decode != "none":
         dataset.decode(config.data, everything=decode == "all")
     if not dataset.of_split("train"):
         raise Error(f"{config.data.table} has no usable row for training. Add some.")
-    if not resumed:
-        check_coverage(config.data, columns, cases)
-    pyramids = dataset.images(dataset.of_split("train"))
-    masks = [image.mask for case in dataset.cases for image in case.images]
-    preprocessing = Preprocessing.of(config, pyramids, masks, task_type.defaults(config).skip_glass)
     if resumed:
-        preprocessing = preprocessing.resumed(resumed)
+        preprocessing = resumed.preprocessing
+    else:
+        check_coverage(config.data, columns, cases)
+        pyramids = dataset.images(dataset.of_split("train"))
+        masks = [image.mask for case in dataset.cases for image in case.images]
+        skip_glass = task_type.defaults(config).skip_glass
+        preprocessing = Preprocessing.of(config, pyramids, masks, skip_glass)
     dataset.for_each(
         "Opening images",
         lambda c: c.paths and [preprocessing.view(p).shape for p in dataset.images([c])],
     )
-    task = task_type.of(config, dataset, preprocessing).for_training(config, dataset)
+    if resumed:
+        task = resumed.task(config, dataset)
+    else:
+        task = task_type.of(config, dataset, preprocessing).for_training(config, dataset)
     task.check(cases, problems)
     problems.stop_if_any()
     study = Study(dataset, task, preprocessing)

@@ -6,7 +6,7 @@ import random
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -27,6 +27,8 @@ from gigatrain.runs.report.figures import figures
 from gigatrain.runs.report.heatmaps import heatmaps_of
 from gigatrain.runs.report.page import Reporter
 from gigatrain.runs.saved import checkpoint, folder
+from gigatrain.runs.saved.cases import StoredCases, case_digests, write_cases
+from gigatrain.runs.saved.resuming import Resumed, decisions
 from gigatrain.runs.saved.sources import Sources
 from gigatrain.runs.study.epochs import Row, best_epoch, describe, epochs_without_gain
 from gigatrain.runs.study.frozen import make_scorer
@@ -48,16 +50,16 @@ _REPORT_SHARE = 0.05  # of the time, at most, goes into the report of epochs bef
 
 
 class Trainer:
-    def __init__(self, config: Config, job: Job, resumed: dict[str, Any] | None = None) -> None:
-        """Open the data, build the network and check that it can run. Writes nothing.
-
-        `resumed` is the identity in the checkpoint of a run that is resumed.
-        """
+    def __init__(self, config: Config, job: Job, resumed: Resumed | None = None) -> None:
+        """Open the data, build the network and check that it can run. Writes nothing."""
+        config = resumed.config(config) if resumed else config
         self.config, self.job, self.settings = config, job, config.train
         problems = Problems(config.data.table)
         self.cases, study = open_study(config, problems, job.world, "some", resumed)
         study, self.network = with_network(config, study, weights=True)
-        if not resumed:
+        if resumed:
+            resumed.check_pretrained(self.network)
+        else:
             start_from_run(config, study, self.network)
         study.prepare()
         self.study, self.sampler = study, Sampler(config, study)
@@ -80,10 +82,10 @@ class Trainer:
         self.scorer = make_scorer(study, self.runner, job, dtype, self.network.model, config.data)
         defaults = study.task.defaults(config)
         self.updater = Updater(self.network, config, defaults, job, dtype == torch.float16)
-        self.identity = folder.identity(config, self.cases, study)
-        if self.network.frozen:
-            self.identity["pretrained weights"] = self.network.frozen.files.sha256
+        self._decisions = decisions(config, self.cases, study, self.network)
+        self._digests = case_digests(self.cases, config.data.table.parent)
         self.position, self._last_save = checkpoint.Position(), time.monotonic()
+        self.position.best = resumed.best if resumed else []
         self._next_report = 0.0  # the earliest time for it
         self._changing = threading.Lock()  # held while the weights and the position disagree
         self._next: dict[Draws, Draws] = {}  # the batch after each, for this team in this epoch
@@ -98,7 +100,8 @@ class Trainer:
         """Restore the checkpoint, if there is one, and write the run folder's first files."""
         run, sources = self.config.output, Sources(self.config, self.study.dataset)
         if saved:
-            state, self.position = checkpoint.unpack(run, saved, self.identity)
+            state, position = checkpoint.unpack(saved)
+            self.position = replace(position, best=self.position.best)
             self.updater.load_state(state, run)
             self.job.world.from_first(sources.check)
             done = len(self.position.history), len(self.position.losses)
@@ -110,6 +113,7 @@ class Trainer:
         if self.job.leads:
             folder.begin(self.config, self.cases)
             sources.write()
+            write_cases(run, StoredCases(self._digests, self.position.best))
             if (lost := self.restore_model()) and len(self.position.history) < self.settings.epochs:
                 log.warning("%s Only a better epoch will give this run a model.", lost)
             self._write_metrics_and_report()
@@ -118,8 +122,8 @@ class Trainer:
         """Rewrite missing files of the best epoch's model. If that fails, return what is lost."""
         if not self.position.history:
             return None
-        best = int(self.best()["epoch"])
-        return folder.restore_model(self.config, self.study, self.network, best, self.position)
+        epoch = int(self.best()["epoch"])
+        return folder.restore_model(self.config, self.study, self.network, epoch, self.position)
 
     def best(self) -> Row:
         return best_epoch(self.study.task, self.position.history)
@@ -185,7 +189,8 @@ class Trainer:
             # The model first: if the checkpoint then fails, the epoch is repeated identically.
             if self.best() is row:
                 position.best = [(a, b.tolist()) for a, b in zip(losses, records, strict=True)]
-                folder.save_model(self.config, self.study, self.network, epoch, position)
+                folder.save_model(self.config, self.study, self.network, epoch, position.best)
+                write_cases(self.config.output, StoredCases(self._digests, position.best))
             self._save()
             self._write_metrics_and_report()
             if self.settings.tensorboard:
@@ -197,7 +202,7 @@ class Trainer:
         self._save()
 
     def _save(self) -> None:
-        checkpoint.save(self.config.output, self.updater.state(), self.position, self.identity)
+        checkpoint.save(self.config.output, self.updater.state(), self.position, self._decisions)
         self._last_save = time.monotonic()
 
     def _write_metrics_and_report(self) -> None:
