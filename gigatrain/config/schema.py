@@ -167,9 +167,9 @@ class Data(Section):
     nested: bool = False
     """Keep the fold for testing, and validate on `val_fraction` of the other patients. Always so with `fold: all`."""
     mpp: Positive | None = None
-    """The resolution to train at, in µm per pixel. By default, level 0 as stored, or a preset's own."""
-    spacing: Positive | tuple[Positive, ...] | None = None
-    """The same in mm: one number, or one per axis. Volumes go from foot to head first, then from back to front."""
+    """The resolution to train at, in µm per pixel. By default a preset's own, or else [the median of the training images](slides.md#resolution)."""
+    spacing: Positive | tuple[Positive, ...] | Literal["stored"] | None = None
+    """The same in mm: one number, or one per axis. Volumes go from foot to head first, then from back to front. `stored` reads every image as it is, whatever its resolution."""
     source_mpp: Annotated[Positive | str, Field(union_mode="left_to_right")] | None = None
     """The true resolution of level 0, whatever the files claim: a number, or a column."""
     source_spacing: Positive | tuple[Positive, ...] | str | Columns | None = None
@@ -179,7 +179,7 @@ class Data(Section):
     alpha: Literal["opacity", "channel"] = "opacity"
     """What the alpha channel of a picture holds: its opacity, or a channel like the others."""
     intensity: Rule | Annotated[tuple[Rule, ...], Field(min_length=1)] = "auto"
-    """How values are scaled: `auto`, `display`, `percentiles`, `zscore`, `minmax`, `none`; a window, such as `[-1000, 400]` for CT; or `{window: [-200, 300], mean: 80, std: 40}`. A list of these has one for each channel."""
+    """How values are scaled: `auto`, `display`, `percentiles`, `zscore`, `minmax`, `none`; a window, such as `[-1000, 400]` for CT; or `{window: [-200, 300], mean: 80, std: 40}`. A list of these has one for each channel. `auto` gives Hounsfield units a fixed window. With any other rule, the training images may be of [several kinds](formats.md#input-that-a-model-refuses)."""
     background: Literal["auto", "skip", "keep"] = "auto"
     """`skip` sets glass, or air, to a constant and never reads it. `auto` does so on brightfield slides, except for translation."""
     markers: Literal["keep", "remove"] = "keep"

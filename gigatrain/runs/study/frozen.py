@@ -36,8 +36,8 @@ from gigatrain.units import format_bytes
 log = logging.getLogger("gigatrain")
 
 _LAYOUT = 1  # raise this whenever an entry's bytes, or the pixels that it is made from, change
-# These only serve warnings, and may differ between folds.
-ONLY_FOR_WARNINGS = {"usual_channels", "usual_spacing", "stated_spacing", "dtype"}
+# These fields of the preprocessing never change a pixel, and may differ between folds.
+ONLY_FOR_WARNINGS = {"usual_channels", "usual_spacing", "stated_spacing", "dtype", "expected"}
 _USUAL_STRIDE = 16  # to guess the size of a CNN's bag for planning
 
 

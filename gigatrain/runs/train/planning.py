@@ -30,6 +30,8 @@ class RunPlanner:
         self._config, self._sampler, self._dtype = config, sampler, scorer.dtype
         self._study, self._runner, self._device = scorer.study, scorer.runner, scorer.job.device
         self._scorer = scorer
+        # Images that are validated in windows never run whole.
+        self._splits = ["train"] if self._study.task.validates_in_windows else ["val", "train"]
         self._numbers = {  # the images of a bag run one at a time, so each is planned alone
             part: (number, at)
             for number, case in enumerate(sampler.cases)
@@ -62,7 +64,7 @@ class RunPlanner:
         """
         study, budget = self._study, self._runner.free_budget(self._device)
         samples = self._config.train.backward_samples
-        for split in ("val", "train"):
+        for split in self._splits:
             cases = study.images_by_size(split)
             for case in dict.fromkeys(cases[:1] + cases[-1:]):
                 with self._as_in_run(case) as batch:
@@ -95,7 +97,7 @@ class RunPlanner:
         Otherwise plans, and so rounding, would depend on the order in which images come.
         """
         study = self._study
-        for split in ("val", "train"):
+        for split in self._splits:
             sizes = {
                 c: computed_pixels(study.sample(c).source.image)
                 for c in parts_of(study.dataset.of_split(split))

@@ -24,8 +24,9 @@ def log_summary(study: Study, largest: Image, forecast: Forecast, job: Job) -> N
         log.info("Covariates: %s", ", ".join(map(str, covariates)))
     parts = parts_of(training + validation)
     images = [study.sample(part).source.image for part in parts]
-    if job.leads:
-        study.preprocessing.warn_if_unlike(map(study.dataset.image, parts))
+    if spacing := study.preprocessing.spacing:
+        factor, unit = (1000, "µm") if study.preprocessing.kind == "slide" else (1, "mm")
+        log.info("Resolution: %s %s a pixel", "×".join(f"{s * factor:.3g}" for s in spacing), unit)
     if detector := study.preprocessing.background:
         kept = sum(map(computed_pixels, images)) / sum(map(study.pixels, parts))
         log.info(

@@ -34,6 +34,7 @@ from gigatrain.runs.study.epochs import Row, best_epoch, describe, epochs_withou
 from gigatrain.runs.study.frozen import make_scorer
 from gigatrain.runs.study.network import with_network
 from gigatrain.runs.study.opening import open_study
+from gigatrain.runs.study.windows import with_windows
 from gigatrain.runs.train import tensorboard
 from gigatrain.runs.train.logger import opened_logger
 from gigatrain.runs.train.planning import RunPlanner
@@ -61,6 +62,7 @@ class Trainer:
             resumed.check_pretrained(self.network)
         else:
             start_from_run(config, study, self.network)
+            study = with_windows(config, study, self.network.module)
         study.prepare()
         self.study, self.sampler = study, Sampler(config, study)
         self.validation = study.dataset.of_split("val")
