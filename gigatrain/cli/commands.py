@@ -206,7 +206,8 @@ def embed(
         int | None, Option(min=1, help="A patch's side in pixels. Default: the encoder's.")
     ] = None,
     mpp: Annotated[
-        float | None, Option(help="The µm per pixel to read at. Default: a preset's, or level 0.")
+        float | None,
+        Option(help="The µm per pixel to read at. Default: a preset's, or the median."),
     ] = None,
     precision: Annotated[
         Literal["auto", "fp32", "bf16", "fp16"] | None,
@@ -236,7 +237,8 @@ def embed(
     options = Options(source_mpp=source_mpp, foreground=foreground)
     requests = list(map(options.request, find_inputs(images, settings.run, output)))
     with joined(devices_per_image or launch.sharing(count, len(requests))) as job:
-        if not (failures := embed_files(make_embedder(settings, job), requests, output, job)):
+        embedder = make_embedder(settings, requests, output, job)
+        if not (failures := embed_files(embedder, requests, output, job)):
             print(f"The features are in {output}")
     if failures:
         raise Error(f"{failures} of {len(requests)} images failed. See above.")

@@ -20,7 +20,7 @@ from gigatrain.images.masks.labels import IGNORED
 from gigatrain.images.views.degraded import Blurred, Perturbed, coarsened
 from gigatrain.images.views.masked import under_mask
 from gigatrain.images.views.mosaic import random_patches
-from gigatrain.images.views.spatial import Warped
+from gigatrain.images.views.spatial import Fill, Warped
 
 # Bodies are not mirrored: left and right organs are different classes.
 _DEFAULTS = {
@@ -98,7 +98,7 @@ class Augmenter:
         degrade = partial(self._degraded, source, generator.spawn(1)[0])
         source = replace(source, image=under_mask(source.image, degrade))
 
-        def moved(image: Image, nearest: bool, fill: float) -> Image:
+        def moved(image: Image, nearest: bool, fill: Fill) -> Image:
             matrix = _matrix(source.image, angle, zoom)
             if box:
                 image = Warped(image, matrix, nearest or not (angle or zoom), fill, *box)
@@ -110,7 +110,7 @@ class Augmenter:
         with_foreground = (at for at in places if not _is_blank(first, self._region(first, at)))
         place = next(with_foreground, places[0]) if self.crop and not box else None
 
-        def changed(image: Image, nearest: bool, fill: float) -> Image:
+        def changed(image: Image, nearest: bool, fill: Fill) -> Image:
             image = moved(image, nearest, fill)
             if self.patches and self.patch:
                 return random_patches(image, self.patches, self.patch, generator)

@@ -3,36 +3,38 @@
 import itertools
 import logging
 import statistics
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pydantic
+from tqdm import tqdm
 
 from gigatrain.config.schema import Config, Data, Standardised
+from gigatrain.data import resolution
+from gigatrain.data.expected import RANGED, Channel, Expected, is_coloured, mostly_coloured
 from gigatrain.data.inputs import stated_resolution
 from gigatrain.data.mammograms import Side, breast_side, largest_part
 from gigatrain.data.masks import can_go_by_names
+from gigatrain.data.resolution import wanted_spacing
 from gigatrain.data.samples import ScaledImage, Vectors
 from gigatrain.errors import Error
-from gigatrain.features.files import FeatureFile
+from gigatrain.features.files import FeatureFile, same_encoder
 from gigatrain.images.image import Image
 from gigatrain.images.intensity import Intensity, Tones, default_intensity, measure_channels
-from gigatrain.images.levels.pyramid import Kind, Orientation, Pyramid
+from gigatrain.images.levels.channels import stacked
+from gigatrain.images.levels.hounsfield import AIR
+from gigatrain.images.levels.pyramid import Approximate, Kind, Orientation, Pyramid
 from gigatrain.images.masks.background import Detector, choose_detector
 from gigatrain.images.masks.options import MaskOptions
 from gigatrain.images.opening import without_background
-from gigatrain.units import format_shape
+from gigatrain.images.views.spatial import Fill
 
 log = logging.getLogger("gigatrain.images")
 
-_OTHER_SCALE = 1.25  # resolutions further apart than this are worth a warning
-_ENLARGED = 1.9  # so is an image enlarged this much, as a 20× slide is for a 40× model
-_MOST_ENLARGED = 16  # an X-ray or a volume is refused beyond this
-# A picture or a volume may show anything, so only these can be told apart.
-_MODALITIES = {"slide": "a slide", "xray": "an X-ray", "ct": "a CT scan"}
+_OTHER_MAGNIFICATION = 1.6  # scanners' nominal magnifications stay within this factor
 
 
 class Preprocessing(pydantic.BaseModel):
@@ -44,13 +46,16 @@ class Preprocessing(pydantic.BaseModel):
     rank: int
     channels: int
     usual_channels: int | None = None  # of most training images, before grey is repeated
+    approximate: bool = False  # whether `spacing` was left to the images; it is `Approximate`
     spacing: tuple[float, ...] | None  # in mm, to resample to
     usual_spacing: tuple[float, ...] | None  # in mm, of the training images as the model saw them
     stated_spacing: bool = False  # whether the config overrode what the training files claim
     orientation: Orientation | None = None
+    alpha: str = "opacity"  # as in data.alpha
     dtype: str = "uint8"  # of most training images
     encoder: str | None = None  # that most feature files of the training set name
     intensity: Intensity | tuple[Intensity, ...]  # for all channels, or for each
+    ct_channels: tuple[int, ...] = ()  # those in Hounsfield units, which are padded with air
     channel_files: tuple[str, ...] = ()  # data.image, if it is a list
     mean: tuple[float, ...] = (0,)
     std: tuple[float, ...] = (1,)
@@ -59,6 +64,12 @@ class Preprocessing(pydantic.BaseModel):
     masks: MaskOptions = pydantic.Field(default_factory=MaskOptions)
     side: Side | None = None  # the edge that a breast is mirrored to
     without_markers: bool = False  # whether only the largest part of the foreground is kept
+    expected: Expected | None = None  # without it, other input is only warned of
+
+    @pydantic.field_validator("spacing")
+    @classmethod
+    def _with_tolerance(cls, spacing: Any, info: pydantic.ValidationInfo) -> Any:
+        return Approximate(spacing) if spacing and info.data.get("approximate") else spacing
 
     @staticmethod
     def of(
@@ -73,9 +84,9 @@ class Preprocessing(pydantic.BaseModel):
             return _of_features([p for p in pyramids if isinstance(p, FeatureFile)])
         kind, rank = statistics.mode((p.kind, len(p.levels[0].shape) - 1) for p in pyramids)
         alike = [p for p in pyramids if (p.kind, len(p.levels[0].shape) - 1) == (kind, rank)]
-        spacing = wanted_spacing(data, rank)
-        known = [own for p in alike if (own := p.view(None).spacing)]
-        usual = tuple(map(statistics.median_low, zip(*known, strict=True))) or None
+        of_rank = [p for p in pyramids if len(p.levels[0].shape) - 1 == rank]
+        approximate = not (data.mpp or data.spacing)
+        spacing = resolution.settled_spacing(of_rank) if approximate else wanted_spacing(data, rank)
         background = "skip" if data.foreground else data.background
         if background == "auto" and not (skip_glass and kind == "slide"):
             background = "keep"
@@ -84,29 +95,50 @@ class Preprocessing(pydantic.BaseModel):
         by_names = not data.labels and can_go_by_names(masks, config.train.class_weights)
         counts = [p.levels[0].shape[0] for p in alike]
         channels = statistics.mode([count for count in counts if count > 1] or counts)
+        complete = [p for p in of_rank if p.levels[0].shape[0] == channels]
+        bar = tqdm(complete, "Reading values", leave=False, disable=None, delay=2)
+        hounsfield = list(zip(*(p.hounsfield for p in bar), strict=True))
+        is_ct = kind == "volume" and all(map(statistics.mode, hounsfield))
+        intensity = _intensity(data, complete, channels)
+        usual_channels = statistics.mode(counts)
+        usual = [p for p in alike if p.levels[0].shape[0] == usual_channels]
+        expected = Expected(
+            _expected_channels(data, of_rank, intensity, channels),
+            mostly_coloured(usual),
+            resolution.overridden_claims(of_rank),
+        )
         return Preprocessing(
-            kind=kind,
+            kind="ct" if is_ct else kind,
             rank=rank,
             channels=channels,
-            usual_channels=statistics.mode(counts),
+            usual_channels=usual_channels,
+            approximate=approximate,
             spacing=spacing,
-            usual_spacing=spacing or usual,
+            usual_spacing=spacing or resolution.median_spacing(of_rank),
             stated_spacing=stated_resolution(data),
-            orientation=data.orientation,
+            orientation=data.orientation or "auto",
+            alpha=data.alpha,
             dtype=statistics.mode(p.levels[0].dtype.name for p in alike),
-            intensity=_intensity(data, alike, channels),
+            intensity=intensity,
+            ct_channels=tuple(c for c, found in enumerate(hounsfield) if any(found)),
             channel_files=data.image if isinstance(data.image, tuple) and data.image[1:] else (),
             background=choose_detector(background, alike),
             own_masks=bool(data.foreground),
-            masks=MaskOptions(data.mask_axes, data.annotation_origin, by_names),
+            masks=MaskOptions.new(data.mask_axes, data.annotation_origin, by_names),
             side=data.side,
             without_markers=data.markers == "remove",
+            expected=expected,
         )
 
     @property
     def rules(self) -> tuple[Intensity, ...]:
         """The intensity rule of each channel, or one for all."""
         return self.intensity if isinstance(self.intensity, tuple) else (self.intensity,)
+
+    @property
+    def read_as(self) -> Orientation:
+        """The orientation to open files with. A model that stores none took them as stored."""
+        return self.orientation or "stored"
 
     @property
     def of_features(self) -> bool:
@@ -141,20 +173,7 @@ class Preprocessing(pydantic.BaseModel):
                 f"{name} has {channels} channels, and the model takes {self.channels}. "
                 "Export it with those channels."
             )
-        image = pyramid.view(self.spacing)
-        times = self._enlargement(pyramid)
-        if times > _MOST_ENLARGED and pyramid.kind not in ("slide", "picture"):
-            raise Error(
-                f"{name} is {_MODALITIES.get(pyramid.kind, 'a volume')}, and the model's "
-                f"resolution would enlarge it {times:.0f} times, to "
-                f"{format_shape(image.shape[1:])} pixels. Use a model for such images, or correct "
-                "data.mpp (in µm), data.spacing (in mm) or the file's source_spacing."
-            )
-        return image
-
-    def _enlargement(self, pyramid: Pyramid) -> float:
-        """The factor of the axis that is enlarged least, since thick slices are common."""
-        return 1 / max(pyramid.grid(self.spacing)[1])
+        return pyramid.view(self.spacing)
 
     def scaled(
         self, pyramid: Pyramid, foreground: Path | None, labels: Image | None = None
@@ -166,8 +185,10 @@ class Preprocessing(pydantic.BaseModel):
                 if self.own_masks
                 else "The model was trained without foreground masks. Leave out --foreground."
             )
+        self.check(pyramid)
         if self.of_features:
             return Vectors(self.view(pyramid), Tones((0,), (1,)), 0)
+        pyramid, ct_channels = self._with_air(pyramid)
         view = self.view(pyramid)
         given: Path | np.ndarray | None = foreground
         measured = view
@@ -180,89 +201,122 @@ class Preprocessing(pydantic.BaseModel):
             tones = measure_channels(self.intensity, measured, pyramid)
         else:
             tones = self.intensity.measure(measured, pyramid)
-        fill = self.background.value(pyramid) if self.background else empty_value(view, tones)
+        fill: Fill = self.background.value(pyramid) if self.background else empty_value(view, tones)
+        if ct_channels and (view.shape[0] > 1 or not self.background):
+            lows = enumerate(np.resize(tones.low, view.shape[0]).tolist())
+            fill = tuple(min(low, AIR if c in ct_channels else 0) for c, low in lows)
         mirrored = self.side is not None and breast_side(image, tones) != self.side
         return ScaledImage(image, tones, fill, mirrored=mirrored)
 
+    def _with_air(self, pyramid: Pyramid) -> tuple[Pyramid, list[int]]:
+        """`pyramid` with air where a CT has no values, and its channels that are CT."""
+        count = pyramid.levels[0].shape[0]
+        ct = [c for c in self.ct_channels if c < count and pyramid.hounsfield[c] is not False]
+        if ct and pyramid.parts:
+            pyramid = stacked(pyramid.parts, ct)
+        if len(ct) == count and pyramid.kind == "volume":
+            pyramid = replace(pyramid, kind="ct")
+        return pyramid, ct
+
     def warn_if_unlike(self, pyramids: Iterable[Pyramid]) -> None:
-        """For each way to differ from the training images, warn of the first image that does."""
-        first: dict[str, str] = {}
-        counts: Counter[str] = Counter()
         for pyramid in pyramids:
-            for way, text in self._differences(pyramid):
-                first.setdefault(way, f"{pyramid.levels[0]._name} {text}")
-                counts[way] += 1
-        for way, text in first.items():
-            count = f" ({counts[way]} such images)" if counts[way] > 1 else ""
-            log.warning("%s%s", text, count, extra={"topic": way})
+            self.check(pyramid)
 
-    def _differences(self, pyramid: Pyramid) -> Iterator[tuple[str, str]]:
+    def check(self, pyramid: Pyramid) -> None:
+        """Raise unless the model is for such an image. Every command does so through `scaled`."""
+        self.view(pyramid)
         if isinstance(pyramid, FeatureFile):
-            if self.encoder and pyramid.encoder not in (None, self.encoder):
-                fact = f"is from {pyramid.encoder}, and most training files from {self.encoder}."
-                yield "encoder", f"{fact} Unless these are the same, its result means nothing."
-            return
-        image = self.view(pyramid)
-        unit, key, factor = ("µm", "mpp", 1000) if self.kind == "slide" else ("mm", "spacing", 1)
-        if pyramid.kind != self.kind and {pyramid.kind, self.kind} <= _MODALITIES.keys():
-            own_kind, usual_kind = _MODALITIES[pyramid.kind], _MODALITIES[self.kind]
-            fact = f"is {own_kind}, and the model is for {usual_kind}."
-            yield "kind", f"{fact} Leave it out, or use another model."
-        # Older models do not say whether their three channels were a grey image repeated.
-        count = image.shape[0]
-        usual_count = self.usual_channels or (count if self.channels == 3 else self.channels)
-        if count != usual_count:
-            fact = "has 1 channel, which is repeated" if count == 1 else f"has {count} channels"
-            fact += f", and most training images have {usual_count}."
-            yield "channels", f"{fact} Export every image with the same channels."
-        if self.spacing and (times := self._enlargement(pyramid)) > _ENLARGED:
-            fact = f"is enlarged {times:.3g} times to reach {min(self.spacing) * factor:.3g} {unit}"
-            fix = f"Give a finer scan, train with a larger data.{key}, or correct source_{key}."
-            yield "coarse", f"{fact} per pixel, so it lacks the detail of that resolution. {fix}"
-        if self.usual_spacing and image.spacing:
-            own, usual = image.spacing[-1] * factor, self.usual_spacing[-1] * factor
-            if max(own / usual, usual / own) > _OTHER_SCALE:
-                fact = f"has {own:.3g} {unit} per pixel, and most training images have {usual:.3g}."
-                yield "scale", f"{fact} Train with data.{key} to read every image at one scale."
-        if self.stated_spacing and self.spacing and not pyramid.override:
-            fact = "is read at the resolution that it claims, which in training was overridden."
-            yield "claim", f"{fact} If it is wrong here too, state it with source_{key}."
-        if (
-            self.intensity == Intensity("display")
-            and not pyramid.display
-            and image.dtype != self.dtype
-        ):
-            fact = f"holds {image.dtype}, and most training images hold {self.dtype}."
-            yield "depth", f"{fact} Convert it if it does not fill its range, or it will look dark."
+            differences = self._feature_differences(pyramid)
+        else:
+            differences = self._image_differences(pyramid)
+        for text in differences:
+            if self.expected:
+                raise Error(text)
+            log.warning("%s", text)
+        if self.spacing and pyramid.spacing:
+            resolution.check_factor(pyramid, self.spacing)
+
+    def _feature_differences(self, file: FeatureFile) -> Iterator[str]:
+        if self.encoder and file.encoder and not same_encoder(file.encoder, self.encoder):
+            yield (
+                f"{file.path} is from {file.encoder}, and the model is for {self.encoder}. Make "
+                "all feature files with one encoder, under one name."
+            )
+        own, usual = file.magnification, self.expected and self.expected.magnification
+        if own and usual and max(own / usual, usual / own) > _OTHER_MAGNIFICATION:
+            yield (
+                f"{file.path} has patches at {own:.3g}×, and the model is for {usual:.3g}×. Make "
+                "all feature files at one magnification."
+            )
+
+    def _image_differences(self, pyramid: Pyramid) -> Iterator[str]:
+        name, count = pyramid.levels[0]._name, pyramid.levels[0].shape[0]
+        expected = self.expected or self._implied(pyramid)
+        for number, channel in enumerate(expected.channels[:count]):
+            yield from channel.differences(pyramid, number, self.rules[number % len(self.rules)])
+        if self.usual_channels not in (None, count) and is_coloured(pyramid) != expected.coloured:
+            own = "has 1 channel" if count == 1 else f"has {count} different channels"
+            yield (
+                f"{name} {own}, and most training images have {self.usual_channels}. Export it "
+                "with their channels, or leave it out."
+            )
+        if self.spacing and not pyramid.override:
+            yield from resolution.doubts(pyramid, expected.overridden)
+        if not self.spacing and self.usual_spacing and (self.approximate or not self.expected):
+            yield from resolution.other_scale(pyramid, self.usual_spacing)
+
+    def _implied(self, pyramid: Pyramid) -> Expected:
+        """What the other fields tell of a model that has no `expected`."""
+        eight_bits = self.intensity == Intensity("display") and self.dtype == "uint8"
+        channel = Channel(("CT",) if self.kind == "ct" else (), (RANGED,) if eight_bits else ())
+        claims = (pyramid.spacing,) if self.stated_spacing and pyramid.spacing else ()
+        return Expected((channel,), self.usual_channels != 1, claims)
 
 
-def _intensity(
-    data: Data, pyramids: Sequence[Pyramid], channels: int
-) -> Intensity | tuple[Intensity, ...]:
-    def rule_of(given: Any, files: Iterable[Pyramid]) -> Intensity:
-        if isinstance(given, Standardised):
-            return Intensity("window", given.window, (given.mean, given.std))
-        if isinstance(given, tuple):
-            return Intensity("window", given)
-        return (
-            statistics.mode(map(default_intensity, files)) if given == "auto" else Intensity(given)
-        )
-
+def _given_rules(data: Data, channels: int) -> list[Any]:
+    """What data.intensity says for each channel."""
     rules: Any = data.intensity
     if not isinstance(rules, tuple) or isinstance(rules[0], float):
         rules = [rules]
-    if len(rules) == 1 and not pyramids[0].parts:
-        return rule_of(rules[0], pyramids)
     if len(rules) not in (1, channels):
         raise Error(
             f"data.intensity has {len(rules)} rules, and the images have {channels} channels. "
             "Give one rule, or one for each channel."
         )
-    by_channel = zip(*(p.files for p in pyramids if len(p.files) == channels), strict=True)
-    return tuple(map(rule_of, itertools.cycle(rules), by_channel))
+    return list(itertools.islice(itertools.cycle(rules), channels))
+
+
+def _intensity(
+    data: Data, pyramids: Sequence[Pyramid], channels: int
+) -> Intensity | tuple[Intensity, ...]:
+    def rule_of(channel: int, given: Any) -> Intensity:
+        if isinstance(given, Standardised):
+            return Intensity("window", given.window, (given.mean, given.std))
+        if isinstance(given, tuple):
+            return Intensity("window", given)
+        if given == "auto":
+            return statistics.mode(default_intensity(p, channel) for p in pyramids)
+        return Intensity(given)
+
+    rules = tuple(itertools.starmap(rule_of, enumerate(_given_rules(data, channels))))
+    return rules[0] if len(set(rules)) == 1 and not pyramids[0].parts else rules
+
+
+def _expected_channels(
+    data: Data,
+    pyramids: Sequence[Pyramid],
+    intensity: Intensity | tuple[Intensity, ...],
+    channels: int,
+) -> tuple[Channel, ...]:
+    rules = intensity if isinstance(intensity, tuple) else (intensity,) * channels
+    return tuple(
+        Channel.of([p for p in pyramids if c < len(p.files)], c, rules[c], given != "auto")
+        for c, given in enumerate(_given_rules(data, channels))
+    )
 
 
 def _of_features(files: Sequence[FeatureFile]) -> Preprocessing:
+    magnifications: list[float | None] = [f.magnification for f in files if f.magnification]
     return Preprocessing(
         kind="features",
         rank=2,
@@ -270,6 +324,7 @@ def _of_features(files: Sequence[FeatureFile]) -> Preprocessing:
         spacing=None,
         usual_spacing=None,
         dtype="float32",
+        expected=Expected(magnification=statistics.mode(magnifications or [None])),
         encoder=statistics.mode([file.encoder for file in files if file.encoder] or [None]),
         intensity=Intensity("display"),
         background=None,
@@ -282,10 +337,3 @@ def empty_value(image: Image, tones: Tones) -> float:
     if image.shape[0] == 3 and image.dtype == np.uint8:
         return tones.high[0]
     return min(tones.low[0], 0) if tones.low < tones.high else tones.low[0]
-
-
-def wanted_spacing(data: Data, rank: int) -> tuple[float, ...] | None:
-    spacing = data.mpp / 1000 if data.mpp else data.spacing
-    if isinstance(spacing, tuple) and len(spacing) != rank:
-        raise Error(f"data.spacing: give one number, or one for each of the {rank} axes.")
-    return (spacing,) * rank if isinstance(spacing, float) else spacing

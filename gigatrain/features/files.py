@@ -29,6 +29,7 @@ class FeatureFile(Pyramid):
 
     path: Path = Path()
     encoder: str | None = None  # as the file names it, with the size of its patches
+    magnification: float | None = None  # of the patches, if the file states it
 
     @property
     def spacing(self) -> None:
@@ -146,8 +147,35 @@ def _encoder(features: h5py.Dataset) -> str | None:
     return name and (f"{name} on patches of {patch} pixels" if patch else str(name))
 
 
+def same_encoder(first: str, second: str) -> bool:
+    """Whether two of `FeatureFile.encoder` agree, in their patches too if both give those."""
+    parts = (text.casefold().split(" on patches of ") for text in (first, second))
+    return all(a == b for a, b in zip(*parts, strict=False))
+
+
+def _magnification(features: h5py.Dataset) -> float | None:
+    stated = attribute(features.file.get("coords"), "target_magnification")
+    return stated if isinstance(stated, (int, float)) and stated > 0 else None
+
+
+def _is_unfinished(values: Any, rows: _Rows) -> bool:
+    """Whether chunks or the last vector were never written. They would be read as zeros."""
+    if isinstance(values, h5py.Dataset) and values.chunks:
+        counts = (-(-size // step) for size, step in zip(values.shape, values.chunks, strict=True))
+        if values.id.get_num_chunks() < math.prod(counts):
+            return True
+    return not rows[rows.shape[0] - 1 : rows.shape[0]].any()
+
+
 def open_features(path: Path) -> FeatureFile:
     with opened(path) as values:
-        bag = _FileBag(path, *_Rows(path, values).shape)
-        encoder = _encoder(values) if isinstance(values, h5py.Dataset) else None
-    return FeatureFile([bag], None, "features", path=path, encoder=encoder)
+        rows = _Rows(path, values)
+        if _is_unfinished(values, rows):
+            raise Error(
+                f"{path} has vectors that are all zeros, as when the job that wrote it was "
+                "stopped, or when it was padded. Make it again, or leave it out."
+            )
+        file = FeatureFile([_FileBag(path, *rows.shape)], None, "features", path=path)
+        if isinstance(values, h5py.Dataset):
+            file.encoder, file.magnification = _encoder(values), _magnification(values)
+    return file

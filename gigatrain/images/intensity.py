@@ -30,7 +30,7 @@ _SAMPLE = 2**22  # percentiles are exact up to this many values, and of a fixed 
 class Intensity:
     """A scaling rule, stored with a model. `limits` are a window's ends or two percentiles."""
 
-    kind: Literal["display", "window", "percentiles", "zscore"]
+    kind: Literal["display", "window", "percentiles", "zscore", "minmax", "none"]
     limits: tuple[float, float] | None = None
     moments: tuple[float, float] | None = None  # the mean and deviation to standardise a window by
 
@@ -54,12 +54,14 @@ class Intensity:
         if self.moments and self.limits:
             (mean, std), (low, high) = self.moments, self.limits
             return (mean - low) / (high - low), std / (high - low)
-        return (0, 1) if self.kind == "zscore" else None
+        return (0, 1) if self.kind in ("zscore", "minmax", "none") else None
 
     def measure(self, image: Image, pyramid: ImageFile | None) -> Tones:
         """The scaling that this rule gives for `image`, a view of `pyramid`."""
         if self.kind == "display":
             return display_tones(image, pyramid)
+        if self.kind == "none":
+            return Tones((0,), (1,), clip=False)
         inverted = pyramid is not None and pyramid.inverted
         if self.kind == "zscore":
             mean, std = _moments(image)
@@ -67,6 +69,8 @@ class Intensity:
             return Tones(tuple(mean.tolist()), tuple((mean + unit).tolist()), clip=False)
         if self.kind == "window":
             low, high = np.array(self.limits, float)[:, None]
+        elif self.kind == "minmax":
+            low, high = _extremes(image)
         else:
             low, high = _percentiles(image, self.limits or _PERCENTILES)
         if inverted:
@@ -95,13 +99,13 @@ def measure_channels(rules: Sequence[Intensity], image: Image, pyramid: Pyramid)
     return Tones(tuple(lows), tuple(highs), all(clips), clipped=tuple(clips))
 
 
-def default_intensity(pyramid: Pyramid) -> Intensity:
-    level = pyramid.levels[0]
-    if pyramid.kind == "ct":
+def default_intensity(pyramid: Pyramid, channel: int = 0) -> Intensity:
+    file = pyramid.files[channel]
+    if file.kind != "xray" and pyramid.hounsfield[channel]:
         return Intensity("window", _CT_WINDOW)
-    if pyramid.kind == "volume":
+    if file.kind == "volume":
         return Intensity("zscore")
-    if pyramid.kind == "xray" or level.dtype == np.uint8:
+    if file.kind == "xray" or file.levels[0].dtype == np.uint8:
         return Intensity("display")
     return Intensity("percentiles", _PERCENTILES)  # 16-bit images seldom fill their range
 
@@ -118,6 +122,16 @@ def _moments(image: Image) -> tuple[np.ndarray, np.ndarray]:
                 mean[c] += shift * plane.size / total
                 count[c] = total
     return mean, np.sqrt(squares / count.clip(1))
+
+
+def _extremes(image: Image) -> np.ndarray:
+    """The least and the greatest finite value of each channel, with shape (2, channels)."""
+    least, most = np.full((2, image.shape[0]), [[np.inf], [-np.inf]])
+    for _, values in pieces(image):
+        for c, plane in enumerate(values):
+            if (plane := plane[np.isfinite(plane)]).size:
+                least[c], most[c] = min(least[c], plane.min()), max(most[c], plane.max())
+    return np.nan_to_num([least, most], posinf=0, neginf=0)
 
 
 def _percentiles(image: Image, limits: tuple[float, float]) -> np.ndarray:

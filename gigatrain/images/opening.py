@@ -16,6 +16,7 @@ from gigatrain.images.levels.pyramid import Orientation, Pyramid
 from gigatrain.images.masks.background import Detector, choose_detector, given_mask, labelled_cells
 from gigatrain.images.masks.options import MaskOptions
 from gigatrain.images.storage.arrays import InMemory
+from gigatrain.images.storage.colours import Opaque
 from gigatrain.images.views.masked import Masked
 
 Spacing = float | Sequence[float]
@@ -48,8 +49,9 @@ def open(
             module then spends next to nothing on it. "auto" does so on brightfield slides only.
         foreground: your own mask instead, as a file or an array of any resolution. Where it is
             zero is background.
-        orientation: for a picture with an EXIF orientation, "exif" or "stored". For a NIfTI
-            whose affines differ, "sform" or "qform".
+        orientation: needed only where a file can be read in two ways. A picture is turned as its
+            EXIF tag says, unless this is "stored". A NIfTI is placed by its sform, unless this is
+            "qform".
     """
     pyramid = open_pyramid(Path(path), source_mpp, source_spacing, orientation)
     wanted = _millimetres(pyramid, "", mpp, spacing)
@@ -77,7 +79,7 @@ def without_background(
     """
     if detector is None:
         return image
-    options = options or MaskOptions()
+    options = options or MaskOptions.new()
     mask = detector.find(pyramid) if given is None else given_mask(given, pyramid, options)
     if mask is None or mask.all():
         return image
@@ -104,8 +106,14 @@ def open_channels(
     source_mpp: float | None = None,
     source_spacing: Spacing | None = None,
     orientation: Orientation | None = None,
+    alpha: str = "opacity",
 ) -> Pyramid:
-    return stacked([open_pyramid(path, source_mpp, source_spacing, orientation) for path in paths])
+    """The files of one image. With `alpha="channel"`, transparency is a channel like the others."""
+    files = [open_pyramid(path, source_mpp, source_spacing, orientation) for path in paths]
+    if alpha == "channel":
+        for file in files:
+            file.levels = [lv.codes if isinstance(lv, Opaque) else lv for lv in file.levels]
+    return stacked(files)
 
 
 def _millimetres(

@@ -57,10 +57,10 @@ def test_features_are_those_of_the_patches_at_their_coordinates(run, level):
 
 
 @pytest.mark.parametrize(("given", "used"), [(None, "auto"), ("fp32", "fp32")])
-def test_an_encoder_runs_in_the_default_precision_of_fit(monkeypatch, given, used):
+def test_an_encoder_runs_in_the_default_precision_of_fit(monkeypatch, tmp_path, given, used):
     asked = []
     monkeypatch.setattr(embedders, "autocast_dtype", lambda name, kind: asked.append(name))
-    embedders.make_embedder(embedders.Settings("tiny", 32, precision=given), Job())
+    embedders.make_embedder(embedders.Settings("tiny", 32, precision=given), [], tmp_path, Job())
     assert asked == [used]
 
 

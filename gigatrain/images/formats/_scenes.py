@@ -1,14 +1,12 @@
 """Which of a file's pictures is the scan, and which are smaller copies of it."""
 
-import logging
 import re
 from collections.abc import Sequence
 
 import numpy as np
 
+from gigatrain.errors import Error
 from gigatrain.images.storage.blocks import Level
-
-log = logging.getLogger("gigatrain.images")
 
 _PREVIEW = re.compile(r"(^|[\s#-])(label|macro|map|overview|preview|thumbnail)( image)?$", re.I)
 _WINDOW, _CELLS = 1024, 8  # pixels a side of the finer picture that are compared, and in cells
@@ -20,14 +18,8 @@ def is_preview(name: str | None) -> bool:
     return bool(_PREVIEW.search((name or "").strip()))
 
 
-def warn_of_scenes(path: object, count: int, chosen: str) -> None:
-    log.warning(
-        "%s holds %d separate images, and only the %s is read. To use the others, save each "
-        "as a file of its own, such as with bfconvert -series.",
-        path,
-        count,
-        chosen,
-    )
+def several_scenes(path: object, count: int, advice: str) -> Error:
+    return Error(f"{path} holds {count} separate images, such as scanned regions. {advice}")
 
 
 def same_scene(fine: Level, coarse: Level, steps: Sequence[float]) -> bool:

@@ -2,7 +2,6 @@
 
 import bz2
 import gzip
-import logging
 import math
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,8 +16,6 @@ from gigatrain.images.levels.pyramid import Kind, Pyramid
 from gigatrain.images.storage.blocks import Level, check_size, damaged
 from gigatrain.images.storage.stored import Array, Decoded, Raw
 from gigatrain.units import MILLIMETRES
-
-log = logging.getLogger("gigatrain.images")
 
 LPS = np.diag([-1.0, -1, 1, 1])  # to RAS, and back
 MAX_DEFLATE_RATIO = 1100  # deflate cannot shrink data further than 1032 times
@@ -82,18 +79,14 @@ def voxels(
     return array
 
 
-def millimetres(path: Path, units: Sequence[str]) -> np.ndarray:
-    """The size of each unit in mm. A missing unit counts as mm."""
+def millimetres(units: Sequence[str]) -> tuple[np.ndarray, bool]:
+    """The size of each unit in mm, and whether all are known. A missing unit counts as mm.
+
+    An unknown unit has the size 1, which still gives the directions of the axes.
+    """
     names = [unit.strip().lower().replace("metre", "meter") or "mm" for unit in units]
     sizes = [MILLIMETRES.get(name) or MILLIMETRES.get(name.removesuffix("s")) for name in names]
-    if None in sizes:
-        log.warning(
-            "%s gives its spacing in the unknown unit '%s', which is taken for mm. If that is "
-            "wrong, state it with source_spacing.",
-            path,
-            units[sizes.index(None)],
-        )
-    return np.array([size or 1 for size in sizes], float)
+    return np.array([size or 1 for size in sizes], float), None not in sizes
 
 
 def single_level(

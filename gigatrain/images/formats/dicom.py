@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -38,9 +39,27 @@ def _pixel_spacing(instance: Instance) -> np.ndarray | None:
     return next((np.resize(s, 2) for s in found if s is not None and (s > 0).all()), None)
 
 
+def _place_in_spect(header: Any, k: int) -> np.ndarray | None:
+    """`_place` for a reconstruction of nuclear medicine, which gives only its first slice's.
+
+    The others follow along the normal, or against it if their spacing is negative.
+    """
+    detectors, gap = header.get("DetectorInformationSequence"), header.get("SpacingBetweenSlices")
+    if not (detectors and gap and header.get("SliceVector")):
+        return None
+    across_down = _numbers(detectors[0].get("ImageOrientationPatient"))
+    first = _numbers(detectors[0].get("ImagePositionPatient"))
+    if across_down is None or first is None or not across_down.any():
+        return None
+    across, down, number = across_down[:3], across_down[3:], np.ravel(header.SliceVector)[k]
+    return np.stack([down, across, first + (number - 1) * float(gap) * np.cross(across, down)])
+
+
 def _place(frame: Frame) -> np.ndarray | None:
     """The directions of its columns and rows, and its position."""
     instance, k = frame
+    if (place := _place_in_spect(instance.header, k)) is not None:
+        return place
     across_down = _numbers(instance.get(k, "PlaneOrientation", "ImageOrientationPatient"))
     position = _numbers(instance.get(k, "PlanePosition", "ImagePositionPatient"))
     if across_down is None or position is None or not across_down.any():
@@ -108,7 +127,10 @@ def _display(frame: Frame, values: Sequence[Values]) -> Tones | None:
     (low, high), curve = ends, None
     if tables := get("VOILUTSequence"):
         low, entries = lookup_table(tables[0], low < 0, instance.syntax.is_little_endian)
-        bits = max(int(tables[0].LUTDescriptor[2]), int(entries.max()).bit_length())
+        declared, used = int(tables[0].LUTDescriptor[2]), int(entries.max()).bit_length()
+        # Some files declare the width of the words that hold the entries. A table that is as wide
+        # as declared reaches at least a quarter of white.
+        bits = declared if declared - 1 <= used <= declared or not used else used
         high, curve = low + max(len(entries) - 1, 1), entries / (2**bits - 1)
     elif centre is not None and width is not None and width[0] > 0:
         low, high = centre[0] - width[0] / 2, centre[0] + width[0] / 2
@@ -164,11 +186,12 @@ def _series(path: Path, instances: Sequence[Instance]) -> Pyramid:
             places[instance][k] = index
         files = {instance.path.resolve(): indices for instance, indices in places.items()}
         decoded = Decoded.of(path, shape, dtype, partial(_write, files, dtype), list(files))
+        decoded = replace(decoded, key=(*decoded.key, tuple(places[first])))  # its frames' order
         level = ArrayLevel(path, decoded, spatial)
     kind: Kind = "volume" if len(frames) > 1 else "xray"
-    pyramid = single_level(
-        level, spacing, affine, "ct" if first.header.get("Modality") == "CT" else kind
-    )
+    modality = str(first.header.get("Modality") or "") or None
+    pyramid = single_level(level, spacing, affine, "ct" if modality == "CT" else kind)
+    pyramid.modality = modality
     pyramid.display = _display(frames[middle], values)
     pyramid.dicom_frames = [(instance.path, k) for instance, k in frames]
     return pyramid
@@ -199,6 +222,7 @@ def read(path: Path) -> Pyramid | None:
             path, instances if path.is_dir() else files_of_slide(instances[0])
         )
         slide.display = _display((finest, 0), [finest.values(0)])
+        slide.modality = "SM"
         return slide
     return _series(path, instances)
 

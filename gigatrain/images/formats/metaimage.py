@@ -6,7 +6,7 @@ import numpy as np
 
 from gigatrain.errors import Error
 from gigatrain.images.formats._volumes import LPS, affine_of, millimetres, single_level, voxels
-from gigatrain.images.levels.pyramid import Pyramid
+from gigatrain.images.levels.pyramid import Kind, Pyramid
 from gigatrain.images.storage.blocks import damaged
 from gigatrain.images.storage.stored import ArrayLevel
 
@@ -54,7 +54,7 @@ def read(path: Path) -> Pyramid:
     spacing = numbers("ElementSpacing", "ElementSize")
     if spacing is None:
         return single_level(level, None, None)
-    (unit,) = millimetres(path, [header.get("DistanceUnits", "").strip("?")])
+    (unit,), known = millimetres([header.get("DistanceUnits", "").strip("?")])
     spacing, affine = spacing[:rank][::-1] * unit, None
     if rank == 3:
         matrix = numbers("TransformMatrix", "Orientation", "Rotation")
@@ -62,6 +62,8 @@ def read(path: Path) -> Pyramid:
         origin = numbers("Offset", "Position", "Origin")
         first = 0 if origin is None else origin[:3] * unit
         affine = LPS @ affine_of(rows[::-1] * spacing[:, None], first)
-    return single_level(
-        level, spacing, affine, "ct" if header.get("Modality") == "MET_MOD_CT" else "volume"
-    )
+    modality = header.get("Modality", "").removeprefix("MET_MOD_") or None
+    kind: Kind = "ct" if modality == "CT" else "volume"
+    pyramid = single_level(level, spacing if known else None, affine, kind)
+    pyramid.modality = modality
+    return pyramid

@@ -62,12 +62,14 @@ def read(path: Path) -> Pyramid:
         if (spacings := header.get("spacings")) is None:
             return single_level(level, None, None)
         names = own if any(own) else header.get("spaceunits", own)[::-1][: len(own)]
-        return single_level(level, spacings[::-1][spatial] * millimetres(path, names), None)
+        unit, known = millimetres(names)
+        return single_level(level, spacings[::-1][spatial] * unit if known else None, None)
     steps, affine = np.array([directions[axis] for axis in spatial]), None
-    unit = np.resize(millimetres(path, header.get("spaceunits", own[::-1])), steps.shape[1])
+    unit, known = millimetres(header.get("spaceunits", own[::-1]))
+    unit = np.resize(unit, steps.shape[1])
     steps = steps * unit
     space = header.get("space", "").lower()
     signs = _SPACES.get(space) or _SPACES.get("".join(word[:1] for word in space.split("-")))
     if signs and steps.shape == (3, 3):
         affine = affine_of(steps * signs, header.get("spaceorigin", np.zeros(3)) * unit * signs)
-    return single_level(level, np.linalg.norm(steps, axis=1), affine)
+    return single_level(level, np.linalg.norm(steps, axis=1) if known else None, affine)

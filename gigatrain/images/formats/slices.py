@@ -1,6 +1,5 @@
 """A folder of pictures as a volume, in the natural order of their names."""
 
-import logging
 import re
 from collections.abc import Sequence
 from functools import partial
@@ -17,8 +16,6 @@ from gigatrain.images.storage.blocks import Level, damaged
 from gigatrain.images.storage.colours import Paletted
 from gigatrain.images.storage.stored import ArrayLevel, Decoded
 from gigatrain.units import format_shape
-
-log = logging.getLogger("gigatrain.images")
 
 _MIN_SLICES = 5  # slices needed to tell a volume from a folder of separate pictures
 
@@ -48,11 +45,9 @@ def _matching_slice(first: Level, file: Path) -> Level:
 def _only_picture(file: Path, everything: Sequence[Path]) -> Pyramid:
     pyramid, largest = read_as_stored(file), max(everything, key=lambda f: f.stat().st_size)
     if pyramid.kind == "picture" and largest.stat().st_size > 10 * file.stat().st_size:
-        log.warning(
-            "%s is read for its folder, but may be only a preview of %s, whose format is unknown. "
-            "Give the file that you mean.",
-            file,
-            largest.name,
+        raise Error(
+            f"{file.parent} holds {file.name}, which may be only a preview of {largest.name}, "
+            "whose format is unknown. Give the file that you mean."
         )
     return pyramid
 

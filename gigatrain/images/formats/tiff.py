@@ -1,8 +1,10 @@
 """Aperio, Hamamatsu, OME and generic TIFF, from their stored tiles and at their own bit depth."""
 
+import json
 import logging
 import math
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,7 @@ from tifffile import COMPRESSION, PHOTOMETRIC, TIFF
 
 from gigatrain.errors import Error
 from gigatrain.images.formats import openslide
-from gigatrain.images.formats._scenes import same_scene, warn_of_scenes
+from gigatrain.images.formats._scenes import same_scene, several_scenes
 from gigatrain.images.formats._tiff_tiles import (
     JPEG,
     JPEG_2000,
@@ -37,6 +39,7 @@ _READABLE = PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.RGB, PHO
 _RESOLUTION_UNITS = {2: 25.4, 3: 10, 4: 1, 5: 1e-3}
 # A small region would decode far more than itself from pieces beyond these, in pixels.
 _LARGEST_PIECE, _WIDEST_PIECE = 2**22, 2**13
+_LARGEST_THUMBNAIL = 2048  # pixels a side
 _CONVERT = "Convert it to OME-TIFF, such as with bfconvert."
 
 
@@ -173,17 +176,29 @@ def _check_complete(path: Path, handle: OpenTiff) -> None:
             raise damaged(path, "its last pages are missing")
 
 
-def _check_vsi(path: Path) -> None:
-    """An Olympus slide is a TIFF of previews, beside a folder that has the scan."""
-    folder = path.with_name(f"_{path.stem}_")
-    if any(folder.glob("*/*.ets")):
-        raise unsupported(path, f"it is a preview of an Olympus scan in {folder.name}", _CONVERT)
-    log.warning(
-        "%s may be only a preview: an Olympus slide keeps its scan in a folder %s. If it had "
-        "one, convert both to OME-TIFF, such as with bfconvert.",
-        path,
-        folder.name,
-    )
+def _is_thumbnail(key: Any, scan: Any) -> bool:
+    """Whether a page is a small picture in strips, as unnamed labels and overviews are."""
+    side, scan_side = (max(page.imagewidth, page.imagelength) for page in (key, scan))
+    return not key.is_tiled and side <= min(scan_side / 4, _LARGEST_THUMBNAIL)
+
+
+def _spacing_beside(path: Path) -> tuple[float, ...] | None:
+    """A stack's spacing as nnU-Net keeps it: in case.json, for case.tif and for case_0000.tif."""
+    stems = path.stem, re.sub(r"_\d{4}$", "", path.stem)
+    for file in (path.with_name(f"{stem}.json") for stem in stems):
+        try:
+            given = json.loads(file.read_bytes())["spacing"]
+        except (FileNotFoundError, KeyError, TypeError):  # there is none, or it is not nnU-Net's
+            continue
+        except ValueError as error:
+            raise Error(
+                f"{file} may give the spacing of {path.name}, but is no JSON: {error}."
+            ) from None
+        numbers = given if isinstance(given, list) else []
+        if len(numbers) != 3 or not all(isinstance(n, (int, float)) and n > 0 for n in numbers):
+            raise Error(f"{file} has the spacing {given}. Give three numbers above zero, in mm.")
+        return tuple(map(float, numbers))
+    return None
 
 
 def _unreadable(key: Any) -> str | None:
@@ -201,7 +216,11 @@ def _unreadable(key: Any) -> str | None:
 
 def read(path: Path) -> Pyramid | None:
     if path.suffix.lower() == ".vsi":
-        _check_vsi(path)
+        raise Error(
+            f"{path} is only a preview, since an Olympus slide keeps its scan in the folder "
+            f"_{path.stem}_. With that folder beside it, convert it to OME-TIFF, such as with "
+            "bfconvert."
+        )
     file = File(path, OpenTiff)
     handle = file.handle()
     if (vendor := openslide.vendor(path)) not in _VENDORS:
@@ -224,12 +243,15 @@ def read(path: Path) -> Pyramid | None:
         other.levels = [stored.get(level.shape, level) for level in other.levels]
         return other
     others = {id(s): s for s in (*handle.scenes, *handle.resolutions) if not s.keyframe.is_reduced}
-    left = others.keys() - set(map(id, kept))
+    left = [others[k] for k in others.keys() - set(map(id, kept))]
+    left = [series for series in left if not _is_thumbnail(series.keyframe, key)]
     if left and not 1 < len(handle.levels[0]) == len(handle.scenes):  # or they are its slices
-        warn_of_scenes(path, len(left) + 1, "largest")
+        advice = "Save each as a file of its own, such as with bfconvert -series."
+        raise several_scenes(path, len(left) + 1, advice)
     rank = len(pyramid.levels[0].shape) - 1
     flat: Kind = "slide" if key.is_tiled or len(kept) > 1 or handle.tiff.is_ome else "picture"
     pyramid.kind = "volume" if rank == 3 else flat
-    pyramid.claimed, pyramid.display = _spacing(handle, rank), _display(key)
+    pyramid.claimed = (_spacing_beside(path) if rank == 3 else None) or _spacing(handle, rank)
+    pyramid.display = _display(key)
     pyramid.exif = key.tags.valueof("Orientation", 1)
     return pyramid

@@ -8,7 +8,7 @@ import numpy as np
 import zarr
 
 from gigatrain.errors import Error
-from gigatrain.images.formats._scenes import is_preview, warn_of_scenes
+from gigatrain.images.formats._scenes import is_preview, several_scenes
 from gigatrain.images.levels.pyramid import Pyramid, stated_factors
 from gigatrain.images.regions import Region
 from gigatrain.images.storage.blocks import File, check_piece_size
@@ -74,7 +74,7 @@ def _pyramid(name: Path, folder: Path, scales: dict) -> Pyramid:
     return Pyramid(levels, spacing, "slide" if len(spatial) == 2 else "volume", factors=factors)
 
 
-def _first_scan(path: Path, group: Any) -> str:
+def _only_scan(path: Path, group: Any) -> str:
     """bioformats2raw numbers a file's images, among which are its label and overview."""
     scans, number = [], 0
     while str(number) in group:
@@ -83,14 +83,16 @@ def _first_scan(path: Path, group: Any) -> str:
             scans.append(str(number))
         number += 1
     if len(scans) > 1:
-        warn_of_scenes(path, len(scans), "first")
+        raise several_scenes(
+            path, len(scans), f"Give the folder of each, such as {path / scans[0]}."
+        )
     return scans[0] if scans else "0"
 
 
 def read(path: Path) -> Pyramid:
     folder, node = path, _open(path)
     if isinstance(node, zarr.Group) and not _multiscales(node):
-        names = [_first_scan(path, node)] if "0" in node else list(node.keys())
+        names = [_only_scan(path, node)] if "0" in node else list(node.keys())
         if len(names) != 1:
             raise Error(
                 f"{path} holds {len(names)} Zarr groups or arrays. Give the image's folder."

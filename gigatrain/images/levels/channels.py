@@ -1,12 +1,14 @@
 """Several files as the channels of one image, on the grid of the first."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from gigatrain.errors import Error
 from gigatrain.images.image import Image, Turned
+from gigatrain.images.levels.hounsfield import AIR
+from gigatrain.images.levels.orientation import check_turned_alike
 from gigatrain.images.levels.pyramid import Pyramid, nearest_turn
 from gigatrain.images.storage.blocks import Level
 from gigatrain.images.views.spatial import Warped
@@ -14,7 +16,6 @@ from gigatrain.images.views.stacked import Stacked
 from gigatrain.units import format_shape
 
 _SAME_PLACE = 0.01  # voxels
-_AIR = -1000  # in a CT
 _LEAST_COVER = 0.05  # of the first file, or the other is likely from another study
 _PROBES = 16  # along each axis, to measure that
 
@@ -29,12 +30,21 @@ class _StackedLevel(Stacked, Level):
             level.check(pixels / len(self._stored))
 
 
-def stacked(files: Sequence[Pyramid]) -> Pyramid:
+def stacked(files: Sequence[Pyramid], ct_channels: Collection[int] = ()) -> Pyramid:
+    """Where a file ends, `ct_channels` and files that state CT are air, and the others are 0."""
     first = files[0]
     if len(files) == 1:
         return first
+    for file in files[1:]:
+        check_turned_alike(first, file)
     stored = [file.levels[0] for file in files]
-    levels = [_StackedLevel([_on_grid(file, first) for file in files], stored)]
+    parts: list[Image] = []
+    for file in files:
+        start = sum(part.shape[0] for part in parts)
+        channels = range(start, start + file.levels[0].shape[0])
+        fill = tuple(AIR if file.kind == "ct" or c in ct_channels else 0 for c in channels)
+        parts.append(_on_grid(file, first, fill))
+    levels = [_StackedLevel(parts, stored)]
     for coarser in zip(*(file.levels[1:] for file in files), strict=False):
         if len({level.shape[1:] for level in coarser}) > 1:
             break
@@ -42,7 +52,7 @@ def stacked(files: Sequence[Pyramid]) -> Pyramid:
     return replace(first, levels=levels, display=None, parts=files)
 
 
-def _on_grid(file: Pyramid, first: Pyramid) -> Image:
+def _on_grid(file: Pyramid, first: Pyramid, fill: tuple[float, ...]) -> Image:
     level, grid = file.levels[0], first.levels[0]
     extent, own = grid.shape[1:], level.shape[1:]
     if file.affine is None or first.affine is None:
@@ -71,5 +81,4 @@ def _on_grid(file: Pyramid, first: Pyramid) -> Image:
             "study and are registered, or list the smaller first in data.image."
         )
     centre = to_own[:3] @ [*((n - 1) / 2 for n in extent), 1]
-    fill = _AIR if file.kind == "ct" else 0
     return Warped(level, to_own[:3, :3], False, fill, extent, centre.tolist())

@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,12 +13,13 @@ import numpy as np
 
 from gigatrain.errors import Error
 from gigatrain.images.image import Image, Turned
+from gigatrain.images.levels.hounsfield import in_hounsfield_units
 from gigatrain.images.storage.blocks import Level
 from gigatrain.images.tones import Tones
 from gigatrain.images.views.spatial import Resampled, inverse_turn
 
 Kind = Literal["slide", "xray", "ct", "volume", "picture", "features"]
-Orientation = Literal["exif", "stored", "sform", "qform"]
+Orientation = Literal["auto", "exif", "stored", "sform", "qform"]
 
 # Spacings in mm that are believed. This excludes wrong units, and defaults of 72 to 600 dpi.
 _PLAUSIBLE = {
@@ -32,6 +34,16 @@ _LEVEL_TOLERANCE = (
     0.97  # a level up to 3% too coarse is used, as the next has 4 or 16 times the pixels
 )
 _ROUNDING = 0.02  # relative error allowed in a ratio of spacings, since files round them
+
+
+class Approximate(tuple[float, ...]):
+    """A spacing that an image need only come near, so that most images are not resampled.
+
+    Along an axis where whole pixels of the image come within the tolerance, they are taken.
+    An image without a spacing is read as stored.
+    """
+
+    TOLERANCE = 0.05
 
 
 def whole_factors(full: Sequence[int], shrunk: Sequence[int]) -> list[float] | None:
@@ -94,17 +106,28 @@ class Pyramid:
     ijk: bool = False  # its axes are i, j, k, where most formats have them the other way round
     override: tuple[float, ...] | None = None  # the user's spacing, which replaces `claimed`
     factors: list[list[float] | None] | None = None  # for each level, from `stated_factors`
-    exif: int = 1  # the EXIF orientation, if it has not been applied
+    exif: int = 1  # the EXIF orientation; `with_orientation` resets it if it does not apply it
     qform: np.ndarray | None = None  # a NIfTI's second affine, if it has both
     nifti_fields: dict[str, Any] | None = None  # the header fields that give its geometry
     orientation: Orientation | None = None  # the user's choice for an ambiguous file
     parts: "Sequence[Pyramid]" = ()  # the files, if its channels come from several
     dicom_frames: Sequence[tuple[Path, int]] = ()  # each slice's file, and its frame in that
+    modality: str | None = None  # DICOM's code for it, if the file states one
 
     @property
     def files(self) -> "list[Pyramid]":
         """The file of each channel."""
         return [part for part in self.parts or [self] for _ in range(part.levels[0].shape[0])]
+
+    @cached_property
+    def hounsfield(self) -> tuple[bool | None, ...]:
+        """Whether each channel is in Hounsfield units, or None where that cannot be told."""
+        if self.parts:
+            return tuple(channel for part in self.parts for channel in part.hounsfield)
+        level = self.levels[-1]
+        if self.modality not in (None, "OT", "OTHER", "UNKNOWN"):
+            return (self.modality == "CT" and level.dtype != np.uint8,) * level.shape[0]
+        return in_hounsfield_units(level, len(level.shape) - 2 if self.ijk else 0)
 
     @property
     def inverted(self) -> bool:
@@ -146,6 +169,9 @@ class Pyramid:
                 f"{name} has {rank} axes, and the spacing has {len(spacing)}. "
                 "Give one number for each axis, and do not mix pictures with volumes."
             )
+        approximate = isinstance(spacing, Approximate)
+        if self.spacing is None and approximate:
+            return [1] * rank
         if self.spacing is None and self.kind not in ("slide", "picture"):
             claim = f"claims a spacing of {self.claimed} mm" if self.claimed else "has no spacing"
             raise Error(
@@ -160,10 +186,8 @@ class Pyramid:
                 "config, data.source_mpp, as a number for all files or as a column of the table."
             )
         steps = [a / b for a, b in zip(spacing, self.spacing, strict=True)]
-        return [
-            round(step) if abs(step - round(step)) < _SAME_RESOLUTION * step else step
-            for step in steps
-        ]
+        tolerance = Approximate.TOLERANCE if approximate else _SAME_RESOLUTION
+        return [round(s) if abs(s - round(s)) < tolerance * s else s for s in steps]
 
     def _coarsest(self, steps: list[float]) -> int:
         fine_enough = (
@@ -220,7 +244,8 @@ class Pyramid:
         if spacing is None:
             steps = [1.0] * len(order)
         elif len(spacing) == len(order):
-            steps = self._steps(tuple(spacing[axis] for axis in inverse_turn(*self.turn)[0]))
+            in_file = (spacing[axis] for axis in inverse_turn(*self.turn)[0])
+            steps = self._steps(type(spacing)(in_file))
         else:
             steps = self._steps(spacing)
         extent = self._extent(steps)
@@ -228,7 +253,7 @@ class Pyramid:
 
     def view(self, spacing: tuple[float, ...] | None) -> Image:
         """What a network is shown: reoriented, then resampled to `spacing`, in the new axes."""
-        if spacing is None:
+        if spacing is None or set(self.grid(spacing)[1]) == {1}:
             return self.oriented(self.level(0))
         if self.affine is None:
             return self.at_spacing(spacing)

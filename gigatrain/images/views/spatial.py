@@ -14,6 +14,8 @@ from gigatrain.images.reading.backend import Backend
 from gigatrain.images.reading.taps import Taps
 from gigatrain.images.regions import Region, corner, lengths, slices
 
+Fill = float | tuple[float, ...]  # one value for all channels, or one for each
+
 _BITS = 10  # a warp's coordinates are fixed-point numbers with this many fractional bits
 _CELLS = 2**18  # cells of the grid on which a warp looks up whether its source is blank
 
@@ -81,16 +83,17 @@ class Warped(Mapped):
         source: Image,
         matrix: Any,
         nearest: bool,
-        fill: float,
+        fill: Fill,
         extent: Sequence[int] | None = None,
         centre: Sequence[float] | None = None,
     ) -> None:
         super().__init__(source, extent and (source.shape[0], *extent))
         self._centre = centre or [(size - 1) / 2 for size in source.shape[1:]]
         self._matrix, self._nearest = np.array(matrix, float), nearest
+        fills = np.broadcast_to(fill, self.shape[0])
         if self.dtype.kind != "f":
-            fill = np.clip(round(fill), *value_range(self.dtype))
-        self._fill = self.dtype.type(fill)
+            fills = np.clip(fills.round(), *value_range(self.dtype))
+        self._fill = fills.astype(self.dtype)
 
     def _terms(self, axis: int, positions: np.ndarray) -> np.ndarray:
         """What positions along one axis add to each source coordinate, shaped to broadcast.
@@ -114,11 +117,17 @@ class Warped(Mapped):
         spans = zip(self._source_box(region), self._source.shape[1:], strict=True)
         return tuple((min(max(lo, 0), size), min(max(hi, 0), size)) for (lo, hi), size in spans)
 
+    def _filled(self, region: Region, like: Any, backend: Backend) -> Any:
+        out = backend.full((self.shape[0], *lengths(region)), self._fill[0].item(), like)
+        for channel in np.flatnonzero(self._fill != self._fill[0]).tolist():
+            out[channel] = backend.full(lengths(region), self._fill[channel].item(), like)
+        return out
+
     def _compute(self, values: Any, have: Region, region: Region, backend: Backend) -> Any:
         if 0 in lengths(have):
-            return backend.full((self.shape[0], *lengths(region)), self._fill.item(), values)
+            return self._filled(region, values, backend)
         box = self._source_box(region)
-        padded = backend.full((self.shape[0], *lengths(box)), self._fill.item(), values)
+        padded = self._filled(box, values, backend)
         padded[slices(have, corner(box))] = values
         terms = [self._terms(k, np.arange(*span)) for k, span in enumerate(region)]
         coordinates = []
@@ -172,7 +181,7 @@ class Warped(Mapped):
         counts = np.pad(~blank, (1, 0)).astype(np.int32)
         for axis in range(counts.ndim):
             np.cumsum(counts, axis, out=counts)
-        return step, counts, bool((constant == self._fill).all())
+        return step, counts, bool((constant.ravel() == self._fill).all())
 
     def _blank(self, spans: Sequence[tuple[Any, Any]]) -> np.ndarray | None:
         if self._cells is None:

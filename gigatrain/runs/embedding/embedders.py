@@ -1,8 +1,11 @@
 """From an image to its features: by an encoder's name, or by a trained run."""
 
 import json
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,13 +14,15 @@ from torch import Tensor, nn
 from gigatrain.config.files import validate
 from gigatrain.config.schema import Config
 from gigatrain.data.preprocessing import Preprocessing
+from gigatrain.data.resolution import settled_spacing
 from gigatrain.engine.execute.progress import OnTile
 from gigatrain.engine.runner import Runner
 from gigatrain.errors import Error
 from gigatrain.features.bags import RawBag
 from gigatrain.features.cache import unnamed
-from gigatrain.features.writing import Embedding
+from gigatrain.features.writing import Embedding, read_record
 from gigatrain.images.image import Cropped, Image
+from gigatrain.images.levels.pyramid import Approximate
 from gigatrain.images.opening import open_pyramid
 from gigatrain.images.views.masked import Masked
 from gigatrain.models.backbones import feature_map
@@ -59,14 +64,32 @@ class Embedder:
         raise NotImplementedError
 
 
-def make_embedder(settings: Settings, job: Job) -> Embedder:
-    return _OfRun(settings.run, settings, job) if settings.run else _ByName(settings, job)
+def make_embedder(
+    settings: Settings, requests: Sequence[Request], output: Path, job: Job
+) -> Embedder:
+    if settings.run:
+        return _OfRun(settings.run, settings, job)
+    return _ByName(settings, requests, output, job)
+
+
+def _spacing_of_folder(requests: Sequence[Request], output: Path) -> Approximate | None:
+    """The resolution that the files in `output` have, or else the one that suits the images."""
+    for record in filter(None, map(read_record, sorted(output.glob("*.h5")))):
+        if isinstance(facts := json.loads(record["encoder"])[-1], dict):
+            return Approximate(facts["spacing"])
+    pyramids = []
+    for request in requests:
+        with suppress(Error):  # it is reported when the image has its turn
+            pyramids.append(open_pyramid(request.image, request.mpp, request.spacing))
+    return settled_spacing([p for p in pyramids if len(p.levels[0].shape) == 3])
 
 
 class _ByName(Embedder):
     """Takes each whole patch that touches the foreground, with its pixels as the file has them."""
 
-    def __init__(self, settings: Settings, job: Job) -> None:
+    def __init__(
+        self, settings: Settings, requests: Sequence[Request], output: Path, job: Job
+    ) -> None:
         given = {
             "task": "classification",
             "data": {
@@ -88,7 +111,12 @@ class _ByName(Embedder):
         self._dtype = autocast_dtype(settings.precision or "auto", job.device.type)
         self._runner = Runner(encoder.module.to(job.device), limits_of(config.memory), job.team)
         self._runner.always_tile()  # a whole call would compute the background too
-        facts = encoder.identity, encoder.mean, encoder.std, config.data.mpp, str(self._dtype)
+        facts = [encoder.identity, encoder.mean, encoder.std, config.data.mpp, str(self._dtype)]
+        self._fixed: dict[str, Any] = {"channels": encoder.channels}  # the same for every image
+        if not config.data.mpp:
+            spacing = job.world.from_first(lambda: _spacing_of_folder(requests, output))
+            self._fixed["spacing"] = spacing
+            facts += [{"spacing": spacing}] if spacing else []
         self.identity, self._checked = json.dumps(facts), False
 
     def __call__(self, request: Request, on_tile: OnTile | None) -> Embedding:
@@ -97,7 +125,7 @@ class _ByName(Embedder):
         if len(pyramid.levels[0].shape) != 3:
             raise Error(f"{request.image} is a volume. Give a run that was trained on volumes.")
         preprocessing = Preprocessing.of(self._config, [pyramid], (), skip_glass=True)
-        preprocessing = preprocessing.model_copy(update={"channels": encoder.channels})
+        preprocessing = preprocessing.model_copy(update=self._fixed)
         if not self._checked:
             warn_of_scale(self._config.model, preprocessing)
             self._checked = True

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from gigatrain.config.schema import Memory
+from gigatrain.data.covariates import encode
 from gigatrain.data.samples import ScaledImage
 from gigatrain.engine.backend.devices import default_device, scratch_folder
 from gigatrain.engine.backend.ranks import Ranks
@@ -61,9 +62,8 @@ class LoadedModel:
         if preprocessing.of_features:
             pyramid: Pyramid = open_features(*paths)
         else:
-            pyramid = open_channels(paths, mpp, spacing, preprocessing.orientation)
+            pyramid = open_channels(paths, mpp, spacing, preprocessing.read_as, preprocessing.alpha)
         scaled = preprocessing.scaled(pyramid, foreground)
-        preprocessing.warn_if_unlike([pyramid])
         return OpenedImage(paths[0].name, pyramid, scaled, preprocessing)
 
     def place(
@@ -73,7 +73,8 @@ class LoadedModel:
         assert isinstance(opened.pyramid, FeatureFile)
         if not isinstance(self.module, Classifier):
             return log.warning("%s gets no heatmap, which needs the built-in pooling.", opened.name)
-        pyramid = self.team.each(lambda: open_pyramid(slide, mpp, spacing))
+        orientation = opened.preprocessing.read_as
+        pyramid = self.team.each(lambda: open_pyramid(slide, mpp, spacing, orientation))
         if (places := places_on(opened.pyramid, pyramid)) is None:
             advice = "Give an h5 file with 'coords'"
             return log.warning("%s has no coordinates, so no heatmap. %s.", opened.name, advice)
@@ -97,6 +98,7 @@ class LoadedModel:
                     "An empty cell, or None, is a missing value."
                 )
             raise Error(f"The model takes {takes}. {fix}")
+        encode(self.task.used_covariates, [covariates[name] for name in wanted])  # or it raises
 
     def predict(
         self, images: Sequence[OpenedImage], covariates: Mapping[str, str], files: bool

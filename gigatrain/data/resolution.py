@@ -1,0 +1,125 @@
+"""Chooses the one resolution at which a study reads its images, and checks images for it."""
+
+import logging
+import statistics
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from gigatrain.config.schema import Data
+from gigatrain.errors import Error
+from gigatrain.images.levels.pyramid import Approximate, Pyramid
+
+log = logging.getLogger("gigatrain.images")
+
+Spacing = tuple[float, ...]  # in mm, for each axis
+
+_OTHER_SCALE = 1.25  # resolutions further apart than this are not the same magnification
+_ENLARGED = 1.9  # from here on an image lacks detail, as a 20× slide does for a 40× model
+_MOST_ENLARGED = 16  # for an X-ray or a volume, to reach the spacing of a config
+_USUAL_FACTORS = 1 / 32, 3  # from an image's spacing to the median, unless it is an outlier
+
+
+def wanted_spacing(data: Data, rank: int) -> Spacing | None:
+    """The spacing that the config gives, if any."""
+    spacing = data.mpp / 1000 if data.mpp else data.spacing
+    if isinstance(spacing, tuple) and len(spacing) != rank:
+        raise Error(f"data.spacing: give one number, or one for each of the {rank} axes.")
+    if isinstance(spacing, float):
+        return (spacing,) * rank
+    return spacing if isinstance(spacing, tuple) else None
+
+
+def median_spacing(pyramids: Sequence[Pyramid]) -> Spacing | None:
+    """The median along each axis. Of two middle values it takes the coarser, which both have."""
+    return tuple(map(statistics.median_high, zip(*_stated(pyramids), strict=True))) or None
+
+
+def settled_spacing(pyramids: Sequence[Pyramid]) -> Approximate | None:
+    """The median spacing, or None if resolution does not matter for these images.
+
+    It does not matter if most of them state none, and the others agree with each other.
+    """
+    stated, median = _stated(pyramids), median_spacing(pyramids)
+    if median is None:
+        return None
+    if 2 * len(stated) < len(pyramids) and all(is_near(own, median) for own in stated):
+        return None
+    return Approximate(float(f"{length:.6g}") for length in median)
+
+
+def overridden_claims(pyramids: Sequence[Pyramid]) -> tuple[Spacing, ...]:
+    """The spacings that files claim and that the user corrected, unless others were believed."""
+    wrong, believed = set[Spacing](), set[Spacing]()
+    for pyramid in pyramids:
+        if claim := pyramid.claimed:
+            is_right = is_near(claim, pyramid.override or claim)
+            (believed if is_right else wrong).add(tuple(float(f"{n:.3g}") for n in claim))
+    return tuple(sorted(own for own in wrong if not any(is_near(own, b) for b in believed)))
+
+
+def doubts(pyramid: Pyramid, overridden: Sequence[Spacing]) -> Iterator[str]:
+    """Sentences on why the spacing that a file states cannot be used."""
+    name, key = pyramid.levels[0]._name, _key(pyramid)
+    advice = f"State it with --source-{key}, or in a config with data.source_{key}."
+    if not pyramid.spacing:
+        yield (
+            f"{name} states no plausible resolution, and all images are read at one. {advice} To "
+            "train on every image as it is stored, set data.spacing: stored."
+        )
+    elif any(is_near(pyramid.spacing, claim) for claim in overridden):
+        yield (
+            f"{name} claims {_shown(pyramid, pyramid.spacing)} per pixel, which was wrong in the "
+            f"training files, so its true resolution is unknown. {advice}"
+        )
+
+
+def other_scale(pyramid: Pyramid, usual: Spacing) -> Iterator[str]:
+    """A sentence if an image that is read as stored is far from the `usual` spacing."""
+    own = pyramid.view(None).spacing
+    if own and max(own[-1] / usual[-1], usual[-1] / own[-1]) > _OTHER_SCALE:
+        yield (
+            f"{pyramid.levels[0]._name} has {_shown(pyramid, own)} per pixel, and most training "
+            f"images have {_shown(pyramid, usual)}. Train with data.{_key(pyramid)}, to read every "
+            "image at one scale."
+        )
+
+
+def check_factor(pyramid: Pyramid, spacing: Spacing) -> None:
+    """Raise if an image is so far from `spacing` that its kind or its claim must be wrong."""
+    name, key, own = pyramid.levels[0]._name, _key(pyramid), pyramid.view(None).spacing
+    assert own is not None
+    steps = pyramid.grid(spacing)[1]
+    times = 1 / max(steps)  # of the axis that is enlarged least, since thick slices are common
+    if isinstance(spacing, Approximate):
+        too_far = 1 / min(steps) < _USUAL_FACTORS[0] or times > _USUAL_FACTORS[1]
+    else:
+        too_far = times > _MOST_ENLARGED and key != "mpp"
+    fact = f"{name} has {_shown(pyramid, own)} per pixel, and is read at {_shown(pyramid, spacing)}"
+    if too_far:
+        raise Error(
+            f"{fact}, which is too far from that. Leave it out, correct its resolution with "
+            f"source_{key}, or train at another with data.{key}."
+        )
+    if times > _ENLARGED:
+        log.warning("%s. Enlarged %.3g times, it lacks the detail of that resolution.", fact, times)
+
+
+def is_near(first: Spacing, second: Spacing) -> bool:
+    return len(first) == len(second) and np.allclose(first, second, Approximate.TOLERANCE, 0)
+
+
+def _key(pyramid: Pyramid) -> str:
+    """The name under which users give the resolution of such an image."""
+    return "mpp" if pyramid.kind in ("slide", "picture") else "spacing"
+
+
+def _shown(pyramid: Pyramid, spacing: Spacing) -> str:
+    unit, factor = ("µm", 1000) if _key(pyramid) == "mpp" else ("mm", 1)
+    lengths = [f"{length * factor:.3g}" for length in spacing]
+    return f"{'×'.join(lengths) if len(set(lengths)) > 1 else lengths[0]} {unit}"
+
+
+def _stated(pyramids: Sequence[Pyramid]) -> list[Spacing]:
+    """The spacings of those that have one, with the axes as a network sees them."""
+    return [spacing for pyramid in pyramids if (spacing := pyramid.view(None).spacing)]
