@@ -6,6 +6,7 @@ import re
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 from gigatrain.config.schema import Data
 from gigatrain.data.cases import IGNORE, Case, ImageFiles, canonical_label
@@ -279,6 +280,7 @@ def _check_spelling(cases: list[Case], problems: Problems) -> None:
     first: dict[tuple[int, str], str] = {}
     for case in cases:
         for column, label in enumerate(case.labels):
-            if (other := first.setdefault((column, label.casefold()), label)) != label:
+            word = " ".join(normalize("NFKC", label).casefold().split()).rstrip(".")
+            if (other := first.setdefault((column, word), label)) != label:
                 problem = f"the label '{label}' is also written '{other}'. Use one spelling."
                 problems.add(case.line, problem)

@@ -86,6 +86,7 @@ def test_the_split_is_by_patient_and_by_class(seed, tmp_path):
         ("image,label\na,1\nb,\n", "line 3: 'label' is empty"),
         ("image,label\na,b,1\n", "line 2: there are more cells than columns"),
         ("image,label\na,Tumor\nb,tumor\n", "line 3.*also written 'Tumor'"),
+        ("image,label\na,Tumor\nb,Ｔumor.\n", "line 3.*also written 'Tumor'"),
         ("image,label,split\na,1,fold0\n", "line 2: 'fold0' is not a split"),
         (
             "image,label,patient,split\na,1,P,train\nb,0,P,val\n",
