@@ -5,6 +5,7 @@ import io
 import math
 import os
 import re
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -81,7 +82,9 @@ def _sync(path: Path) -> None:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A path to write to, which becomes `path` only once it is complete."""
-    partial = path.with_name(f".{path.stem}.partial{path.suffix}")
+    # The name is shortened, since the final one may be as long as the file system allows.
+    checksum = zlib.crc32(os.fsencode(path.name))
+    partial = path.with_name(f".{path.stem[:50]}.{checksum:x}.partial{path.suffix}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:

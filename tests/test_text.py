@@ -1,10 +1,12 @@
 """Bytes become text, and the user's folders stay where they were."""
 
+from pathlib import Path
+
 import pytest
 
 from gigatrain.errors import Error
 from gigatrain.images.storage import cache
-from gigatrain.text import read_text
+from gigatrain.text import bare_name, read_text, write_text
 
 WESTERN = ["", "é", "20×", "€", "5 µm", "ÄÖÜ", "“a”", "l’œdème", "coding: cp1252 é"]
 CASES = [(word, "cp1252") for word in WESTERN] + [
@@ -26,6 +28,16 @@ def test_shift_jis_is_refused(tmp_path):
     (tmp_path / "table.csv").write_text("image,label\na.svs,腫瘍\nb.svs,正常\n", "shift_jis")
     with pytest.raises(Error, match=r"table\.csv is not a text file in UTF-8.*Save it as UTF-8"):
         read_text(tmp_path / "table.csv")
+
+
+def test_a_dot_within_a_name_is_no_extension():
+    names = "c.v2.nii.gz", "c.v2.png", "c.v2.seg.nrrd", "c.v2.OME.tiff", "c.v2.svs.geojson"
+    assert {bare_name(Path(name)) for name in names} == {"c.v2"}
+
+
+def test_a_file_with_the_longest_name_is_written(tmp_path):
+    write_text(path := tmp_path / f"{'é' * 125}.json", "{}")
+    assert list(tmp_path.iterdir()) == [path] and path.read_text() == "{}"
 
 
 def test_the_cache_folder(tmp_path, monkeypatch):

@@ -114,6 +114,7 @@ class _RowReader:
             image,
             source_spacing=spacing,
             orientation=self.data.orientation,
+            alpha=self.data.alpha,
             line=row.line,
             **paths,
         )

@@ -208,6 +208,7 @@ def test_nnunet_says_whether_alpha_is_a_channel(channels, alpha, run):
     run("init set")
     assert rows("config.csv")[1]["mask"] == "set/labelsTr/c.v2.png"
     assert (data().get("alpha"), data()["intensity"]) == (alpha, [0, 255])
+    assert f"{channels}×uint8" in run("check config.yaml data.patient=false data.val_fraction=0")
 
 
 def test_a_missing_sequence_names_its_case(run, scans):

@@ -40,7 +40,7 @@ model:
   # standardize: true      # for features of a frozen or LoRA-tuned encoder
   heads: 4                 # of the attention pooling"""
 _ENDING = """\
-  # mpp: 1.0               # µm per pixel to train slides at; by default as stored
+  # mpp: 1.0               # µm per pixel to train slides at; by default their median
   # spacing: [2, 1, 1]     # the same in mm, for X-rays and volumes
 {model}
 train:

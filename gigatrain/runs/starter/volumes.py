@@ -25,7 +25,6 @@ T = TypeVar("T")
 _HEADERS, _VOLUMES = 500, 40  # that are read, at most
 _SAMPLE = 10_000  # foreground voxels of each volume
 _THICK = 3  # times the other axes' spacing
-_AIR = -900  # only a CT has values below this
 _SMALLEST_MAP, _WIDTHS = 4, (32, 64, 128, 256, 320, 320)
 _STEPS, _EPOCHS = 25_000, (20, 1000)
 _AUGMENT = {"rotate": 20, "scale": 0.2, "gamma": 0.3, "noise": 0.1, "blur": 1}
@@ -117,11 +116,9 @@ def _depth(size: np.ndarray, spacing: np.ndarray) -> int:
 def _intensity(
     opened: Sequence[tuple[ImageFiles, Pyramid]], data: Data, modalities: Sequence[str]
 ) -> tuple[Any, str]:
-    first = opened[0][1]
-    lowest = np.min([v.reshape(len(v), -1).min(1) for _, v in pieces(first.levels[0])], 0)
-    is_ct = [file.kind == "ct" or low < _AIR for file, low in zip(first.files, lowest, strict=True)]
+    is_ct = list(map(bool, opened[0][1].hounsfield))
     if len(modalities) == len(is_ct):
-        is_ct = [name.casefold() == "ct" for name in modalities]
+        is_ct = [ct or name.casefold() == "ct" for ct, name in zip(is_ct, modalities, strict=True)]
     if not any(is_ct):
         return "zscore", "each channel of each volume by its own mean and deviation"
     alike = (pair for pair in opened if len(pair[1].files) == len(is_ct))
