@@ -9,12 +9,12 @@ from tqdm import tqdm
 
 from gigatrain.config.schema import Data
 from gigatrain.data.cases import Case, ImageFiles, parts_of
-from gigatrain.data.preprocessing import wanted_spacing
 from gigatrain.data.problems import Problems
+from gigatrain.data.resolution import wanted_spacing
 from gigatrain.engine.backend.ranks import Ranks
 from gigatrain.errors import Error
 from gigatrain.features.files import open_features
-from gigatrain.images.levels.pyramid import Pyramid
+from gigatrain.images.levels.pyramid import Orientation, Pyramid
 from gigatrain.images.opening import open_channels
 
 T = TypeVar("T")
@@ -29,11 +29,12 @@ class _Opened(NamedTuple):
     target: Pyramid | None
 
 
-def _open(files: ImageFiles) -> _Opened:
+def _open(files: ImageFiles, orientation: Orientation) -> _Opened:
     def opened(*paths: Path) -> Pyramid:
         if files.is_features:
             return open_features(*paths)
-        return open_channels(paths, None, files.source_spacing, files.orientation)
+        read_as = files.orientation or orientation
+        return open_channels(paths, None, files.source_spacing, read_as, files.alpha)
 
     if files.mask and not files.mask.exists():
         raise Error(
@@ -50,10 +51,19 @@ class Dataset:
     `all_cases` are those of the whole study, with the test cases that are not opened.
     """
 
-    def __init__(self, cases: Sequence[Case], problems: Problems, ranks: Ranks) -> None:
+    def __init__(
+        self,
+        cases: Sequence[Case],
+        problems: Problems,
+        ranks: Ranks,
+        orientation: Orientation = "auto",
+    ) -> None:
+        """`orientation` is for the cases that state none."""
         self.cases, self.problems, self.ranks = list(cases), problems, ranks
         self.all_cases = list(cases)
-        found = self.for_each("Opening images", lambda case: {i: _open(i) for i in case.images})
+        found = self.for_each(
+            "Opening images", lambda case: {i: _open(i, orientation) for i in case.images}
+        )
         self._opened = {files: opened for own in found.values() for files, opened in own.items()}
 
     def image(self, case: Case) -> Pyramid:

@@ -98,7 +98,7 @@ def _print_summary(study: Study, counts: dict[Case, dict[int, int]]) -> None:
     if preprocessing.of_features:
         sizes = _spread([view.shape[1] for view in views], int, str)
         print(f"Vectors of {preprocessing.channels} values in a file: {sizes}")
-        return preprocessing.warn_if_unlike(pyramids)
+        return
     kinds = Counter(f"{p.kind}, {p.levels[0].shape[0]}×{p.levels[0].dtype}" for p in pyramids)
     print("Kinds: " + "; ".join(f"{count} {kind}" for kind, count in kinds.most_common()))
     print(
@@ -108,6 +108,9 @@ def _print_summary(study: Study, counts: dict[Case, dict[int, int]]) -> None:
     if known := [spacing for p in pyramids if (spacing := p.view(None).spacing)]:
         text = _spread(known, np.prod, lambda sizes: "×".join(f"{n * factor:.3g}" for n in sizes))
         print(f"Stored resolution in {unit}: {text}")
+    if preprocessing.spacing:
+        text = "×".join(f"{n * factor:.3g}" for n in preprocessing.spacing)
+        print(f"Read at, in {unit}: {text}")
     if unknown := [case.line for case, p in zip(cases, pyramids, strict=True) if not p.spacing]:
         lines = ", ".join(map(str, unknown[:_NAMED]))
         if len(unknown) > _NAMED:
@@ -118,7 +121,6 @@ def _print_summary(study: Study, counts: dict[Case, dict[int, int]]) -> None:
         share = statistics.mean(computed_pixels(view) / np.prod(view.shape[1:]) for view in views)
         kind = preprocessing.background.kind
         print(f"Background ({kind}) is skipped: {1 - share:.0%} of an average image")
-    preprocessing.warn_if_unlike(pyramids)
 
 
 def _thumbnail(study: Study, case: Case) -> tuple[str, PIL.Image.Image]:

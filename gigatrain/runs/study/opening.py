@@ -17,6 +17,7 @@ from gigatrain.data.rows import read_cases
 from gigatrain.data.table import Table
 from gigatrain.engine.backend.ranks import Ranks
 from gigatrain.errors import Error
+from gigatrain.images.levels.pyramid import Pyramid
 from gigatrain.runs.study.network import warn_of_scale
 from gigatrain.runs.study.seen import Seen, check_held_out
 from gigatrain.runs.study.study import Study
@@ -52,7 +53,8 @@ def open_study(
         problems.stop_if_any()
         given = clusters.clustered(config, columns, table, given, ranks, exact_split)
         cases = _with_splits(config, columns, table, given, problems, ranks)
-    dataset = Dataset([c for c in cases if c.split != "test" or problems.tolerant], problems, ranks)
+    used = [case for case in cases if case.split != "test" or problems.tolerant]
+    dataset = Dataset(used, problems, ranks, resumed.preprocessing.read_as if resumed else "auto")
     dataset.all_cases = cases
     if decode != "none":
         dataset.decode(config.data, everything=decode == "all")
@@ -62,7 +64,7 @@ def open_study(
         preprocessing = resumed.preprocessing
     else:
         check_coverage(config.data, columns, cases)
-        pyramids = dataset.images(dataset.of_split("train"))
+        pyramids = _training_images(config, given, dataset)
         masks = [image.mask for case in dataset.cases for image in case.images]
         skip_glass = task_type.defaults(config).skip_glass
         preprocessing = Preprocessing.of(config, pyramids, masks, skip_glass)
@@ -106,6 +108,19 @@ def _with_splits(
     check_held_out(config, start, cases, problems)
     problems.stop_if_any()
     return cases
+
+
+def _training_images(config: Config, given: Sequence[Case], dataset: Dataset) -> list[Pyramid]:
+    """Of folds, the images that any fold trains on, so that all folds read images alike."""
+    if not config.data.folds:
+        return dataset.images(dataset.of_split("train"))
+    pool = {case.line for case in given if case.split != "test" and case.paths}
+    unopened = pool - {case.line for case in dataset.cases}
+    rest = Dataset([c for c in given if c.line in unopened], dataset.problems, dataset.ranks)
+    images = {
+        c.line: part.images([c]) for part in (dataset, rest) for c in part.cases if c.line in pool
+    }
+    return [image for line in sorted(images) for image in images[line]]
 
 
 def _warn_of_idle_keys(config: Config, given: Sequence[Case], study: Study) -> None:
