@@ -149,7 +149,7 @@ def _release_memory() -> None:
 def _held_out_records(config: Config, cases: Sequence[Case], count: int, job: Job) -> Records:
     """They are stored, and are computed again only if something that they depend on has changed."""
     fold, table = config.output, config.data.table
-    inputs = job.world.from_first(lambda: folds.inputs_digest(fold, cases, table))
+    inputs = job.world.from_first(lambda: folds.inputs_digest(config, cases))
     stored = job.world.from_first(lambda: folds.read_held_out(fold))
     if not stored or stored.inputs != inputs:
         with stoppable(job, config.train.hours, lambda: None):

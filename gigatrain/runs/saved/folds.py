@@ -11,9 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from gigatrain.config.files import relative
+from gigatrain.config.schema import Config
 from gigatrain.data.cases import Case
 from gigatrain.errors import Error
 from gigatrain.images.identity import stamp
+from gigatrain.models.factories import code_digest
 from gigatrain.runs.saved import folder
 from gigatrain.runs.saved.folder import FOLDS
 from gigatrain.text import read_text, write_text
@@ -92,14 +94,15 @@ class HeldOut(NamedTuple):
     inputs: str = ""  # from `inputs_digest`
 
 
-def inputs_digest(fold: Path, cases: Sequence[Case], table: Path) -> str:
-    """A digest of all that the fold's scores of these cases depend on, besides its weights."""
-    parts: list[object] = [version("gigatrain"), read_text(fold / folder.CARD)]
+def inputs_digest(config: Config, cases: Sequence[Case]) -> str:
+    """A digest of all that a fold's scores of these cases depend on, besides its weights."""
+    code = code_digest(config.model.name) if config.model.is_factory else ""
+    parts: list[object] = [version("gigatrain"), code, read_text(config.output / folder.CARD)]
     for case in cases:
         files = (pair for image in case.images for pair in image.by_role())
         stamps = [stamp(path, exact=role in ("mask", "foreground")) for role, path in files]
         states = [(each.content, each.modified) for each in stamps]
-        parts.append([case_key(case, table), case.labels, case.covariates, states])
+        parts.append([case_key(case, config.data.table), case.labels, case.covariates, states])
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
