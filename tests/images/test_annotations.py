@@ -13,10 +13,12 @@ from gigatrain.errors import Error
 from gigatrain.images.masks.annotations import (
     files,
     is_annotation,
+    layered,
     raster,
     rasterised,
     read_annotations,
 )
+from gigatrain.images.masks.options import MaskOptions
 from tests.slides import noise, sample, write_slide
 
 
@@ -225,6 +227,27 @@ def test_pixel_centres_decide_in_any_region_thread_or_copy(scattered, monkeypatc
     regions = [tuple(slice(lo, hi + 1) for lo, hi in spans) for spans in ends]
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(lambda at: (mask[0, *at] == expected[at]).all(), regions))
+
+
+def test_each_pixel_goes_to_the_smallest_shape_that_covers_it(scattered):
+    values = {"c": 3, "a": 1, "b": 2}
+    y, x = np.mgrid[:200, :200] + 0.5
+    parts = [(part, s.name) for s in scattered.shapes for part in shapely.get_parts(s.area)]
+    expected = np.zeros((200, 200), np.uint8)
+    for part, name in sorted(parts, key=lambda item: -item[0].area):
+        expected[shapely.contains_xy(part, x, y)] = values[name]
+    by_size = painted(*layered(scattered, values, MaskOptions.new()), (200, 200))
+    by_line = painted(*layered(scattered, values, MaskOptions(version=1)), (200, 200))
+    assert (by_size == expected).all() and (by_line != expected).any()
+    assert (by_line == painted(scattered, values, (200, 200))).all()
+
+
+def test_a_nest_inside_a_hole_is_kept_and_equal_shapes_go_by_their_lines(read):
+    rings = ("a", 0, 20), ("hole", 4, 16), ("a", 8, 12), ("b", 8, 12)
+    found = read([feature([square(lo, lo, hi, hi)], name) for name, lo, hi in rings])
+    for values, top in ({"hole": 0, "b": 2, "a": 1}, 1), ({"a": 1, "b": 2, "hole": 0}, 2):
+        expected = boxes((1, 0, 0, 20, 20), (0, 4, 4, 16, 16), (top, 8, 8, 12, 12))
+        assert (painted(*layered(found, values, MaskOptions.new())) == expected).all()
 
 
 def test_shapes_that_share_an_edge_through_centres_neither_overlap_nor_part(read):

@@ -1,5 +1,6 @@
 """Masks as people save them arrive on the image's grid, or are refused."""
 
+import nibabel
 import numpy as np
 import PIL.Image
 import pytest
@@ -78,6 +79,19 @@ def test_a_volumes_mask_is_placed_by_its_affine(tmp_path):
     affine[0, 3] = 50
     with pytest.raises(gigatrain.Error, match=r"far.nii lies up to 50 mm from .*image.nii"):
         open_labels(write_nifti(tmp_path / "far.nii", labels, affine), pyramid, None)
+
+
+def test_labels_that_were_scaled_into_bytes_are_rounded_but_probabilities_are_not(tmp_path):
+    labels = noise(6, 7, 8) % 40
+    pyramid = read_pyramid(write_nifti(tmp_path / "image.nii", labels))
+    for name, values in ("labels", labels * 1.0), ("probabilities", labels / 39):
+        nibabel.Nifti1Image(values, np.eye(4), dtype=np.uint8).to_filename(tmp_path / f"{name}.nii")
+    assert abs(nibabel.load(tmp_path / "labels.nii").get_fdata() - labels).max() > 0.05
+    assert_array_equal(
+        open_labels(tmp_path / "labels.nii", pyramid, None)[:], pyramid.view(None)[:]
+    )
+    with pytest.raises(gigatrain.Error, match="labels are whole numbers"):
+        open_labels(tmp_path / "probabilities.nii", pyramid, None)[:]
 
 
 def test_a_real_mask():

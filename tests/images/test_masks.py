@@ -1,7 +1,5 @@
 """A mask's classes keep their place and their meaning, whichever program saved it."""
 
-import json
-from dataclasses import replace
 from pathlib import Path
 
 import nrrd
@@ -18,7 +16,7 @@ from gigatrain.data.masks import can_go_by_names, labels_in, open_mask
 from gigatrain.images.formats import read_pyramid
 from gigatrain.images.masks.background import given_mask
 from gigatrain.images.masks.options import MaskOptions
-from tests.images.test_annotations import feature, halo, ndpa, ndpa_outline, square
+from tests.images.test_annotations import ndpa, ndpa_outline, square
 from tests.slides import noise, sample, write_dicom, write_nifti, write_series
 
 ITK = np.diag([-1, -1, 1, 1])
@@ -52,20 +50,28 @@ def test_a_nifti_mask_of_an_oblong_picture_is_placed_by_its_size(form, caplog):
     stored = {"y first": mask, "x first": mask.T, "x first with one slice": mask.T[..., None]}
     path, image = write_nifti(Path("m.nii.gz"), stored[form]), picture(20, 30)
     assert_array_equal(classes_of(path, image), mask)
-    assert_array_equal(given_mask(path, image, MaskOptions()), mask)
+    assert_array_equal(given_mask(path, image, MaskOptions.new()), mask)
     assert not caplog.text
 
 
 @pytest.mark.parametrize(("affine", "axes", "other"), [(ITK, "xy", "yx"), (None, "yx", "xy")])
-def test_a_square_nifti_mask_is_named_once_and_can_be_overridden(affine, axes, other, caplog):
-    mask, image, options = noise(20, 20) % 2, picture(), MaskOptions()
+def test_the_axes_of_a_square_nifti_mask_can_be_stated(affine, axes, other):
+    mask, image = noise(20, 20) % 2, picture()
     path = write_nifti(Path("m.nii.gz"), mask.T if axes == "xy" else mask, affine)
-    assert_array_equal(classes_of(path, image, options=MaskOptions(axes)), mask)
-    assert_array_equal(classes_of(path, image, options=MaskOptions(other)), mask.T)
-    assert not caplog.text
-    assert_array_equal(classes_of(path, image, options=options), mask)
-    assert_array_equal(given_mask(path, image, options), mask)
-    assert caplog.text.count("Set data.mask_axes") == 1
+    assert_array_equal(classes_of(path, image, options=MaskOptions.new(axes)), mask)
+    assert_array_equal(classes_of(path, image, options=MaskOptions.new(other)), mask.T)
+    assert_array_equal(classes_of(path, image, options=MaskOptions(version=1)), mask)
+
+
+def test_a_square_nifti_mask_stops_unless_it_is_from_itk_or_symmetric():
+    mask, image = noise(20, 20) % 2, picture()
+    assert_array_equal(classes_of(write_nifti(Path("itk.nii"), mask.T, ITK), image), mask)
+    assert not classes_of(write_nifti(Path("empty.nii"), 0 * mask), image).any()
+    path = write_nifti(Path("m.nii"), mask)
+    with pytest.raises(gigatrain.Error, match=r"m\.nii fits image.*data\.mask_axes to yx"):
+        classes_of(path, image)
+    with pytest.raises(gigatrain.Error, match=r"data\.mask_axes"):
+        given_mask(path, image, MaskOptions.new())
 
 
 def test_the_axes_of_a_stack_and_of_a_nifti_image_are_matched_too():
@@ -76,7 +82,7 @@ def test_the_axes_of_a_stack_and_of_a_nifti_image_are_matched_too():
     flat = read_pyramid(write_nifti(Path("i.nii"), mask[:, 0].T))
     assert_array_equal(classes_of(png("m.png", mask[:, 0]), flat), mask[:, 0].T)
     with pytest.raises(gigatrain.Error, match=r"5×8 with data\.mask_axes: yx"):
-        classes_of("m.png", flat, options=MaskOptions("yx"))
+        classes_of("m.png", flat, options=MaskOptions.new("yx"))
 
 
 def test_colours_that_would_merge_are_refused_unless_they_are_mapped():
@@ -92,29 +98,24 @@ def test_colours_that_would_merge_are_refused_unless_they_are_mapped():
     )
 
 
-def test_white_in_one_mask_and_red_in_another_are_named(caplog):
-    options = MaskOptions()
-    for name, colour in (("a.png", (255, 255, 255)), ("b.png", (255, 0, 0))):
-        labels_in(Path(png(name, np.full((20, 20, 3), colour))), picture(), None, options)
-    assert "#ffffff in a.png and #ff0000 in b.png" in caplog.text
-
-
-def test_palettes_in_another_order_are_named_and_can_be_read_by_colour(caplog):
-    truth, options = noise(20, 20) % 3, MaskOptions()
+def test_palettes_in_another_order_can_be_read_by_colour():
+    truth = noise(20, 20) % 3
     png("a.png", truth, [0, 0, 0, 255, 0, 0, 0, 255, 0])
     png("b.png", np.array([0, 2, 1])[truth], [0, 0, 0, 0, 255, 0, 255, 0, 0])
     for name in "a.png", "b.png":
-        assert not caplog.text
         assert_array_equal(classes_of(name, picture(), {"#ff0000": 1, "#00ff00": 2}), truth)
-        classes_of(name, picture(), {"1": 1, "2": 2}, options)
-    assert "#ff0000 in a.png and #00ff00 in b.png" in caplog.text
 
 
-def test_black_paint_on_a_transparent_layer_is_named(caplog):
-    layer = np.zeros((20, 20, 4))
-    layer[:5, :, 3] = 255
-    classes_of(png("m.png", layer), picture())
-    assert "m.png has both black and transparent pixels" in caplog.text
+@pytest.mark.parametrize("channels", [[0, 1, 2, 3], [0, 3]])
+def test_black_paint_on_a_transparent_layer_needs_a_class(channels):
+    truth, image = noise(20, 20) % 3, picture()
+    png("m.png", np.array([(9, 9, 9, 0), (0, 0, 0, 255), (255,) * 4])[truth][..., channels])
+    both = {"#000000": 1, "#ffffff": 2}
+    assert_array_equal(classes_of("m.png", image, both), truth)
+    for numbers in {"255": 2}, {"#ffffff": 2}:
+        with pytest.raises(gigatrain.Error, match=r"m\.png has black paint.*data\.labels"):
+            classes_of("m.png", image, numbers)
+        assert_array_equal(classes_of("m.png", image, numbers, MaskOptions(version=1)), truth & 2)
 
 
 def slicer(name, voxels, segments=(), origin=(0, 0, 0)):
@@ -149,7 +150,7 @@ def scan():
 
 @pytest.mark.parametrize("names", [("liver", "cyst"), ("肝", "囊肿"), ("2", "1")])
 def test_segments_match_by_name(names, scan, caplog):
-    options = MaskOptions(segment_names=True)
+    options = MaskOptions.new(segment_names=True)
     a = slicer("a.seg.nrrd", ORGANS, [(names[0], 0, 1), (names[1], 0, 2), ("empty", 0, 3)])
     b = slicer("b.seg.nrrd", SWAPPED, [(names[1], 0, 1), (names[0], 0, 2)])
     for path in a, b:
@@ -160,16 +161,11 @@ def test_segments_match_by_name(names, scan, caplog):
         classes_of(b, scan, {names[0]: 1}, options)
 
 
-def test_labels_given_by_value_still_work_and_do_not_swap_in_silence(scan, caplog):
-    a, options = slicer("a.seg.nrrd", ORGANS, NAMED), MaskOptions()
-    b = slicer("b.seg.nrrd", SWAPPED, [("Cyst", 0, 1), ("Liver", 0, 2)])
+def test_with_labels_by_value_a_segment_takes_the_class_of_its_name_or_else_of_its_value(scan):
+    path = slicer("b.seg.nrrd", SWAPPED, [("Cyst", 0, 1), ("Liver", 0, 2)])
     numbers = {"1": 1, "2": 2}
-    assert_array_equal(classes_of(a, scan, numbers, options, ["", "organ", "lesion"]), ORGANS)
-    assert not caplog.text
-    classes_of(b, scan, numbers, options, ["", "organ", "lesion"])
-    assert "name liver in a.seg.nrrd and Cyst in b.seg.nrrd" in caplog.text
-    assert_array_equal(classes_of(b, scan, numbers, None, ["", "liver", "cyst"]), ORGANS)
-    assert "matched by its name" in caplog.text
+    assert_array_equal(classes_of(path, scan, numbers, None, ["", "liver", "cyst"]), ORGANS)
+    assert_array_equal(classes_of(path, scan, numbers, None, ["", "lesion", "organ"]), SWAPPED)
 
 
 def test_values_stay_the_classes_where_something_else_relies_on_them():
@@ -179,16 +175,16 @@ def test_values_stay_the_classes_where_something_else_relies_on_them():
 
 
 @pytest.mark.parametrize("layers", [2, 3])
-def test_overlapping_segments(layers, scan, caplog):
+def test_overlapping_segments(layers, scan):
     voxels = np.uint8([ORGANS == 2, ORGANS > 0, 0 * ORGANS][:layers])
     path = slicer("m.seg.nrrd", voxels, [("cyst", 0, 1), ("liver", 1, 1)])
     assert labels_in(path, scan, None) == {"cyst", "liver"}
-    found = MaskOptions(segment_names=True)
+    found = MaskOptions.new(segment_names=True)
     assert_array_equal(classes_of(path, scan, {"cyst": 2, "liver": 1}, found), ORGANS)
     assert_array_equal(classes_of(path, scan, NUMBERS), ORGANS)
-    assert not caplog.text
-    assert_array_equal(classes_of(path, scan, {"cyst": 2, "liver": 1}), ORGANS > 0)
-    assert "cover all of 'cyst'" in caplog.text
+    backwards = {"cyst": 2, "liver": 1}
+    assert_array_equal(classes_of(path, scan, backwards), ORGANS)
+    assert_array_equal(classes_of(path, scan, backwards, MaskOptions(version=1)), ORGANS > 0)
     with pytest.raises(gigatrain.Error, match="which has no class"):
         classes_of(path, scan, {"1": 1})
 
@@ -198,7 +194,7 @@ def test_a_cropped_padded_or_empty_segmentation_is_put_in_its_place(scan):
     padded = slicer("b.seg.nrrd", np.pad(ORGANS, 2), NAMED, (-2, -2, -2))
     for path in cropped, padded:
         assert_array_equal(classes_of(path, scan, NUMBERS), ORGANS)
-        assert_array_equal(given_mask(path, scan, MaskOptions()), ORGANS > 0)
+        assert_array_equal(given_mask(path, scan, MaskOptions.new()), ORGANS > 0)
     empty = slicer("c.seg.nrrd", ORGANS[:1, :1, :1], NAMED, (0.5, 99, 99))
     assert_array_equal(classes_of(empty, scan, NUMBERS), 0 * ORGANS)
 
@@ -259,35 +255,12 @@ def test_slicers_own_overlapping_segments():
     theirs = slicerio.read_segmentation(path)
     numbers = {segment["name"]: n for n, segment in enumerate(theirs["segments"], start=1)}
     expected = np.zeros(theirs["voxels"].shape[1:], np.uint8)
-    for one in theirs["segments"]:
-        expected[theirs["voxels"][one["layer"]] == one["labelValue"]] = numbers[one["name"]]
+    masks = {s["name"]: theirs["voxels"][s["layer"]] == s["labelValue"] for s in theirs["segments"]}
+    for name in sorted(masks, key=lambda name: -masks[name].sum()):
+        expected[masks[name]] = numbers[name]
     found = scan.restore(open_mask(path, scan, None, numbers, 0), None, labels=True)
     assert len(np.unique(expected)) == 9
     assert_array_equal(found[0].T, expected)
-
-
-@pytest.mark.parametrize("dialect", ["GeoJSON", "HALO"])
-@pytest.mark.parametrize(
-    ("origin", "corner"), [("auto", (9, 11)), ("bounds", (9, 11)), ("image", (5, 5))]
-)
-def test_bounds_are_named_and_can_be_overridden(dialect, origin, corner, caplog):
-    corners = square(5, 5, 8, 8)
-    texts = {"GeoJSON": json.dumps(feature([corners])), "HALO": halo(("Polygon", 0, corners))}
-    Path("drawn").write_text(texts[dialect])
-    found = classes_of(
-        "drawn", replace(picture(), bounds=(4, 6)), {"a": 1}, MaskOptions(origin=origin)
-    )
-    assert found.sum() == 9 and tuple(np.argwhere(found)[0]) == corner
-    assert ("data.annotation_origin" in caplog.text) == (origin == "auto")
-
-
-def test_bounds_that_are_beyond_doubt_are_silent_and_lost_shapes_are_not(caplog):
-    image, near = replace(picture(), bounds=(4, 6)), feature([square(0, 0, 3, 3)])
-    Path("drawn").write_text(json.dumps([near]))
-    assert classes_of("drawn", image, {"a": 1})[4:7, 6:9].all() and not caplog.text
-    Path("drawn").write_text(json.dumps([near, feature([square(15, 0, 18, 3)])]))
-    classes_of("drawn", image, {"a": 1})
-    assert "1 of its 2 areas outside" in caplog.text
 
 
 def test_ndpa_is_placed_by_the_slides_offsets():

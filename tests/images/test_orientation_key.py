@@ -31,7 +31,7 @@ def test_a_model_keeps_the_orientation_that_it_was_trained_in(tmp_path, monkeypa
         "model: {name: unet, args: {widths: [4, 8]}}\ntrain: {epochs: 1}\n"
     )
     monkeypatch.setattr("gigatrain.runs.inference.evaluate._RESAMPLES", 5)
-    evaluate = "evaluate", "runs/c", "data.orientation=stored"
+    evaluate = "evaluate", "runs/c"
     for words in ("fit", "c.yaml"), ("predict", "0.jpg"), evaluate:
         result = CliRunner().invoke(app, words, catch_exceptions=False)
         assert result.exit_code == 0, result.output
@@ -47,7 +47,7 @@ def test_every_reader_of_a_mask_turns_it_with_its_image(tmp_path, caplog):
     for found in (
         open_mask(path, image, None, {"1": 1}, 0)[0],
         open_labels(path, image, None)[0],
-        given_mask(path, image, MaskOptions()),
+        given_mask(path, image, MaskOptions.new()),
     ):
         assert_array_equal(found, np.rot90(stored, -1))
     assert not caplog.text

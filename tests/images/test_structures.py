@@ -2,6 +2,7 @@
 
 import highdicom
 import matplotlib.path
+import nibabel
 import numpy as np
 import pydicom
 import pytest
@@ -13,7 +14,7 @@ from gigatrain.images.opening import open_pyramid
 from gigatrain.images.storage.arrays import InMemory
 from gigatrain.images.writers import write_dicom_seg
 from tests.series import TURNS, to_patient, write_ct, write_rtstruct, write_seg
-from tests.slides import noise, write_nifti
+from tests.slides import item, noise, write_dicom, write_nifti
 
 SHAPE = 9, 21, 27  # a frame is no whole number of bytes
 NUMBERS = {"liver": 1, "tumour": 2}
@@ -30,7 +31,7 @@ def organs():
 def read(path, image, numbers=NUMBERS, **options):
     """In the axes of the image's file."""
     pyramid = open_pyramid(image)
-    mask = open_mask(path, pyramid, None, numbers, 0, MaskOptions(**options))
+    mask = open_mask(path, pyramid, None, numbers, 0, MaskOptions(**{"version": 2} | options))
     return pyramid.restore(mask, None, True)[0]
 
 
@@ -56,10 +57,12 @@ def test_which_of_overlapping_segments_wins(tmp_path):
     masks, ct = dict(reversed(organs().items())), tmp_path / "ct"
     path = write_seg(tmp_path / "seg.dcm", write_ct(ct, np.zeros(SHAPE)), masks)
     tumour, liver = masks.values()
-    assert labels_in(path, open_pyramid(ct), None, MaskOptions(segment_names=True)) == set(masks)
+    assert labels_in(path, open_pyramid(ct), None, MaskOptions.new(segment_names=True)) == set(
+        masks
+    )
     backwards = {"tumour": 2, "liver": 1}
-    assert np.array_equal(read(path, ct, backwards, segment_names=True), np.where(tumour, 2, liver))
-    assert np.array_equal(read(path, ct, backwards), np.where(liver, 1, 2 * tumour))
+    assert np.array_equal(read(path, ct, backwards), np.where(tumour, 2, liver))
+    assert np.array_equal(read(path, ct, backwards, version=1), np.where(liver, 1, 2 * tumour))
     assert np.array_equal(read(path, ct, {"liver": 1, "*": 0}), liver)
     with pytest.raises(Error, match="the segment 'tumour', which has no class"):
         read(path, ct, {"liver": 1})
@@ -82,7 +85,16 @@ def test_a_seg_on_the_same_scan_as_nifti(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda s: s.update({"FrameOfReferenceUID": "1.9"}), "another frame of reference"),
+        (
+            lambda s: s.update(
+                {
+                    "FrameOfReferenceUID": "1.9",
+                    "SeriesInstanceUID": "1.8",
+                    "SOPInstanceUID": f"{s.SOPInstanceUID[:50]}.1",
+                }
+            ),
+            "another frame of reference",
+        ),
         (lambda s: s.ImagePositionPatient.__setitem__(2, s.ImagePositionPatient[2] + 1), "between"),
         (
             lambda s: s.ImagePositionPatient.__setitem__(2, s.ImagePositionPatient[2] + 20),
@@ -141,6 +153,92 @@ def test_a_contour_between_slices_is_refused(tmp_path):
     path = write_rtstruct(tmp_path / "rs.dcm", "axial", {"liver": [star(1.5, 9, 0)]})
     with pytest.raises(Error, match=r"rs\.dcm lies between the slices"):
         read(path, tmp_path / "ct")
+
+
+def box(plane, low, high):
+    return [(plane, low, low), (plane, low, high), (plane, high, high), (plane, high, low)]
+
+
+@pytest.mark.parametrize("turn", TURNS)
+def test_contours_through_voxel_centres_keep_their_rim(tmp_path, turn):
+    """These are the outlines that OpenCV traces: round a hole, too, they run through the mask."""
+    write_ct(tmp_path / "ct", np.zeros(SHAPE), turn)
+    hole = [(1, 4, 5), (1, 5, 4), (1, 6, 5), (1, 5, 6)]
+    lines = [(2, 1, 1), (2, 4, 4)], [(3, 7, 2), (3, 7, 9)], [(4, 3, 3)] * 3
+    path = write_rtstruct(tmp_path / "rs.dcm", turn, {"liver": [box(1, 2, 9), hole, *lines]})
+    expected = np.zeros(SHAPE, int)
+    expected[1, 2:10, 2:10], expected[1, 5, 5] = 1, 0
+    expected[2, range(1, 5), range(1, 5)] = expected[3, 7, 2:10] = expected[4, 3, 3] = 1
+    assert np.array_equal(read(path, tmp_path / "ct"), expected)
+    assert read(path, tmp_path / "ct", version=1).sum() == 7 * 7 - 2
+
+
+def naming(path, source):
+    header = pydicom.dcmread(path, force=True)
+    series = item(SeriesInstanceUID=source.SeriesInstanceUID)
+    study = item(RTReferencedSeriesSequence=series)
+    header.ReferencedFrameOfReferenceSequence = item(RTReferencedStudySequence=study)
+    header.save_as(named := path.with_name("named.dcm"))
+    return named
+
+
+@pytest.mark.parametrize(
+    ("frame", "planes", "cause"),
+    [
+        ("1.9", range(9), "another frame"),
+        ("1.2.5", [-2.4, *range(-1, 11)], "labels outside|between"),
+    ],
+)
+def test_contours_that_name_their_series_need_not_fit_it_otherwise(tmp_path, frame, planes, cause):
+    source = write_ct(ct := tmp_path / "ct", np.zeros(SHAPE))[0]
+    rings = {"liver": [box(plane, 1.5, 4.5) for plane in planes]}
+    path = write_rtstruct(tmp_path / "rs.dcm", "axial", rings, frame)
+    with pytest.raises(Error, match=cause):
+        read(path, ct)
+    found = read(naming(path, source), ct)
+    assert found[:, 2:5, 2:5].all() and found.sum() == 9 * 9
+
+
+def test_contours_that_all_miss_their_series_are_refused(tmp_path):
+    source = write_ct(tmp_path / "ct", np.zeros(SHAPE))[0]
+    path = write_rtstruct(tmp_path / "rs.dcm", "axial", {"liver": [box(1, -9.5, -4.5)]})
+    with pytest.raises(Error, match="all its contours outside"):
+        read(naming(path, source), tmp_path / "ct")
+
+
+def test_a_seg_on_a_registered_copy_is_placed_by_the_qform(tmp_path):
+    masks = organs()
+    path = write_seg(tmp_path / "seg.dcm", write_ct(tmp_path / "ct", np.zeros(SHAPE)), masks)
+    affine = open_pyramid(tmp_path / "ct").affine
+    image = nibabel.Nifti1Image(np.zeros(SHAPE, np.int16), affine + np.eye(4, k=3) * 90)
+    image.set_qform(affine, "scanner")
+    image.to_filename(tmp_path / "ct.nii")
+    assert np.array_equal(
+        read(path, tmp_path / "ct.nii"), np.where(masks["tumour"], 2, masks["liver"])
+    )
+
+
+def test_a_seg_on_radiographs_gives_each_its_own_frames(tmp_path):
+    blank = "PatientID PatientBirthDate PatientSex AccessionNumber StudyID StudyDate StudyTime"
+    tags = dict.fromkeys(blank.split()) | {
+        "PatientName": "A^B",
+        "StudyInstanceUID": "1.2.4",
+        "Modality": "DX",
+    }
+    tags["SOPClassUID"] = pydicom.uid.DigitalXRayImageStorageForPresentation
+    views = [write_dicom(tmp_path / f"{k}.dcm", noise(*SHAPE[1:]), **tags) for k in range(3)]
+    masks = {name: mask[2:3] for name, mask in organs().items()}
+    path = write_seg(tmp_path / "seg.dcm", [pydicom.dcmread(views[0])], masks)
+    (liver,), (tumour,) = masks.values()
+    assert np.array_equal(read(path, views[0]), np.where(tumour, 2, liver))
+    seg = pydicom.dcmread(path)
+    source = seg.PerFrameFunctionalGroupsSequence[1].DerivationImageSequence[0].SourceImageSequence
+    source[0].ReferencedSOPInstanceUID = pydicom.dcmread(views[1]).SOPInstanceUID
+    seg.save_as(path := tmp_path / "both.dcm")
+    assert np.array_equal(read(path, views[0]), liver)
+    assert np.array_equal(read(path, views[1]), 2 * tumour)
+    with pytest.raises(Error, match=r"drawn on other images than .*2\.dcm"):
+        read(path, views[2])
 
 
 def test_a_folder_of_organs(tmp_path):

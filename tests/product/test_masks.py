@@ -12,8 +12,8 @@ import safetensors.torch
 from gigatrain.data import preprocessing
 from gigatrain.images import opening
 from gigatrain.images.masks.background import Detector
+from gigatrain.images.masks.options import MaskOptions
 from gigatrain.runs.inference.model import load_model
-from gigatrain.runs.saved import folder
 from tests.images.test_annotations import feature, square
 from tests.images.test_masks import NAMED, ORGANS, SWAPPED, slicer
 from tests.product.conftest import rows
@@ -34,20 +34,16 @@ def card(run):
 
 
 def as_in_the_first_release(patch):
-    """A run so begun has detector 1, Slicer's values as classes, and no word of either choice."""
-    of, identity = preprocessing.Preprocessing.of, folder.identity
+    """A run so begun has detector 1 and Slicer's values as classes."""
+    of = preprocessing.Preprocessing.of
 
     def first(*arguments):
         found = of(*arguments)
         background = found.background and replace(found.background, version=1)
-        masks = replace(found.masks, segment_names=False)
+        masks = MaskOptions()
         return found.model_copy(update={"background": background, "masks": masks})
 
-    def without_masks(*arguments):
-        return {k: v for k, v in identity(*arguments).items() if k != "preprocessing.masks"}
-
     patch.setattr(preprocessing.Preprocessing, "of", first)
-    patch.setattr(folder, "identity", without_masks)
 
 
 def test_a_run_goes_on_and_predicts_with_its_own_detector(run, monkeypatch):
