@@ -35,6 +35,10 @@ Mirror = Annotated[
 Windows = Annotated[
     bool, Option("--windows", help="For masks: slide a window of the size of the training crops.")
 ]
+Whole = Annotated[
+    bool,
+    Option("--whole", help="For masks: take the whole image at once, in place of any windows."),
+]
 MinSize = Annotated[
     float, Option(min=0, help="For masks: drop components under this many mL, or in 2D, mm².")
 ]
@@ -155,6 +159,7 @@ def predict(
     ] = False,
     mirror: Mirror = False,
     windows: Windows = False,
+    whole: Whole = False,
     min_size: MinSize = 0,
     largest: Largest = False,
     devices: Devices = None,
@@ -181,7 +186,7 @@ def predict(
     inputs = finding.find_inputs(images, run, output)
     with joined(devices_per_image or launch.sharing(count, len(inputs))) as job:
         trained = load_models(runs, memory=memory, host_memory=host_memory, trust_code=trust_code)
-        masks = MaskFlags(probabilities, mirror, windows, min_size, largest)
+        masks = MaskFlags(probabilities, mirror, windows, min_size, largest, whole=whole)
         options = Options(source_mpp, spacing, foreground, table_only, masks)
         if not (failures := predict_files(trained, inputs, output, options, job)):
             print(f"Results are in {output}")
@@ -271,6 +276,7 @@ def evaluate(
     output: Annotated[Path | None, Option(help="Default: a folder under RUN/evaluation.")] = None,
     mirror: Mirror = False,
     windows: Windows = False,
+    whole: Whole = False,
     min_size: MinSize = 0,
     largest: Largest = False,
     tolerance: Annotated[float, Option(min=0, help="Of the surface Dice, in mm.")] = 1,
@@ -297,7 +303,7 @@ def evaluate(
     from gigatrain.runs.processes.job import joined
 
     with joined(devices_per_image or 1) as job:
-        masks = MaskFlags(False, mirror, windows, min_size, largest, tolerance)
+        masks = MaskFlags(False, mirror, windows, min_size, largest, tolerance, whole)
         options = scoring.Options(
             data, split, settings, output, by or (), against or (), trust_code, masks
         )

@@ -2,7 +2,9 @@
 
 import nibabel.processing
 import numpy as np
+import PIL.Image
 import pytest
+from numpy.testing import assert_array_equal
 
 from gigatrain.errors import Error
 from gigatrain.images.intensity import Intensity, Normalized, measure_channels
@@ -59,3 +61,12 @@ def test_each_channel_has_its_own_rule(tmp_path):
     found = Normalized(image, *zip(*(rule.statistics for rule in rules), strict=True), tones)
     wanted = (CT.clip(-200, 300) - 80) / 40, (other - other.mean()) / other.std()
     assert np.allclose(found[:], wanted, atol=1e-5)
+
+
+def test_alpha_may_be_a_channel(tmp_path):
+    values = noise(6, 7, 4)
+    PIL.Image.fromarray(values).save(path := tmp_path / "a.png")
+    assert open_channels([path]).level(0).shape == (3, 6, 7)
+    assert_array_equal(
+        open_channels([path], alpha="channel").level(0)[:], values.transpose(2, 0, 1)
+    )

@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from pydicom import uid
 
 import gigatrain
+from gigatrain.images.formats import read_pyramid
 from tests.images.test_formats import RGB, VOLUME, last
 from tests.slides import item, write_dicom, write_series
 
@@ -153,3 +154,26 @@ def test_8_bits_in_big_endian(vr, data, tmp_path):
         tmp_path / "a", header, implicit_vr=False, little_endian=False, force_encoding=True
     )
     assert gigatrain.open(tmp_path / "a")[0].tolist() == [[1, 2], [3, 4]]
+
+
+@pytest.mark.parametrize(("gap", "first"), [(4, 10), (-4, 18)])
+def test_spect_is_stacked_along_the_sign_of_its_spacing(gap, first, tmp_path):
+    values = np.arange(3 * 4 * 5, dtype=np.uint16).reshape(3, 4, 5)
+    place = item(ImagePositionPatient=[0, 0, first], ImageOrientationPatient=[1, 0, 0, 0, 1, 0])
+    tags = {"SliceVector": [1, 2, 3], "SpacingBetweenSlices": gap, "PixelSpacing": [2, 2]}
+    stored = values[:: np.sign(gap)]
+    path = write_dicom(tmp_path / "a", stored, DetectorInformationSequence=place, **tags)
+    pyramid = read_pyramid(path)
+    assert_array_equal(pyramid.view(None)[0], values[:, ::-1, ::-1])
+    assert pyramid.spacing == (4, 2, 2)
+    assert_allclose(pyramid.affine @ (2, 0, 0, 1), (0, 0, 18, 1))
+
+
+@pytest.mark.parametrize(("top", "white"), [(4095, 4095), (30000, 65535), (65535, 65535)])
+def test_a_voi_table_may_be_narrower_than_it_declares(top, white, tmp_path):
+    (table,) = item()
+    table.add_new("LUTDescriptor", "US", [3, 0, 16])
+    table.add_new("LUTData", "US", [0, 1000, top])
+    path = write_dicom(tmp_path / "a", np.uint16([[0, 1, 2]]), VOILUTSequence=[table])
+    shown = gigatrain.open(path).normalized(0, 1)[0, 0]
+    assert_allclose(shown, np.array([0, 1000, top]) / white, atol=1e-6)

@@ -26,7 +26,7 @@ def write_turned(path, picture, orientation):
 
 @pytest.mark.parametrize("orientation", range(2, 9))
 @pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "tif"])
-def test_exif_orientation_is_named_or_chosen(suffix, orientation, tmp_path, caplog):
+def test_exif_orientation_is_applied_unless_stored_is_chosen(suffix, orientation, tmp_path, caplog):
     picture = PIL.Image.fromarray(noise(12, 20, 3))
     path = write_turned(tmp_path / f"a.{suffix}", picture, orientation)
     with PIL.Image.open(path) as opened:
@@ -34,8 +34,7 @@ def test_exif_orientation_is_named_or_chosen(suffix, orientation, tmp_path, capl
     upright, stored = (read_pyramid(path, choice).level(0) for choice in ("exif", "stored"))
     assert_array_equal(upright[:, 2:9, 1:7], shown[:, 2:9, 1:7])
     assert upright.shape == shown.shape and stored.shape == (3, 12, 20) and not caplog.text
-    assert_array_equal(gigatrain.open(path)[:], stored[:])
-    assert f"a.{suffix} has EXIF orientation {orientation}" in caplog.text
+    assert_array_equal(gigatrain.open(path)[:], shown)
 
 
 def test_a_turned_palette_picture_keeps_its_codes(tmp_path):
@@ -70,7 +69,8 @@ def test_a_qform_unlike_the_sform_is_named_or_chosen(tmp_path, caplog):
     assert_allclose(read_pyramid(path, "sform").affine, SFORM)
     assert not caplog.text
     assert_allclose(read_pyramid(path).affine, SFORM)
-    assert "a.nii has a qform and an sform that lie up to 50.2 mm apart" in caplog.text
+    with pytest.raises(gigatrain.Error, match=r"mirror.*data.orientation"):
+        read_pyramid(path, "auto")
     with pytest.raises(gigatrain.Error, match="orientation='itk' is unknown"):
         read_pyramid(path, "itk")
 
@@ -106,7 +106,17 @@ def test_each_axis_has_its_own_unit(tmp_path):
         assert gigatrain.open(tmp_path / name).spacing == pytest.approx((4e-3, 2e-3, 5e-4))
 
 
-def test_an_unknown_unit_is_named(tmp_path, caplog):
+def test_a_spacing_in_an_unknown_unit_counts_as_none(tmp_path):
     nrrd.write(str(tmp_path / "a"), VOLUME[0], {"spacings": [1, 1, 1], "units": ["mil"] * 3})
-    gigatrain.open(tmp_path / "a")
-    assert "unknown unit 'mil'" in caplog.text
+    assert gigatrain.open(tmp_path / "a").spacing is None
+
+
+def test_a_stack_takes_its_spacing_from_the_file_that_nnunet_keeps_beside_it(tmp_path):
+    tifffile.imwrite(path := tmp_path / "case_0000.tif", noise(5, 8, 8))
+    (notes := tmp_path / "case.json").write_text('{"author": "x"}')
+    assert gigatrain.open(path).spacing is None
+    notes.write_text('{"spacing": [4, 2, 0.5]}')
+    assert gigatrain.open(path).spacing == (4, 2, 0.5)
+    notes.write_text('{"spacing": [4, 2]}')
+    with pytest.raises(gigatrain.Error, match=r"case.json has the spacing \[4, 2\]"):
+        gigatrain.open(path)

@@ -117,3 +117,11 @@ def test_jitter_leaves_white_and_black(strengths):
     values = Normalized(picture, 0, 1, jitter=jitter)[:, 0]
     assert values[:, :2].tolist() == [[1, 0]] * 3
     assert 0.005 < np.abs(values[:, 2] - picture[:, 0, 2] / 255).max() < 0.3
+
+
+def test_minmax_spans_each_channel_and_none_changes_nothing(tmp_path):
+    values = np.float32([[[-4, 0, 12]], [[5, 6, 7]], [[1, np.nan, 3]]])
+    np.save(path := tmp_path / "a.npy", values.repeat(2, 1).repeat(2, 2))
+    scaled = shown(path, Intensity("minmax"))[:, 0, ::2]
+    assert_allclose(scaled, [[0, 0.25, 1], [0, 0.5, 1], [0, 0, 1]])
+    assert_array_equal(shown(path, Intensity("none"))[:2, 0, ::2], values[:2, 0])

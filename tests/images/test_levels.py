@@ -118,11 +118,18 @@ def test_levels_in_steps_of_8_or_16(layout, factors, tmp_path, caplog):
 
 
 @pytest.mark.parametrize("factor", [2, 8])
-def test_another_scene_of_a_levels_size_is_no_level(factor, tmp_path, caplog):
+def test_another_scene_of_a_levels_size_is_no_level(factor, tmp_path):
     other = tissue(box=np.s_[:256, :256])
     path = write_pages(tmp_path / "a.tif", [tissue(), shrunk(other, factor)])
-    assert_array_equal(pixels(path, source_mpp=1, mpp=factor), shrunk(tissue(), factor))
-    assert "a.tif holds 2 separate images" in caplog.text
+    with pytest.raises(gigatrain.Error, match=r"a.tif holds 2 separate images.*bfconvert"):
+        gigatrain.open(path)
+
+
+def test_an_unnamed_label_is_no_second_scene(tmp_path):
+    with tifffile.TiffWriter(tmp_path / "a.tif") as writer:
+        writer.write(tissue(), tile=(64, 64), metadata=None)
+        writer.write(noise(40, 90, 3), metadata=None)
+    assert_array_equal(pixels(tmp_path / "a.tif"), tissue())
 
 
 def test_an_overview_larger_than_the_scan_is_not_opened(tmp_path, caplog):
@@ -135,21 +142,17 @@ def test_an_overview_larger_than_the_scan_is_not_opened(tmp_path, caplog):
     assert gigatrain.open(tmp_path / "a.ome.tif").spacing == (0.0005, 0.0005) and not caplog.text
 
 
-def test_an_olympus_preview_is_not_taken_for_the_scan(tmp_path, caplog):
+def test_an_olympus_preview_is_not_taken_for_the_scan(tmp_path):
     path = write_pages(tmp_path / "s.vsi", [tissue()])
-    gigatrain.open(path)
-    assert "s.vsi may be only a preview" in caplog.text
-    (tmp_path / "_s_/stack1").mkdir(parents=True)
-    (tmp_path / "_s_/stack1/frame_t_0.ets").write_bytes(b"SIS\0")
     with pytest.raises(gigatrain.Error, match=r"s.vsi .*preview.*bfconvert"):
         gigatrain.open(path)
 
 
-def test_other_previews_are_named(tmp_path, caplog):
+def test_other_previews_are_refused(tmp_path):
     PIL.Image.fromarray(tissue(8, 8)).save(tmp_path / "a.jpg")
     (tmp_path / "a.isyntax").write_bytes(bytes(99_999))
-    gigatrain.open(tmp_path)
-    assert "may be only a preview of a.isyntax" in caplog.text
+    with pytest.raises(gigatrain.Error, match=r"may be only a preview of a.isyntax"):
+        gigatrain.open(tmp_path)
     with pytest.raises(gigatrain.Error, match=r"a.mrxs is only a preview"):
         gigatrain.open((tmp_path / "a.jpg").rename(tmp_path / "a.mrxs"))
 
@@ -231,6 +234,10 @@ def test_a_zarr_whose_label_comes_first(tmp_path):
     for k, name in enumerate(["label", "overview", "20x_01"]):
         write_zarr(tmp_path / f"a/{k}", [noise(8, 8, 3, seed=k)], [1], name)
     assert_array_equal(pixels(tmp_path / "a"), noise(8, 8, 3, seed=2))
+    write_zarr(tmp_path / "a/3", [noise(8, 8, 3, seed=3)], [1], "20x_02")
+    with pytest.raises(gigatrain.Error, match=r"2 separate images.*a/2"):
+        gigatrain.open(tmp_path / "a")
+    assert_array_equal(pixels(tmp_path / "a/3"), noise(8, 8, 3, seed=3))
 
 
 @pytest.mark.parametrize("form", ["aperio", "tiff", "dicom slide", "dicom picture"])

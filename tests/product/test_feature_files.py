@@ -98,7 +98,7 @@ def test_fit_evaluate_and_predict(run, files):
     write("new/trident.h5", vectors(0), encoder="resnet50")
     write("new/wide.h5", vectors(0, 8))
     errors = run("predict new 0.tiff --output other", fails=True)
-    assert "is from resnet50, and most training files from uni_v1" in errors
+    assert "is from resnet50, and the model is for uni_v1" in errors
     assert "wide.h5 has vectors of 8 values, and the model takes 6" in errors
     assert "0.tiff is no feature file" in errors
     write("clam.h5", vectors(0), CORNERS * 10)
