@@ -166,8 +166,9 @@ def _aliases(masks: Masks, names: Mapping[str, str]) -> dict[str, str]:
                 f"{path}, and both would become one class. {_by_meaning(meaning)} If they are one "
                 "class, list the values there."
             )
-    # Colours replace a picture's values, so all of them must be told apart by colour.
-    by_colour = len(meanings) == sum(bool(m) for own in masks.values() for m in own.labels.values())
+    # Only a palette can be in another order. Its colours must then tell all values apart.
+    described = sum(bool(meaning) for own in masks.values() for meaning in own.labels.values())
+    by_colour = described == len(meanings) and any(own.has_palette for own in masks.values())
     return {
         meaning: names.get(label, "background")
         for label, meaning, _ in meanings

@@ -57,6 +57,7 @@ class Contents(NamedTuple):
     labels: dict[str, str | None]  # each name or value, with the value's colour or segment name
     are_names: bool = False
     covered: str | None = None  # a name that has no pixel left below other shapes
+    has_palette: bool = False
 
 
 def contents_of(
@@ -78,7 +79,8 @@ def contents_of(
     values = label_counts(on_grid(path, mask, source, pyramid, spacing, options))
     if names and options.segment_names:
         return Contents({names.get(value, str(value)): None for value in values}, True)
-    return Contents({str(value): names.get(value) or source.colour_of(value) for value in values})
+    labels = {str(value): names.get(value) or source.colour_of(value) for value in values}
+    return Contents(labels, has_palette=bool(source.palette))
 
 
 def _contents_of_structures(

@@ -114,13 +114,13 @@ class Values(View):
             )
         dtype = np.int32 if source.dtype.kind == "f" else source.dtype
         super().__init__(source, (1, *source.shape[1:]), dtype)
-        self._palette, self._tolerance = palette_of(level), _tolerance(level)
+        self.palette, self._tolerance = palette_of(level), _tolerance(level)
         self._is_grey: dict[int, bool] = {}  # of each value in the regions read so far
 
     def colour_of(self, value: int) -> str | None:
         """The colour of a value that has been read, if the file has colours."""
-        if self._palette:
-            return self._palette[min(value, len(self._palette) - 1)]
+        if self.palette:
+            return self.palette[min(value, len(self.palette) - 1)]
         if value in self._is_grey and self.dtype == np.uint8:
             return colour_name(value * (0x010101 if self._is_grey[value] else 0x010000))
         return None

@@ -121,8 +121,9 @@ class _Segmentation(Structures):
     def pieces(self, pyramid: Pyramid, wanted: Collection[int], options: MaskOptions) -> Pieces:
         instance = Instance(self.path)
         header, numbers = instance.header, {self.segments[k].value: k for k in wanted}
+        grid: _Grid | None = None
         if len(pyramid.levels[0].shape) == 3:
-            grid, own_frames = None, _frames_on_picture(instance, pyramid)
+            own_frames = _frames_on_picture(instance, pyramid)
         else:
             grid = _Grid(self.path, pyramid, [header.get("FrameOfReferenceUID")], _sources(header))
             own_frames = set(range(instance.count))
