@@ -173,6 +173,8 @@ class Preprocessing(pydantic.BaseModel):
                 f"{name} has {channels} channels, and the model takes {self.channels}. "
                 "Export it with those channels."
             )
+        if self.spacing:
+            resolution.check_factor(pyramid, self.spacing)
         return pyramid.view(self.spacing)
 
     def scaled(
@@ -233,8 +235,8 @@ class Preprocessing(pydantic.BaseModel):
             if self.expected:
                 raise Error(text)
             log.warning("%s", text)
-        if self.spacing and pyramid.spacing:
-            resolution.check_factor(pyramid, self.spacing)
+        if self.spacing:
+            resolution.warn_if_enlarged(pyramid, self.spacing)
 
     def _feature_differences(self, file: FeatureFile) -> Iterator[str]:
         if self.encoder and file.encoder and not same_encoder(file.encoder, self.encoder):

@@ -17,7 +17,7 @@ Spacing = tuple[float, ...]  # in mm, for each axis
 _OTHER_SCALE = 1.25  # resolutions further apart than this are not the same magnification
 _ENLARGED = 1.9  # from here on an image lacks detail, as a 20× slide does for a 40× model
 _MOST_ENLARGED = 16  # for an X-ray or a volume, to reach the spacing of a config
-_USUAL_FACTORS = 1 / 32, 3  # from an image's spacing to the median, unless it is an outlier
+_FINEST, _COARSEST = 32, 3  # the factors by which an image may differ from the median
 
 
 def wanted_spacing(data: Data, rank: int) -> Spacing | None:
@@ -87,22 +87,33 @@ def other_scale(pyramid: Pyramid, usual: Spacing) -> Iterator[str]:
 
 def check_factor(pyramid: Pyramid, spacing: Spacing) -> None:
     """Raise if an image is so far from `spacing` that its kind or its claim must be wrong."""
-    name, key, own = pyramid.levels[0]._name, _key(pyramid), pyramid.view(None).spacing
-    assert own is not None
-    steps = pyramid.grid(spacing)[1]
-    times = 1 / max(steps)  # of the axis that is enlarged least, since thick slices are common
+    key, steps = _key(pyramid), pyramid.grid(spacing)[1]
     if isinstance(spacing, Approximate):
-        too_far = 1 / min(steps) < _USUAL_FACTORS[0] or times > _USUAL_FACTORS[1]
+        too_far = min(steps) > _FINEST or _enlargement(pyramid, spacing) > _COARSEST
     else:
-        too_far = times > _MOST_ENLARGED and key != "mpp"
-    fact = f"{name} has {_shown(pyramid, own)} per pixel, and is read at {_shown(pyramid, spacing)}"
+        too_far = key != "mpp" and _enlargement(pyramid, spacing) > _MOST_ENLARGED
     if too_far:
         raise Error(
-            f"{fact}, which is too far from that. Leave it out, correct its resolution with "
-            f"source_{key}, or train at another with data.{key}."
+            f"{_resampling(pyramid, spacing)}, which is too far from that. Leave it out, correct "
+            f"its resolution with source_{key}, or train at another with data.{key}."
         )
-    if times > _ENLARGED:
-        log.warning("%s. Enlarged %.3g times, it lacks the detail of that resolution.", fact, times)
+
+
+def warn_if_enlarged(pyramid: Pyramid, spacing: Spacing) -> None:
+    if (times := _enlargement(pyramid, spacing)) > _ENLARGED:
+        fact = _resampling(pyramid, spacing)
+        log.warning("%s. It is enlarged %.3g times, so it lacks the finest detail.", fact, times)
+
+
+def _enlargement(pyramid: Pyramid, spacing: Spacing) -> float:
+    """The factor of the axis that is enlarged least, since thick slices are common."""
+    return 1 / max(pyramid.grid(spacing)[1])
+
+
+def _resampling(pyramid: Pyramid, spacing: Spacing) -> str:
+    (own,) = _stated([pyramid])
+    name = pyramid.levels[0]._name
+    return f"{name} has {_shown(pyramid, own)} per pixel, and is read at {_shown(pyramid, spacing)}"
 
 
 def is_near(first: Spacing, second: Spacing) -> bool:

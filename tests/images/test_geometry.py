@@ -1,7 +1,5 @@
 """Units, and files that can be read in two orientations."""
 
-from types import SimpleNamespace
-
 import nibabel
 import nrrd
 import numpy as np
@@ -82,8 +80,7 @@ def test_a_prediction_keeps_both_affines(codes, unit, tmp_path):
 
     path = write_forms(tmp_path / "a.nii", codes=codes, unit=unit)
     pyramid = read_pyramid(path)
-    subject = SimpleNamespace(pyramid=pyramid, preprocessing=SimpleNamespace(spacing=None))
-    write_volume(tmp_path / "out.nii.gz", pyramid.view(None), subject, labels=True)
+    write_volume(tmp_path / "out.nii.gz", pyramid.level(0), pyramid)
     given, written = nibabel.load(path), nibabel.load(tmp_path / "out.nii.gz")
     assert_array_equal(written.dataobj, VOLUME[0])
     assert_array_equal(written.get_qform(), given.get_qform())
