@@ -45,7 +45,7 @@ def test_check_lists_every_problem_with_its_row(run):
 def test_check_names_the_rows_without_a_resolution(run):
     PIL.Image.new("RGB", (90, 80), "pink").save("bare.png")
     Path("slides.csv").write_text(Path("slides.csv").read_text() + "bare.png,a\n")
-    assert "resolution: 1 of 7 (line 8)" in run("check run.yaml")
+    assert re.search("line 8: .*bare.png states no plausible", run("check run.yaml", fails=True))
 
 
 def test_check_warns_of_an_image_that_its_scale_makes_flat(run):

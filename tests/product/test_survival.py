@@ -89,7 +89,7 @@ def test_several_targets_with_empty_cells(times):
     truth, scores = column(labelled, "label_label", str) == "b", column(labelled, "prob_label_b")
     called = scores >= column(labelled, "threshold_label_b")
     error = mean_absolute_error(column(sized, "label_size"), column(sized, "value_size"))
-    assert [found[k] for k in ("label_auc", "label_sensitivity", "size_mae")] == pytest.approx(
+    assert [found[k] for k in ("label_auc", "label_sensitivity_b", "size_mae")] == pytest.approx(
         [roc_auc_score(truth, scores), called[truth].mean(), error]
     )
     assert found["survival_c_index"] == c_index(cases)
