@@ -13,6 +13,7 @@ from gigatrain.data.crops import LabelPlaces
 from gigatrain.images.image import Image, Region, View
 from gigatrain.images.intensity import Jitter, Normalized, Tones
 from gigatrain.images.reading.reader import Kept, Reader
+from gigatrain.images.views.spatial import Fill
 from gigatrain.images.views.stacked import Stacked
 
 
@@ -22,7 +23,7 @@ class ScaledImage:
 
     image: Image
     tones: Tones
-    fill: float  # the stored value for corners that a rotation brings in
+    fill: Fill  # the stored value for corners that a rotation brings in
     jitter: Jitter | None = None
     mirrored: bool = False  # whether the network sees it with left and right exchanged
 

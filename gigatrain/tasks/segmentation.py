@@ -1,7 +1,6 @@
 """A class for each pixel, by Dice and cross-entropy over the whole image."""
 
 import itertools
-import logging
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, Self
@@ -15,7 +14,8 @@ from gigatrain.data.cases import IGNORE, Case, canonical_label
 from gigatrain.data.columns import TaskColumns
 from gigatrain.data.dataset import Dataset
 from gigatrain.data.mask_checks import MaskCheck
-from gigatrain.data.masks import labels_in, open_mask
+from gigatrain.data.mask_labels import study_labels
+from gigatrain.data.masks import open_mask
 from gigatrain.data.preprocessing import Preprocessing
 from gigatrain.data.samples import AsFloats, Sample
 from gigatrain.errors import Error
@@ -36,9 +36,6 @@ from gigatrain.tasks.base.pixel_losses import (
 )
 from gigatrain.tasks.base.prediction import Inference, OpenedImage, Prediction, Stream
 from gigatrain.tasks.base.task import Defaults, NetworkMaker, Records, mean_of_known
-from gigatrain.text import natural
-
-log = logging.getLogger("gigatrain")
 
 _BACKGROUND = "background"
 _SPECIAL = {"0": 0, _BACKGROUND: 0, IGNORE: IGNORED}
@@ -134,7 +131,7 @@ class Segmentation(dense.Dense):
 
     @classmethod
     def of(cls, config: Config, dataset: Dataset, preprocessing: Preprocessing) -> Self:
-        names = _given_labels(config) or _found_labels(dataset, preprocessing)
+        names = study_labels(_given_labels(config), dataset, preprocessing)
         classes = [
             _BACKGROUND,
             *dict.fromkeys(n for n in names.values() if n.lower() not in _SPECIAL),
@@ -143,7 +140,6 @@ class Segmentation(dense.Dense):
             raise Error(
                 f"The masks of {config.data.table} have {len(classes) - 1} classes besides the "
                 f"background, and there must be 1 to {IGNORED - 1}. Check data.mask and labels."
-                + (" Small regions may vanish in resampling, too." if preprocessing.spacing else "")
             )
         task = cls(classes=classes, own_grid=True, blind_validation=True)
         task = task._with_mapping(names, config)
@@ -199,8 +195,7 @@ class Segmentation(dense.Dense):
         sample_of: Callable[[Case], Sample],
         everything: bool,
     ) -> None:
-        mapped = bool(config.data.labels)
-        check = MaskCheck(dataset, preprocessing, self.classes, self.numbers, mapped)
+        check = MaskCheck(dataset, preprocessing, self.classes, self.numbers)
         check.warn(sample_of, everything)
 
     def _mask(
@@ -326,35 +321,6 @@ def _given_labels(config: Config) -> dict[str, str]:
         canonical_label(key): canonical_label(name)
         for key, name in (config.data.labels or {}).items()
     }
-
-
-def _found_labels(dataset: Dataset, preprocessing: Preprocessing) -> dict[str, str]:
-    """Each value or name in the masks is a class. Beside others, 255 and negatives are ignored."""
-    found = dataset.for_each(
-        "Reading masks",
-        lambda case: labels_in(
-            case.only_image.mask, dataset.image(case), preprocessing.spacing, preprocessing.masks
-        ),
-    )
-    labels = sorted(set().union(*found.values()) - {"0"}, key=natural)
-    names = {label: IGNORE if re.fullmatch(r"-\d+|255", label) else label for label in labels}
-    if labels == ["255"]:
-        return {"255": "foreground"}
-    for case in (case for case, own in found.items() if {"253", "254", "255"} <= own):
-        raise Error(
-            f"{case.only_image.mask} has shades between 0 and 255, as JPEG and smoothing leave "
-            "them. Threshold the masks and save them as PNG, or map every value in data.labels."
-        )
-    if "255" in labels and not any("255" in own and own - {"0", "255"} for own in found.values()):
-        raise Error(
-            f"Some masks have only 0 and 255, and others have {labels[0]}. Say in data.labels what "
-            f"255 is, as in {{{labels[0]}: lesion, 255: lesion}} or 255: {IGNORE}."
-        )
-    if ignored := [label for label, name in names.items() if name == IGNORE]:
-        log.info(
-            "Pixels of the value %s are ignored; data.labels can change that", " or ".join(ignored)
-        )
-    return names
 
 
 TASK = Segmentation

@@ -21,6 +21,7 @@ from gigatrain.errors import Error
 from gigatrain.images import preview
 from gigatrain.images.image import Image, Region, View, pieces, value_range
 from gigatrain.images.intensity import Tones
+from gigatrain.images.levels.orientation import check_turned_alike
 from gigatrain.images.masks.placing import check_place
 from gigatrain.images.writers import write_ome_tiff
 from gigatrain.models.gan import patch_critic
@@ -268,6 +269,10 @@ class Translation(dense.Dense):
 
     def _target(self, dataset: Dataset, case: Case, preprocessing: Preprocessing) -> Image | None:
         pyramid = dataset.image(case) if self.kind == "reconstruction" else dataset.target(case)
+        if pyramid and self.kind == "paired" and not pyramid.spacing:
+            source = dataset.image(case)  # a target of its size has its resolution
+            if source.levels[0].shape[1:] == pyramid.levels[0].shape[1:]:
+                pyramid = replace(pyramid, override=source.spacing)
         return pyramid.view(preprocessing.spacing) if pyramid else None
 
     def sample(self, dataset: Dataset, case: Case, preprocessing: Preprocessing) -> Sample:
@@ -295,8 +300,10 @@ class Translation(dense.Dense):
                 f"{image._name} is {format_shape(image.shape[1:])}, and {case.name} is "
                 f"{format_shape(extent)}. Register them, or set translation.kind to unpaired."
             )
-        if self.kind == "paired" and preprocessing.spacing is None:
-            check_place(dataset.image(case), image._pyramid)
+        if self.kind == "paired":
+            check_turned_alike(dataset.image(case), image._pyramid)
+            if preprocessing.spacing is None or preprocessing.approximate:
+                check_place(dataset.image(case), image._pyramid)
         return replace(sample, target=target)
 
     def for_table(self, config: schema.Config) -> Self:

@@ -90,7 +90,7 @@ def test_memory_does_not_grow_with_the_number_of_images():
 def test_covariates_are_scaled_and_may_be_missing():
     age = Covariate.of("age", ["40", "", "60"])
     assert [age.encoded(cell) for cell in ("70", "")] == [[2, 0], [0, 1]]
-    site = Covariate.of("site", ["North", "south", "north"])
+    site = Covariate.of("site", ["North", "south", "north"], ["east"])
     assert [site.encoded(cell) for cell in ("NORTH", "east")] == [[1, 0, 0], [0, 0, 1]]
     assert covariate_text("Ko\u0308ln") == covariate_text("Köln")
     with pytest.raises(gigatrain.Error, match="'age' is 'old'"):

@@ -29,9 +29,11 @@ from gigatrain.tasks.base.prediction import OpenedImage, Prediction, Writer
 
 # How images are read. A network of a per-pixel ensemble gets the very tensor that the others get.
 _READ_ALIKE = "rank", "own_masks", "orientation", "of_features"
-_SAME_INPUT = "spacing", "channels", "intensity", "mean", "std", "background"
+_SAME_INPUT = "spacing", "channels", "intensity", "mean", "std", "background", "read_as", "alpha"
 _SHOWN_AS = {
     "rank": "the number of axes",
+    "read_as": "data.orientation",
+    "spacing": "the resolution (data.spacing or data.mpp)",
     "own_masks": "having foreground masks",
     "of_features": "taking feature files",
 }

@@ -15,7 +15,6 @@ from gigatrain.data.problems import Problems
 from gigatrain.engine.runner import Runner
 from gigatrain.errors import Error
 from gigatrain.images.image import Image
-from gigatrain.images.masks.options import MaskOptions
 from gigatrain.runs.budgets import limits_of
 from gigatrain.runs.inference import cohort as cohorts
 from gigatrain.runs.inference.cohort import Cohort
@@ -27,7 +26,7 @@ from gigatrain.runs.processes.garbage import short_collections
 from gigatrain.runs.processes.job import Job
 from gigatrain.runs.processes.progress import Progress
 from gigatrain.runs.report.findings import Findings, write_files
-from gigatrain.runs.saved import folder, folds, sources
+from gigatrain.runs.saved import folder, folds
 from gigatrain.runs.saved.own_files import OwnFiles
 from gigatrain.runs.study.frozen import make_scorer
 from gigatrain.runs.study.scores import Scores, differences, with_intervals
@@ -39,8 +38,6 @@ log = logging.getLogger("gigatrain")
 
 _RESAMPLES = 1000
 _HEADERS = {"cases.csv": b"image,patient,", "metrics.csv": b"metric,value,low,high\n"}  # by file
-_OUT_OF_FOLD = "out_of_fold"
-_LEAKED = "These scores are not independent of training."
 
 
 @dataclass
@@ -59,13 +56,14 @@ def evaluate(runs: Sequence[Path], options: Options, job: Job) -> None:
     """Score one run, or the ensemble of several."""
     members = folds.members_of(runs)
     joined_task(members)
-    cohort = _cohort(runs, members[0], options)
+    cohort = cohorts.choose(runs, options.table, options.split, options.overrides)
     if options.against:
         _check_comparable(cohort, members[0], options.against)
-    if _is_out_of_fold(cohort):
+    if cohort.out_of_fold:
         _check_out_of_fold(runs, options.against)
     for member in members:
         cohort.as_read_by(member)  # so that it fails before any work
+    cohort = job.world.from_first(lambda: cohorts.without_seen(cohort, runs, options.against))
     columns = {name: cohort.column(name) for name in options.by}
     output = options.output or runs[0] / "evaluation" / _folder_name(cohort, runs, options)
     required = [*_HEADERS, *(["by_column.csv"] if columns else [])]
@@ -75,7 +73,7 @@ def evaluate(runs: Sequence[Path], options: Options, job: Job) -> None:
     others = _scores(options.against, cohort, options, job) if options.against else None
     if not job.leads:
         return
-    findings = findings_of(scores, _name(runs), cohort.name, _notes(runs, cohort, options.against))
+    findings = findings_of(scores, _name(runs), cohort.name, cohort.notes)
     for column, cells in columns.items():
         parts = scores.split_by(cells)
         findings.by_column += [
@@ -126,32 +124,6 @@ def _own_files(output: Path) -> OwnFiles:
     return OwnFiles(output, "evaluate", paths if old else ())
 
 
-def _cohort(runs: Sequence[Path], first: Path, options: Options) -> Cohort:
-    """The first run decides. Of a run of folds, `val` is each case in the fold that held it out."""
-    table, split = options.table, options.split
-    config = cohorts.config_for(first, table, options.overrides)
-    cases = cohorts.all_cases(config)
-    if table:
-        cases = [case for case in cases if split in (None, case.split)]
-        name = f"{table.stem}-{split}" if split else table.stem
-    elif folds.has_folds(runs[0]):
-        split = split or ("test" if any(case.split == "test" for case in cases) else "val")
-        cases = [case for case in cases if (case.split == "test") == (split == "test")]
-        name = _OUT_OF_FOLD if split == "val" else split
-    else:
-        cases, name = cohorts.cases_of_split(first, config, cases, split)
-        split = name
-    if not cases:
-        raise Error(
-            f"{config.data.table} has no '{split}' case. Choose another --split, or --data."
-        )
-    return Cohort(config, cases, name, table is not None, options.overrides)
-
-
-def _is_out_of_fold(cohort: Cohort) -> bool:
-    return cohort.name == _OUT_OF_FOLD and not cohort.outside
-
-
 def _check_out_of_fold(*models: Sequence[Path]) -> None:
     for runs in filter(None, models):
         if len(runs) > 1 or not folds.has_folds(runs[0]):
@@ -174,7 +146,7 @@ def _check_comparable(cohort: Cohort, first: Path, against: Sequence[Path]) -> N
 
 
 def _scores(runs: Sequence[Path], cohort: Cohort, options: Options, job: Job) -> Scores:
-    if _is_out_of_fold(cohort):
+    if cohort.out_of_fold:
         return _out_of_fold(runs[0], cohort, options, job)
     members = folds.members_of(runs)
     task, each = joined_task(members), []
@@ -194,19 +166,17 @@ def _scores(runs: Sequence[Path], cohort: Cohort, options: Options, job: Job) ->
 def score(model: LoadedModel, config: Config, cases: Sequence[Case], job: Job) -> list[np.ndarray]:
     """Each case's record. `config` describes their table."""
     task, preprocessing = model.task.for_table(config), model.card.preprocessing
-    by_names = preprocessing.masks.segment_names and not config.data.labels
-    masks = MaskOptions(config.data.mask_axes, config.data.annotation_origin, by_names)
-    orientation = config.data.orientation or preprocessing.orientation
+    data = config.data
+    masks = preprocessing.masks.for_table(data.mask_axes, data.annotation_origin, bool(data.labels))
+    orientation = data.orientation or preprocessing.orientation
     preprocessing = preprocessing.model_copy(update={"masks": masks, "orientation": orientation})
-    problems = Problems(config.data.table)
+    problems = Problems(data.table)
     task.check(cases, problems)
-    study = Study(Dataset(cases, problems, job.world), task, preprocessing)
+    study = Study(Dataset(cases, problems, job.world, preprocessing.read_as), task, preprocessing)
     if task.per_pixel:
         model.memory = config.memory
         return _measured(model, study, cases, job)
     study.prepare()
-    if job.leads:
-        preprocessing.warn_if_unlike(study.dataset.images(cases))
     objective = task.objective(model.module, lambda *_: model.module, config, preprocessing)
     runner = Runner(objective.to(job.device), limits_of(config.memory), job.team)
     dtype = inference_dtype(model.precision, job.device.type)
@@ -280,25 +250,3 @@ def scores_of_folds(
     numbers = [number for number, _ in scored.values()]
     records = [task.converted(tasks[number], record) for number, record in scored.values()]
     return Scores(task, list(scored), records, [tasks[number] for number in numbers], numbers)
-
-
-def _notes(runs: Sequence[Path], cohort: Cohort, against: Sequence[Path]) -> list[str]:
-    """What a reader must know of these scores. Each leak is logged too."""
-    if _is_out_of_fold(cohort):
-        return ["Each case is scored by the one fold that held it out, not by the ensemble."]
-    own = folds.members_of(runs)
-    members, notes, leaks = [*own, *folds.members_of(against)], [], []
-    if len(own) > 1:
-        notes.append(f"The scores are those of an ensemble of {len(own)} models.")
-    if not cohort.outside and len(members) == 1:
-        if cohort.name == "val":
-            notes.append(
-                "These cases chose the epoch and any threshold, which flatters the scores."
-            )
-        return notes
-    for member in members:
-        found = sources.leaks(member, cohort.as_read_by(member)[1])
-        leaks += [f"{member}: {leak}" for leak in found] if len(members) > 1 else found
-    for leak in leaks:
-        log.warning("%s Leave them out for an independent score.", leak)
-    return [*notes, f"{_LEAKED} {leaks[0]}"] if leaks else notes

@@ -50,7 +50,7 @@ class Scores:
 
     def patients(self) -> list[list[int]]:
         """The numbers of each patient's cases."""
-        return list(_places([c.patient or c.group or patient_of(c) for c in self.cases]).values())
+        return list(_places([patient_of(case) for case in self.cases]).values())
 
     def groups(self) -> list[list[int]]:
         """The numbers of the cases that are scored as one. Empty without `data.score_by`."""

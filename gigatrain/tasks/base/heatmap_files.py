@@ -116,7 +116,8 @@ class Heatmap:
         if len(covered) == 3:  # viewers of volumes leave 0 clear, and handle NaN in many ways
             steps = (1 / cell).tolist()
             full = Resampled(InMemory(np.nan_to_num(values)), view.shape[1:], steps, nearest=True)
-            dense.write_volume(folder / f"{stem}.nii.gz", full, self.opened, labels=True)
+            restored = self.opened.restored(full, labels=True)
+            dense.write_volume(folder / f"{stem}.nii.gz", restored, self.opened.pyramid)
 
     def _write_geojson(self, path: Path) -> None:
         """The cells that the preview does not leave clear."""

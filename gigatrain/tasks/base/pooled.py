@@ -34,7 +34,7 @@ class Pooled(Task):
 
     def for_training(self, config: Config, dataset: Dataset) -> Self:
         self.bags = bool(config.data.bag)
-        self.covariates = fit_covariates(config.data.covariates or (), dataset.of_split("train"))
+        self.covariates = fit_covariates(config.data.covariates or (), dataset.all_cases)
         return super().for_training(config, dataset)
 
     def for_table(self, config: Config) -> Self:
