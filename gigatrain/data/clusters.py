@@ -7,6 +7,7 @@ Cases that share an identifier, directly or through other cases, are a cluster.
 import logging
 import os
 import re
+import threading
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,13 +32,14 @@ from gigatrain.engine.backend.ranks import Ranks
 from gigatrain.errors import Error
 from gigatrain.features.files import open_features
 from gigatrain.images.formats import read_as_stored
-from gigatrain.images.identity import dicom_patient, pixel_digest
+from gigatrain.images.identity import dicom_patient, pixel_digest, stamp
 
 log = logging.getLogger("gigatrain")
 
 PATHS, PIXELS, DICOM = "the files' paths", "the images' pixels", "DICOM's PatientID"
 
 _THREADS = 4  # each may hold a whole decoded image
+_OPENING = threading.Lock()  # images may be read on several threads at once, but not opened
 # Keys, as `patient_key` gives them, that stand where an id is unknown or has been removed.
 _NO_ID = re.compile(r"|none|unknown|removed|anon[a-z]*")
 
@@ -58,13 +60,19 @@ def patient_key(patient: str) -> str:
 @lru_cache(maxsize=2**20)
 def _cached_content(path: Path, is_features: bool, state: tuple[int, ...]) -> _Content:
     """All folds of a run ask for the same files. `state` changes when the file does."""
-    if is_features:
-        return _Content(pixel_digest(open_features(path).levels[0], path))
-    return _Content(pixel_digest(read_as_stored(path).view(None), path), dicom_patient(path))
+    try:
+        with _OPENING:
+            image = (
+                open_features(path).levels[0] if is_features else read_as_stored(path).view(None)
+            )
+        pixels = pixel_digest(image, path)
+    except Error:  # reported when the image is used
+        pixels = stamp(path).content
+    return _Content(pixels, dicom_patient(path))
 
 
 def _content(path: Path, is_features: bool) -> _Content:
-    with suppress(Error, OSError):  # reported when the image is opened for use
+    with suppress(OSError):  # reported when the image is used
         status = path.stat()
         state = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
         return _cached_content(path.absolute(), is_features, state)

@@ -131,6 +131,14 @@ def test_evidence_of_several_kinds_is_joined_and_blank_images_are_no_copies(capl
     assert "2.tif is a copy of line 3's image, with another label" in caplog.text
 
 
+def test_copies_are_found_among_more_files_than_can_be_open():
+    names = [f"{k}.{kind}" for k in range(40) for kind in ("png", "tif", "bmp")]
+    for name in names:
+        picture(name, int(Path(name).stem))
+    cases = study(image=names, label=[*"aaabbb"] * 20)
+    assert clusters(cases) == np.arange(120).reshape(40, 3).tolist()
+
+
 def test_spellings_of_an_id():
     assert patient_key("12") == patient_key("12.0") and patient_key("P 1") == patient_key("p1")
     assert patient_key("7") != patient_key("007") and patient_key("1-12") != patient_key("11-2")
