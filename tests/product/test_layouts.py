@@ -108,6 +108,14 @@ def test_the_rule_for_ct_is_from_the_foreground(run, scans):
     assert data()["spacing"] == pytest.approx([1.50333, 1.00125, 2.0025])
 
 
+def test_the_settings_are_chosen_without_the_test_rows(run, scans):
+    for name in "vm":
+        write_nifti(f"{name}3.nii.gz", scans[3][name == "m"], np.diag([9.0, 9, 9, 1]))
+    Path("t.csv").write_text("image,mask,set\nv0.nii.gz,m0.nii.gz,train\nv3.nii.gz,m3.nii.gz,test")
+    run("init t.csv")
+    assert data()["spacing"] == pytest.approx([1.50333, 1.00125, 2.0025])
+
+
 def test_thick_slices_and_depth():
     spacings = np.array([(z, 0.6, 0.6) for z in np.linspace(3, 6, 11)])
     assert volumes._spacing(spacings, np.array([(20, 320, 320)]))[0] == pytest.approx(

@@ -14,7 +14,7 @@ from gigatrain.data.cases import IGNORE, ImageFiles
 from gigatrain.data.columns import TaskColumns
 from gigatrain.data.masks import labels_in, open_mask
 from gigatrain.data.problems import Problems
-from gigatrain.data.rows import read_cases
+from gigatrain.data.splits import read_given
 from gigatrain.images.image import pieces
 from gigatrain.images.levels.pyramid import Pyramid
 from gigatrain.images.opening import open_channels
@@ -55,7 +55,7 @@ def choices(data: Data, modalities: Sequence[str]) -> tuple[Keys, str] | None:
         Problems(data.table),
         TaskColumns(files={"mask": data.mask}, optional_files=("mask",)),
     )
-    cases = [case for case in read_cases(data, columns, problems) if case.split == "train"]
+    cases = [case for case in read_given(data, columns, problems)[1] if case.split == "train"]
     problems.stop_if_any()
     files = _spread([case.only_image for case in cases], _HEADERS)
     if not files or len(open_channels(files[0].paths).levels[0].shape) != 4:
