@@ -126,6 +126,15 @@ def test_fit_evaluate_and_predict(cohort, tune):
     printed = cohort("predict new.csv --model one")  # the second bag has lost an image
     assert "26.png" in printed and "24.png" not in printed
 
+    def statuses():
+        return [row["status"].partition(":")[0] for row in rows("predictions/predictions.csv")]
+
+    assert statuses() == ["ok", "ok", "ok", "stale"]
+    head, first = Path("new.csv").read_text().splitlines()[:2]
+    Path("new.csv").write_text(f"{head}\n{first.replace('p12', 'p99')}")
+    cohort("predict new.csv --model one --table-only")  # an image has moved to another bag
+    assert statuses() == ["ok", "stale", "ok", "stale"]
+
 
 @pytest.mark.parametrize(
     ("settings", "message"),

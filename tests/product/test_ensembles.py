@@ -49,7 +49,7 @@ def test_an_ensemble_has_the_mean_of_its_members(cohort):
     cohort("evaluate one --model two --data outside.csv")
     cases = rows("one/evaluation/outside-with-two/cases.csv")
     assert column(cases, "prob_b") == pytest.approx(each.mean(0))
-    thresholds = [card(run)["targets"]["thresholds"]["b"] for run in ("one", "two")]
+    thresholds = [card(run)["targets"]["thresholds"].get("b", 0.5) for run in ("one", "two")]
     assert column(cases, "threshold_b") == pytest.approx(np.mean(thresholds))
 
     shutil.copytree("one", "copy")
@@ -61,6 +61,10 @@ def test_an_ensemble_has_the_mean_of_its_members(cohort):
         assert why in cohort(f"evaluate one --model {other}", fails=True)
         with pytest.raises(gigatrain.Error, match=why):
             gigatrain.load(["one", other])
+    shutil.copytree("two", "other")
+    config = Path("other/config.yaml")
+    config.write_text(config.read_text().replace("label: label", "label: relapse"))
+    assert "different columns" in cohort("evaluate one --model other", fails=True)
     assert "--against two" in cohort("evaluate one two", fails=True)
 
 

@@ -17,15 +17,17 @@ from tests.product.conftest import rows
 
 
 def of_class(cases, name, truth, called):
-    scores, thresholds = column(cases, f"prob_{name}"), column(cases, f"threshold_{name}")
+    scores = column(cases, f"prob_{name}")
+    if f"threshold_{name}" in cases[0]:
+        assert np.array_equal(called, scores > column(cases, f"threshold_{name}"))
     share, mean = calibration_curve(truth, scores, n_bins=10)
     counts = np.histogram(scores, 10, (0, 1))[0]
     return {
         "auc": sk.roc_auc_score(truth, scores),
         "f1": sk.f1_score(truth, called),
         "average_precision": sk.average_precision_score(truth, scores),
-        "sensitivity": sk.recall_score(truth, scores >= thresholds),
-        "specificity": sk.recall_score(truth, scores >= thresholds, pos_label=False),
+        "sensitivity": sk.recall_score(truth, called),
+        "specificity": sk.recall_score(truth, called, pos_label=False),
         "brier": sk.brier_score_loss(truth, scores),
         "ece": np.average(abs(share - mean), weights=counts[counts > 0]),
     }
@@ -39,7 +41,11 @@ def with_means(each):
 
 def of_classes(cases, names):
     labels, called = column(cases, "label", str), column(cases, "prediction", str)
-    return with_means({n: of_class(cases, n, labels == n, called == n) for n in names}) | {
+    found = with_means({n: of_class(cases, n, labels == n, called == n) for n in names})
+    if len(names) == 2:  # what is the same for both has no class in its name, and the rest no mean
+        same = "auc", "brier", "ece"
+        found = {k: v for k, v in found.items() if k.startswith(same) != k.endswith(("_a", "_b"))}
+    return found | {
         "accuracy": sk.accuracy_score(labels, called),
         "balanced_accuracy": sk.balanced_accuracy_score(labels, called),
     }
@@ -63,7 +69,7 @@ def test_two_classes_by_site_and_against_another_run(cohort):
     cohort("evaluate two --data outside.csv --output other")
     cases, others = rows("scores/cases.csv"), rows("other/cases.csv")
     assert set(column(cases, "threshold_b")) == {stored}
-    ours, theirs = of_classes(cases, "b"), of_classes(others, "b")
+    ours, theirs = of_classes(cases, "ab"), of_classes(others, "ab")
     assert ours == written(rows("scores/metrics.csv"))
     gaps = {name: ours[name] - theirs[name] for name in ours}
     assert any(gaps.values()) and gaps == written(rows("scores/comparison.csv"), "difference")
@@ -71,7 +77,7 @@ def test_two_classes_by_site_and_against_another_run(cohort):
         case for case, row in zip(cases, rows("outside.csv"), strict=True) if row["site"] == "north"
     ]
     by_site = [row for row in rows("scores/by_column.csv") if row["group"] == "north"]
-    assert of_classes(north, "b") == written(by_site)
+    assert of_classes(north, "ab") == written(by_site)
     assert {path.stem for path in Path("scores").glob("*.svg")} == {
         "roc",
         "precision",
@@ -107,6 +113,12 @@ def test_several_classes_scored_by_groups(cohort):
     assert [(row["patient"], row["eye"], row["images"]) for row in predicted] == keys
     assert column(predicted, "prob_2") == pytest.approx(column(groups, "prob_2"))
     assert [row["prediction"] for row in predicted] == [row["prediction"] for row in groups]
+    lines = Path("outside.csv").read_text().splitlines(True)
+    Path("fewer.csv").write_text("".join(lines[:2]))
+    cohort("predict fewer.csv --model one --table-only")  # the first group has lost an image
+    (first,) = (row for row in rows("predictions/groups.csv") if row["patient"] == "p12")
+    assert first["images"] == "1"
+    assert float(first["prob_2"]) == pytest.approx(float(cases[0]["prob_2"]))
     Path("predictions/groups.csv").write_text("mine")
     assert "was edited" in cohort(line, fails=True)
 

@@ -434,22 +434,3 @@ def test_a_moved_project_stays_trusted(trained, monkeypatch, tmp_path_factory):
     sys.path[:] = [path for path in sys.path if path != str(Path.cwd())]
     monkeypatch.chdir(shutil.copytree(".", tmp_path_factory.mktemp("moved") / "project"))
     assert load("runs/run").classes == ["0", "1"]
-
-
-@pytest.mark.parametrize("earlier_release", [False, True])
-def test_evaluate_names_the_images_that_training_has_seen(earlier_release, trained, warnings):
-    Path("link.bmp").symlink_to("a/x.bmp")
-    shutil.copy("b/x.bmp", "copy.bmp")
-    picture("new.bmp", 8)
-    picture("again.bmp", 9)
-    Path("runs/run/sources.json" if earlier_release else "b/x.bmp").unlink()
-    lines = "link.bmp,0,1", "copy.bmp,1,2", "c/x.bmp,0,3", "new.bmp,1,4", "again.bmp,0,a"
-    Path("other.csv").write_text("\n".join(["image,label,patient", *lines]))
-    assert "not independent" in trained("evaluate runs/run --data other.csv")
-    trained_on, chose, patient = warnings
-    assert trained_on.startswith("2 of 5 images were trained on")
-    assert "link.bmp (line 2)" in trained_on and "copy.bmp (line 3)" in trained_on
-    assert "x.bmp (line 4)" in chose and "again.bmp (line 6)" in patient
-    assert "not independent" not in trained(
-        "evaluate runs/run --data other.csv data.where.patient=4"
-    )

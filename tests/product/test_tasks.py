@@ -58,6 +58,8 @@ def test_slides_are_segmented_alike_at_any_tile_size(run):
         121,
         104,
     )
+    assert np.unique(mask).tolist() == [0, 255]  # as in the training masks
+    mask = mask > 0
     assert float(rows("predictions/predictions.csv")[0]["pixels_foreground"]) == mask.sum() > 2000
     features = json.loads(Path("predictions/3/annotations.geojson").read_text())["features"]
     area = shapely.union_all([shapely.geometry.shape(f["geometry"]) for f in features])
@@ -83,8 +85,17 @@ def test_volumes_come_back_on_their_own_grid(spacing, run):
     (case,), (mean, *_) = (
         rows(f"runs/run/evaluation/val/{name}.csv") for name in ("cases", "metrics")
     )
-    best = max(float(row["val_dice"]) for row in rows("runs/run/metrics.csv"))
-    assert float(case["dice"]) == float(mean["value"]) == pytest.approx(best)
+    run(f"predict {(name := Path(case['image']).name)}")
+    written = nibabel.load(f"predictions/{name.partition('.')[0]}/mask.nii.gz").get_fdata()
+    truth = nibabel.load(name.replace("v", "m")).get_fdata()
+    pairs = [(written == number, truth == number) for number in (1, 2)]
+    dice = np.mean([2 * (a & b).sum() / (a.sum() + b.sum()) for a, b in pairs])
+    assert float(case["dice"]) == float(mean["value"]) == pytest.approx(dice)
+    millilitres = (written == 2).sum() * abs(np.linalg.det(OBLIQUE)) / 1000
+    assert float(case["predicted_ml_2"]) == pytest.approx(millilitres, rel=1e-5)
+    assert float(rows("predictions/predictions.csv")[-1]["ml_2"]) == pytest.approx(
+        millilitres, 1e-5
+    )
 
 
 def test_forced_tiles_follow_the_untiled_run(run):
@@ -246,10 +257,10 @@ def test_folders_are_searched_and_finished_images_skipped(run):
         assert "Attention, not probability" in file.ome_metadata
 
 
-def test_evaluation_on_another_table(run):
-    run("fit run.yaml train.epochs=4")
-    Path("more.csv").write_text("image,label\n0.tiff,a\n1.tiff,b\n2.tiff,b\n3.tiff,b\n4.tiff,a\n")
-    run("evaluate runs/run --data more.csv")
+def test_evaluation_on_another_table(cohort):
+    cohort("fit cohort.yaml output=runs/run")
+    Path("more.csv").write_text("image,label\n24.png,a\n25.png,b\n26.png,b\n27.png,a\n28.png,a\n")
+    cohort("evaluate runs/run --data more.csv")
     cases, (_, accuracy, *_) = (
         rows(f"runs/run/evaluation/more/{name}.csv") for name in ("cases", "metrics")
     )
@@ -257,8 +268,8 @@ def test_evaluation_on_another_table(run):
         [case["label"] == case["prediction"] for case in cases]
     )
     assert float(accuracy["low"]) < float(accuracy["value"]) < float(accuracy["high"])
-    Path("more.csv").write_text("image,label\n0.tiff,c\n")
-    assert "line 2: no training image has the label 'c'" in run(
+    Path("more.csv").write_text("image,label\n24.png,c\n")
+    assert "line 2: no training image has the label 'c'" in cohort(
         "evaluate runs/run --data more.csv", fails=True
     )
 
