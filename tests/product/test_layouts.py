@@ -245,7 +245,7 @@ def test_a_channel_that_is_not_described_is_refused(run, scans):
 
 
 def test_dicom_goes_in_with_contours_and_comes_out_as_a_seg(run, scans):
-    for i, (image, _) in enumerate(scans[:2]):
+    for i, (image, _) in enumerate(scans[:3]):
         write_ct(Path(f"ct{i}"), image, "oblique")
         square = [[(k, 2.5, 1.5), (k, 8.5, 1.5), (k, 8.5, 7.5), (k, 2.5, 7.5)] for k in range(2, 8)]
         write_rtstruct(Path(f"rs{i}.dcm"), "oblique", {"bright": square})
@@ -253,8 +253,8 @@ def test_dicom_goes_in_with_contours_and_comes_out_as_a_seg(run, scans):
     run("init cases.csv")
     assert data()["intensity"]["mean"] == pytest.approx(900, abs=5)
     run(f"fit config.yaml {SMALL}")
-    run("predict ct0")
-    Path("own.csv").write_text("image,mask\nct0,predictions/ct0/mask.dcm\n")
+    run("predict ct2")
+    Path("own.csv").write_text("image,mask\nct2,predictions/ct2/mask.dcm\n")
     run("evaluate runs/config --data own.csv")
     (case,) = rows("runs/config/evaluation/own/cases.csv")
     assert (float(case["dice"]), float(case["hd95"])) == (1, 0)
