@@ -12,7 +12,8 @@ from pydicom import dcmread, uid
 
 import gigatrain
 from gigatrain.images.formats import read_pyramid
-from gigatrain.images.formats._tiff_tiles import TiffLevel
+from gigatrain.images.formats._tiff_tiles import OpenTiff, TiffLevel
+from gigatrain.images.storage.blocks import File
 from tests.slides import item, noise, write_dicom, write_slide
 
 STAIN, GLASS = (190, 110, 170), 243
@@ -123,6 +124,12 @@ def test_another_scene_of_a_levels_size_is_no_level(factor, tmp_path):
     path = write_pages(tmp_path / "a.tif", [tissue(), shrunk(other, factor)])
     with pytest.raises(gigatrain.Error, match=r"a.tif holds 2 separate images.*bfconvert"):
         gigatrain.open(path)
+
+
+def test_a_file_that_is_reopened_meanwhile_is_still_one_scene(tmp_path, monkeypatch):
+    path = write_slide(tmp_path / "a.tif", tissue(), factors=(1, 2))
+    monkeypatch.setattr(File, "handle", lambda _: OpenTiff(path))  # as when others displace it
+    assert widths(path) == [512, 256]
 
 
 def test_an_unnamed_label_is_no_second_scene(tmp_path):

@@ -75,9 +75,11 @@ def _coloured(level: Level, key: Any) -> Level:
     return level
 
 
-def _levels(path: Path, file: File, vendor: bool) -> tuple[Pyramid, list[Any]]:
-    """The levels that show the scan, and their series. With `vendor`, all are trusted."""
-    handle = file.handle()
+def _levels(path: Path, file: File, handle: OpenTiff, vendor: bool) -> tuple[Pyramid, list[Any]]:
+    """The levels that show the scan, and their series. With `vendor`, all are trusted.
+
+    The series are those of `handle`. Another thread may make `file` open a new one meanwhile.
+    """
     scan, first = handle.series, _level(path, file, 0)
     levels, kept = [first], [scan]
     stated: list[list[float] | None] = [None]
@@ -236,7 +238,7 @@ def read(path: Path) -> Pyramid | None:
         return other
     if cause:
         raise unsupported(path, cause, "Save it as grey or RGB, with Deflate or JPEG compression.")
-    pyramid, kept = _levels(path, file, other is not None)
+    pyramid, kept = _levels(path, file, handle, other is not None)
     if other:
         # Levels are numbered as in OpenSlide, which makes up some that the file lacks.
         stored = {level.shape: level for level in pyramid.levels}
