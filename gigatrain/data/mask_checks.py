@@ -26,7 +26,6 @@ class MaskCheck:
     preprocessing: Preprocessing
     classes: Sequence[str]
     numbers: Mapping[str, int]  # the class of each mask value and annotation name
-    mapped: bool = False
 
     def warn(self, sample_of: Callable[[Case], Sample], everything: bool) -> None:
         """Unless `everything`, only the smallest masks are read."""

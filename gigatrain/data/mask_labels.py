@@ -15,6 +15,7 @@ from gigatrain.text import natural
 log = logging.getLogger("gigatrain")
 
 Masks = Mapping[Path, Contents]
+Meaning = tuple[str, str, Path]  # a value, its colour or segment name, and the file
 
 
 def study_labels(
@@ -124,12 +125,15 @@ def _kind(meaning: str) -> str:
     return "colour" if meaning.startswith("#") else "name"
 
 
-def _by_meaning(meaning: str) -> str:
-    return f'Give each {_kind(meaning)} its class in data.labels, as in {{"{meaning}": tumour}}.'
+def _by_meaning(kind: str, meanings: list[Meaning]) -> str:
+    """The advice to map colours or names, with the first few as an example."""
+    texts = sorted({text for label, text, _ in meanings if label != "0" and _kind(text) == kind})
+    listed = ", ".join(f'"{text}": class{k}' for k, text in enumerate(texts[:4], start=1))
+    return f"Give each {kind} its class in data.labels, as in {{{listed}}}."
 
 
-def _meanings(masks: Masks) -> list[tuple[str, str, Path]]:
-    """The value, the colour or name, and the file, wherever that tells a value from the others."""
+def _meanings(masks: Masks) -> list[Meaning]:
+    """The colours and names that tell a value from the others in its file."""
     return [
         (label, meaning, path)
         for path, own in masks.items()
@@ -138,15 +142,15 @@ def _meanings(masks: Masks) -> list[tuple[str, str, Path]]:
     ]
 
 
-def _check_not_swapped(meanings: list[tuple[str, str, Path]], names: Mapping[str, str]) -> None:
+def _check_not_swapped(meanings: list[Meaning], names: Mapping[str, str]) -> None:
     """Raise if one colour or name belongs to different classes in two masks."""
     first: dict[str, tuple[str, Path]] = {}
     for label, meaning, path in meanings:
-        earlier = first.setdefault(meaning.casefold(), (label, path))
+        kind, earlier = _kind(meaning), first.setdefault(meaning.casefold(), (label, path))
         if names.get(earlier[0]) != names.get(label):
             raise Error(
-                f"The {_kind(meaning)} {meaning} has the value {earlier[0]} in {earlier[1]} and "
-                f"{label} in {path}, so it would become two classes. {_by_meaning(meaning)}"
+                f"The {kind} {meaning} has the value {earlier[0]} in {earlier[1]} and "
+                f"{label} in {path}, so it would become two classes. {_by_meaning(kind, meanings)}"
             )
 
 
@@ -159,12 +163,13 @@ def _aliases(masks: Masks, names: Mapping[str, str]) -> dict[str, str]:
     _check_not_swapped(meanings, names)
     first: dict[tuple[str, str], tuple[str, Path]] = {}
     for label, meaning, path in meanings:
-        earlier, file = first.setdefault((label, _kind(meaning)), (meaning, path))
+        kind = _kind(meaning)
+        earlier, file = first.setdefault((label, kind), (meaning, path))
         if earlier.casefold() != meaning.casefold() and label in names:
             raise Error(
-                f"The value {label} has the {_kind(meaning)} {earlier} in {file} and {meaning} in "
-                f"{path}, and both would become one class. {_by_meaning(meaning)} If they are one "
-                "class, list the values there."
+                f"The value {label} has the {kind} {earlier} in {file} and {meaning} in "
+                f"{path}, and both would become one class. {_by_meaning(kind, meanings)} "
+                "If they are one class, list the values there."
             )
     # Only a palette can be in another order. Its colours must then tell all values apart.
     described = sum(bool(meaning) for own in masks.values() for meaning in own.labels.values())

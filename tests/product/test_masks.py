@@ -112,9 +112,9 @@ def test_outlines_are_written_from_the_origin_that_they_were_read_from(
     x, y = corner
     Path("drawn.geojson").write_text(json.dumps(feature([square(x, y, x + 20, y + 10)])))
     Path("slides.csv").write_text(
-        "image,mask,split\nimage.png,drawn.geojson,train\ncopy.png,drawn.geojson,val\n"
+        "image,mask,split\nimage.png,drawn.geojson,train\nlarger.png,drawn.geojson,val\n"
     )
-    PIL.Image.fromarray(picture).save("copy.png")
+    PIL.Image.fromarray(np.pad(picture, (0, 16))).save("larger.png")
     run(f"fit run.yaml task=segmentation model.name=bright.py:make data.annotation_origin={origin}")
     assert float(rows("runs/run/metrics.csv")[0]["val_dice"]) == 1
     run("predict image.png")
