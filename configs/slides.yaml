@@ -2,7 +2,7 @@
 task: classification
 data:
   table: slides.csv     # columns: image, label, and optionally patient and split
-  mpp: 1.0              # µm per pixel; leave out to train on level 0 as stored
+  mpp: 1.0              # µm per pixel; leave out to train at the median of the slides
 model:
   name: resnet18
   pooling: attention

@@ -46,7 +46,7 @@ class Preprocessing(pydantic.BaseModel):
     rank: int
     channels: int
     usual_channels: int | None = None  # of most training images, before grey is repeated
-    approximate: bool = False  # whether `spacing` was left to the images; it is `Approximate`
+    approximate: bool = False  # whether the images chose `spacing`, which is then `Approximate`
     spacing: tuple[float, ...] | None  # in mm, to resample to
     usual_spacing: tuple[float, ...] | None  # in mm, of the training images as the model saw them
     stated_spacing: bool = False  # whether the config overrode what the training files claim
@@ -99,7 +99,7 @@ class Preprocessing(pydantic.BaseModel):
         bar = tqdm(complete, "Reading values", leave=False, disable=None, delay=2)
         hounsfield = list(zip(*(p.hounsfield for p in bar), strict=True))
         is_ct = kind == "volume" and all(map(statistics.mode, hounsfield))
-        intensity = _intensity(data, complete, channels)
+        intensity = _intensity(data, of_rank, channels)
         usual_channels = statistics.mode(counts)
         usual = [p for p in alike if p.levels[0].shape[0] == usual_channels]
         expected = Expected(
@@ -220,10 +220,6 @@ class Preprocessing(pydantic.BaseModel):
             pyramid = replace(pyramid, kind="ct")
         return pyramid, ct
 
-    def warn_if_unlike(self, pyramids: Iterable[Pyramid]) -> None:
-        for pyramid in pyramids:
-            self.check(pyramid)
-
     def check(self, pyramid: Pyramid) -> None:
         """Raise unless the model is for such an image. Every command does so through `scaled`."""
         self.view(pyramid)
@@ -297,7 +293,7 @@ def _intensity(
         if isinstance(given, tuple):
             return Intensity("window", given)
         if given == "auto":
-            return statistics.mode(default_intensity(p, channel) for p in pyramids)
+            return statistics.mode(default_intensity(p, channel % len(p.files)) for p in pyramids)
         return Intensity(given)
 
     rules = tuple(itertools.starmap(rule_of, enumerate(_given_rules(data, channels))))
