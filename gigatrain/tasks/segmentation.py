@@ -277,7 +277,8 @@ class Segmentation(dense.Dense):
     ) -> np.ndarray:
         assert result.image is not None
         mask = opened.pyramid.oriented(opened.restored(result.image, labels=True))
-        return mask_metrics.record(mask, reference, self.channels, options.tolerance)
+        voxel = dense.voxel_millilitres(opened.pyramid)
+        return mask_metrics.record(mask, reference, self.channels, options.tolerance, voxel)
 
     def metrics(self, cases: Sequence[Case], records: Records) -> dict[str, float]:
         each = np.array(records, float) if len(records) else np.zeros((0, 3, self.outputs))

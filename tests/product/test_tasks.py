@@ -342,17 +342,15 @@ def test_a_moved_run_is_evaluated_on_all_of_its_split(run):
     assert f"no longer has {gone}" in run("evaluate moved data.table=slides.csv", fails=True)
 
 
-def test_other_files_are_read_by_their_own_claims_with_a_warning(run):
+def test_a_corrected_resolution_is_not_carried_over_to_other_files(run):
     run("fit run.yaml data.source_mpp=1 data.mpp=2")
     Path("new.csv").write_text("image,split\n0.tiff,external\n")
+    assert "wrong in the training files" in run("predict new.csv --output a", fails=True)
+    assert rows("a/predictions.csv")[0]["status"].startswith("failed")
     assert (
-        run("predict new.csv --output a").splitlines()[0] == run("predict 0.tiff").splitlines()[0]
+        run("predict new.csv --source-mpp 1 --output a").splitlines()[0]
+        == run("predict 0.tiff --source-mpp 1").splitlines()[0]
     )
-    write_slide(Path("deep.tiff"), noise(70, 80, 3).astype(np.uint16))
-    Path("0.tiff").write_text("damaged since")
-    warnings = run("predict deep.tiff 0.tiff", fails=True)
-    assert "in training was overridden" in warnings and "holds uint16" in warnings
-    assert rows("predictions/predictions.csv")[0]["status"].startswith("failed")
 
 
 def test_sure_predictions_are_still_ranked():

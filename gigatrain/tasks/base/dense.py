@@ -1,5 +1,6 @@
 """What segmentation and translation share: a network that gives an image."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
@@ -111,6 +112,15 @@ def geometry(pyramid: Pyramid) -> tuple[np.ndarray, bool]:
     steps = np.diag([*(pyramid.spacing or (1, 1, 1)), 1])
     fallback = steps if pyramid.ijk else steps[[2, 1, 0, 3]]
     return fallback if pyramid.affine is None else pyramid.affine, not pyramid.ijk
+
+
+def voxel_millilitres(pyramid: Pyramid) -> float:
+    """The volume of a stored voxel, or NaN. It allows for the shear of a tilted gantry."""
+    if not pyramid.spacing or len(pyramid.spacing) != 3:
+        return math.nan
+    axes = np.eye(3) if pyramid.affine is None else pyramid.affine[:3, :3]
+    shear = abs(float(np.linalg.det(axes / np.linalg.norm(axes, axis=0))))
+    return shear * math.prod(pyramid.spacing) / 1000
 
 
 def write_volume(path: Path, image: Image, pyramid: Pyramid) -> None:

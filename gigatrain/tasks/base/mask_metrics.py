@@ -18,18 +18,23 @@ _COUNTS = 3  # rows
 _POOLED = "lesion_recall", "lesion_precision"  # over all lesions, as cases have few or none
 
 
-def record(prediction: Image, truth: Image, outputs: Outputs, tolerance: float) -> np.ndarray:
-    """The record of two images of class numbers on one grid, which are read piece by piece."""
+def record(
+    prediction: Image, truth: Image, outputs: Outputs, tolerance: float, voxel: float = math.nan
+) -> np.ndarray:
+    """The record of two images of class numbers on one grid, which are read piece by piece.
+
+    For volumes, `tolerance` is that of the surface Dice, and `voxel` the mL of a voxel.
+    """
     if len(truth.shape) == 3:
         pairs, members = _confusion(prediction, truth)[:IGNORED, :IGNORED], membership(outputs)
         predicted, labelled = members @ pairs.sum(0), members @ pairs.sum(1)
         return np.stack([(members @ pairs * members).sum(1), predicted, labelled]).astype(float)
     if isinstance(outputs, Exclusive):
-        found = _of_volumes(prediction, truth, outputs.channels - 1, tolerance)
+        found = _of_volumes(prediction, truth, outputs.channels - 1, tolerance, voxel)
         return np.pad(found, [(0, 0), (1, 0)])  # the background is not scored
     tables = (dict(enumerate(own.tolist())) | {IGNORED: IGNORED} for own in membership(outputs))
     regions = ((Relabelled(prediction, table), Relabelled(truth, table)) for table in tables)
-    return np.hstack([_of_volumes(*pair, 1, tolerance) for pair in regions])
+    return np.hstack([_of_volumes(*pair, 1, tolerance, voxel) for pair in regions])
 
 
 def membership(outputs: Outputs) -> np.ndarray:
@@ -50,9 +55,10 @@ def _confusion(prediction: Image, truth: Image) -> np.ndarray:
     return counts.reshape(256, 256)
 
 
-def _of_volumes(prediction: Image, truth: Image, classes: int, tolerance: float) -> np.ndarray:
-    voxel = np.full(classes, math.prod(truth.spacing or [np.nan]) / 1000)
-    return np.stack([*compare(prediction, truth, classes, tolerance), voxel])
+def _of_volumes(
+    prediction: Image, truth: Image, classes: int, tolerance: float, voxel: float
+) -> np.ndarray:
+    return np.stack([*compare(prediction, truth, classes, tolerance), np.full(classes, voxel)])
 
 
 def _ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:

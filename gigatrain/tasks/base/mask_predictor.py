@@ -119,9 +119,11 @@ class MaskPredictor(dense.DensePredictor[Any]):
         """The millilitres of each class and region."""
         if not mask.spacing or len(mask.spacing) != 3:
             return {}
-        mask = opened.restored(mask, labels=True) if self.task.own_grid else mask
+        voxel = math.prod(mask.spacing) / 1000
+        if self.task.own_grid:
+            mask, voxel = opened.restored(mask, True), dense.voxel_millilitres(opened.pyramid)
         members = {name: [n] for n, name in enumerate(self.task.classes) if n} | self.task.regions
-        counts, voxel = label_counts(mask), math.prod(mask.spacing or ()) / 1000
+        counts = label_counts(mask)
         return {name: voxel * sum(counts.get(n, 0) for n in own) for name, own in members.items()}
 
     def _as_values(self, mask: Image) -> Image:
