@@ -2,6 +2,9 @@
 
 An entry is the raw vectors of one image. It gets its name only once it is complete, and a process
 that has one open can read it even after another has removed it.
+
+A run lists the folder only before it adds its first entry. From then on, a file that all processes
+share has the entries' total size, so the time to add one does not grow with their number.
 """
 
 import logging
@@ -51,6 +54,9 @@ class FeatureCache:
         self.folder, self.limit = cache.root() / "features", cache.size_limit()
         self._start, self._warned = time.time(), False
         self._used: set[str] = set()
+        self._total = self.folder / "total"
+        self._old: list[tuple[float, int, str]] | None = None  # time, size and key; the oldest last
+        self._old_bytes = 0
 
     def _path(self, key: str) -> Path:
         return self.folder / f"{key}.f32"
@@ -114,31 +120,56 @@ class FeatureCache:
         self._warned = True
         return unnamed(spool)
 
-    def _make_room(self, size: int) -> str | None:
-        """Remove the entries that were used least recently. If that is not enough, say why.
+    def _is_in_use(self, key: str, status: os.stat_result) -> bool:
+        """Whether an entry was used since this run began, so that it must be kept.
 
-        Those used since this run began are kept. Epochs go round the images, so replacing the
-        oldest would remove each entry just before it is needed.
+        Epochs go round the images, so replacing the oldest entry would remove each just before it
+        is needed.
         """
-        old, used = [], size
-        for path in (path for path in self.folder.iterdir() if path.suffix in (".f32", ".part")):
+        return key in self._used or status.st_mtime >= self._start
+
+    def _survey(self) -> int:
+        """Note the entries that may be removed, and return the size of all."""
+        old, total = [], 0
+        for file in list(os.scandir(self.folder)):
+            key, _, kind = file.name.rpartition(".")
             with suppress(FileNotFoundError):
-                status = path.stat()
-                if path.suffix == ".part" and time.time() - status.st_mtime > _ABANDONED:
-                    path.unlink()
-                    continue
-                used += status.st_size
-                in_use = path.stem in self._used or status.st_mtime >= self._start
-                if path.suffix == ".f32" and not in_use:
-                    old.append((status.st_mtime, status.st_size, path))
-        over, removable = used - self.limit, sum(freed for _, freed, _ in old)
-        excess = max(over, 2 * size - shutil.disk_usage(self.folder).free)
-        if excess > removable:
-            full = f"has reached its limit of {format_bytes(self.limit)}"
-            return full if over > removable else "is on a full disk"
-        for _, freed, path in sorted(old):
-            if excess <= 0:
-                break
-            path.unlink(missing_ok=True)
-            excess -= freed
-        return None
+                status = file.stat()
+                if kind == "part" and time.time() - status.st_mtime > _ABANDONED:
+                    Path(file).unlink()
+                elif kind in ("f32", "part"):
+                    total += status.st_size
+                if kind == "f32" and not self._is_in_use(key, status):
+                    old.append((status.st_mtime, status.st_size, key))
+        self._old, self._old_bytes = sorted(old, reverse=True), sum(size for _, size, _ in old)
+        return total
+
+    def _read_total(self) -> int:
+        if self._old is not None:
+            with suppress(FileNotFoundError, ValueError):  # the folder may be deleted at any time
+                return int(self._total.read_bytes())
+        return self._survey()
+
+    def _remove_oldest(self) -> int:
+        """Return the bytes that this frees. The entry may have been used or removed meanwhile."""
+        assert self._old
+        _, size, key = self._old.pop()
+        self._old_bytes -= size
+        with suppress(FileNotFoundError):
+            if not self._is_in_use(key, self._path(key).stat()):
+                self._path(key).unlink()
+                return size
+        return 0
+
+    def _make_room(self, size: int) -> str | None:
+        """Remove the least recently used entries and count `size`, or say why there is no room."""
+        total = self._read_total()
+        most = min(self.limit - size, total + shutil.disk_usage(self.folder).free - 2 * size)
+        while self._old and 0 < total - most <= self._old_bytes:
+            total -= self._remove_oldest()
+        self._total.write_text(str(total + size if total <= most else total))
+        if total <= most:
+            return None
+        if most == self.limit - size:
+            return f"has reached its limit of {format_bytes(self.limit)}"
+        return "is on a full disk"

@@ -1,5 +1,6 @@
 """Writes an image's features as an h5 file in the layout of TRIDENT's."""
 
+import hashlib
 import json
 import math
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from gigatrain.images.levels.pyramid import Pyramid
 from gigatrain.text import printable, replacing
 
 _RECORD = "gigatrain"  # the file's attribute that says what it was made from
-_DATA_SETS = {"features", "coords", "pooled"}
+_PIECE = 2**24  # bytes that are read at once
 _NOMINAL = 1.25  # scanners' "20×" and "40×" lie within this factor of 0.5 and 0.25 µm
 
 
@@ -74,13 +75,39 @@ def write_features(path: Path, found: Embedding, record: dict[str, Any]) -> None
             _write_patches(file, found, printable(path.stem))
         if found.pooled is not None:
             file["pooled"] = found.pooled.astype(np.float32)
-        file.attrs[_RECORD] = json.dumps(record)
+        file.attrs[_RECORD] = json.dumps(record | {"content": _content(file)})
+
+
+def _content(file: h5py.File) -> str:
+    """A digest of every name, attribute and value in the file, except for its record."""
+    digest, names = hashlib.sha256(), ["/"]
+    file.visit(names.append)
+    for name in names:
+        part = file[name]
+        attributes = {k: np.asarray(v).tolist() for k, v in part.attrs.items() if k != _RECORD}
+        digest.update(repr((name, attributes)).encode())
+        if isinstance(part, h5py.Dataset):
+            digest.update(repr((part.shape, part.dtype.str)).encode())
+        if isinstance(part, h5py.Dataset) and part.ndim and part.size:
+            rows = max(_PIECE * len(part) // part.nbytes, 1)
+            for first in range(0, len(part), rows):
+                digest.update(part[first : first + rows].tobytes())
+    return digest.hexdigest()[:32]
 
 
 def read_record(path: Path) -> dict[str, Any] | None:
-    """None unless `write_features` wrote the file, and nothing has been added to it."""
+    """What `write_features` noted in the file. None if it is another program's, or damaged."""
     try:
         with h5py.File(path, "r", locking=False) as file:
-            return json.loads(file.attrs[_RECORD]) if set(file) <= _DATA_SETS else None
+            return json.loads(file.attrs[_RECORD])
     except (OSError, KeyError, ValueError, TypeError):
         return None
+
+
+def is_as_written(path: Path) -> bool:
+    """Whether the file is known to be unedited. It reads all of the file."""
+    try:
+        with h5py.File(path, "r", locking=False) as file:
+            return json.loads(file.attrs[_RECORD])["content"] == _content(file)
+    except (OSError, KeyError, ValueError, TypeError):
+        return False

@@ -54,12 +54,12 @@ def test_cold_warm_and_small_caches_train_alike(run, encoded, monkeypatch):
     run(f"{line} output=warm")
     run("evaluate warm")
     assert len(encoded) == 3
-    limit = max(file.stat().st_size for file in Path("kept/features").iterdir())
+    limit = max(file.stat().st_size for file in Path("kept/features").glob("*.f32"))
     shutil.rmtree("kept")
     monkeypatch.setenv("GIGATRAIN_CACHE_SIZE", f"{limit}B")
     run(f"{line} output=small")
     assert encoded[3:].count("0.tiff") == 1 and encoded[3:].count("1.tiff") == 3
-    assert sum(file.stat().st_size for file in Path("kept/features").iterdir()) <= limit
+    assert sum(file.stat().st_size for file in Path("kept/features").glob("*.f32")) <= limit
     for other in ("warm", "small"):
         assert_close(weights(other), weights("cold"), rtol=0, atol=0)
 
@@ -132,10 +132,34 @@ def test_entries_that_are_cut_old_or_abandoned(tmp_path, monkeypatch):
     for file in folder.iterdir():
         os.utime(file, (0, 0))
     (cache := FeatureCache()).add("new", spool).file.close()
-    assert [file.name for file in folder.iterdir()] == ["new.f32"]
+    assert sorted(file.name for file in folder.iterdir()) == ["new.f32", "total"]
     np.testing.assert_array_equal(bag[:, :, 0, 0], values[:3, values[-1] > 0])  # though removed
     os.truncate(folder / "new.f32", 12 * 5 + 8)
     assert cache.find("new", 3) is None
     monkeypatch.setenv("GIGATRAIN_CACHE", str(folder / "new.f32"))  # which cannot be a folder
     with (cache := FeatureCache()).locked("key"):
         assert RawBag("", *cache.add("key", spool), 3, 3).count == spool.count
+
+
+def test_runs_share_the_limit_and_list_the_folder_once_each(tmp_path, monkeypatch):
+    spool, folder = filled(1)[0], tmp_path / "features"
+    monkeypatch.setenv("GIGATRAIN_CACHE", str(tmp_path))
+    monkeypatch.setenv("GIGATRAIN_CACHE_SIZE", f"{4 * (12 * spool.count + 8)}B")
+
+    def add(cache, key):
+        cache.add(key, spool).file.close()
+        return "".join(sorted(path.stem for path in folder.glob("*.f32")))
+
+    for age, key in enumerate("abc"):
+        add(FeatureCache(), key)
+        os.utime(folder / f"{key}.f32", (age, age))
+    first, second, surveys, survey = FeatureCache(), FeatureCache(), [], FeatureCache._survey
+    monkeypatch.setattr(FeatureCache, "_survey", lambda own: surveys.append(own) or survey(own))
+    assert add(first, "d") == "abcd"
+    assert add(second, "e") == "bcde"
+    first.find("b", 3).file.close()
+    assert add(first, "f") == "bdef"
+    assert add(second, "g") == "bdef"
+    assert surveys == [first, second]
+    shutil.rmtree(folder)
+    assert add(second, "g") == "g"

@@ -1,5 +1,6 @@
 """Embeds images into a folder. Each file says what it was made from, so the work can resume."""
 
+import hashlib
 import itertools
 import logging
 import os
@@ -11,7 +12,7 @@ from gigatrain.config.files import relative
 from gigatrain.engine.backend import cards
 from gigatrain.engine.execute.progress import OnTile
 from gigatrain.errors import Error
-from gigatrain.features.writing import read_record, write_features
+from gigatrain.features.writing import is_as_written, read_record, write_features
 from gigatrain.images.identity import files_of
 from gigatrain.images.storage.cache import locked
 from gigatrain.runs.embedding.embedders import Embedder
@@ -39,9 +40,17 @@ class _Folder:
         record = read_record(file)
         if record is None or record["encoder"] != self._identity:
             cause = "is from another model or other settings"
-            cause = cause if record else "was not written by embed, or was edited since"
+            cause = cause if record else "was not written by embed, or is damaged"
             raise Error(f"{file} {cause}. Move it away, or choose another folder with --output.")
         return record
+
+    def _check_unedited(self, file: Path, request: Request) -> None:
+        """Call it before a file is replaced. An edited file is the user's."""
+        if os.path.lexists(file) and not is_as_written(file):
+            raise Error(
+                f"{file} is out of date for {request.image}, but it was edited since embed wrote "
+                "it, or is too old to tell. Move it away, or choose another folder with --output."
+            )
 
     def pending(self, requests: Sequence[Request]) -> list[tuple[Request, Path]]:
         """The images that have no file yet, or have changed, each with the file to write."""
@@ -57,6 +66,7 @@ class _Folder:
                     break
             taken.add(name.casefold())
             if not done:
+                self._check_unedited(file, request)
                 found.append((request, file))
             if name != stem:
                 log.warning(
@@ -73,9 +83,11 @@ class _Folder:
         found, image = embedder(request, on_tile), self.image_name(request)
 
         def write() -> None:
-            with locked(file.with_name(f".{file.stem}.lock")):  # another embed may run here too
+            name = hashlib.sha256(os.fsencode(file.name)).hexdigest()  # its own may be too long
+            with locked(file.with_name(f".{name}.lock")):  # another embed may run here too
                 if (record := self.record(file)) and record["image"] != image:
                     raise Error(f"{file} was taken meanwhile. Run the command again.")
+                self._check_unedited(file, request)
                 record = {"encoder": self._identity, "image": image, "source": source}
                 write_features(file, found, record)
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, replace
 from functools import cached_property
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ from gigatrain.images.identity import Stamp, stamp
 from gigatrain.images.image import Image
 from gigatrain.models.classifier import Classifier
 from gigatrain.models.encoders import backbone_identity
+from gigatrain.models.tracing import computation_digest
 from gigatrain.patchwise import Patchwise
 from gigatrain.runs.processes.job import Job
 from gigatrain.runs.study.encoding import FeatureMap, encode, without_backbone
@@ -35,9 +36,10 @@ from gigatrain.units import format_bytes
 
 log = logging.getLogger("gigatrain")
 
-_LAYOUT = 1  # raise this whenever an entry's bytes, or the pixels that it is made from, change
+_LAYOUT = 2  # raise this whenever an entry's bytes, or the pixels that it is made from, change
 # These fields of the preprocessing never change a pixel, and may differ between folds.
 ONLY_FOR_WARNINGS = {"usual_channels", "usual_spacing", "stated_spacing", "dtype", "expected"}
+_LIBRARIES = "gigatrain", "timm", "torchvision", "transformers"  # that define backbones
 _USUAL_STRIDE = 16  # to guess the size of a CNN's bag for planning
 
 
@@ -178,10 +180,12 @@ class FrozenScorer(Scorer):
     @cached_property
     def _shared_facts(self) -> list[Any]:
         """First used after any checkpoint is loaded, so the weights are final."""
-        foreground = self._classifier.foreground
+        foreground, backbone = self._classifier.foreground, self._classifier.backbone
+        shape = self.study.preprocessing.channels, self.study.preprocessing.rank
         return [
-            (_LAYOUT, version("gigatrain"), version("timm"), torch.__version__),
-            backbone_identity(self._classifier.backbone, self._model),
+            (_LAYOUT, torch.__version__, *map(_version, _LIBRARIES)),
+            backbone_identity(backbone, self._model),
+            self._model.is_factory and computation_digest(backbone, *shape),
             foreground and (foreground.level, foreground.stride),
             self.study.preprocessing.model_dump(mode="json", exclude=ONLY_FOR_WARNINGS),
             (self.job.device.type, str(self.dtype)),
@@ -197,6 +201,13 @@ class FrozenScorer(Scorer):
 
         text = json.dumps([self._shared_facts, asdict(replace(files, line=0))], default=content)
         return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def _version(library: str) -> str | None:
+    try:
+        return version(library)
+    except PackageNotFoundError:  # it is an extra
+        return None
 
 
 def _images_in(arguments: Sequence[Any]) -> list[tuple[int, Image]]:
