@@ -4,4 +4,3 @@ data: slides.csv
 model:
   name: own_network.py:make
   args: {growth_rate: 16}
-  batchnorm: train      # statistics of the whole image; `frozen` if make() loads trained weights

@@ -258,6 +258,8 @@ class Model(Section):
     """`true`, `false`, a weights file, or a folder with a copy of a hub model. By default, true for a published backbone."""
     start_from: Location | None = None
     """A run folder, whose weights are all taken where names and shapes agree."""
+    partial_weights: bool = False
+    """Go on even if the weights [fit the network only in part](models.md#weights)."""
     patch: Count | None = None
     """Run the backbone on each patch of this size. Automatic for a network of fixed input size."""
     tune: Annotated[Literal["all", "none", "lora"] | int, BeforeValidator(_tune)] = "all"
@@ -273,7 +275,7 @@ class Model(Section):
     pool_background: bool = False
     """Whether skipped background takes part in the pooling. With z-scores it always does."""
     batchnorm: Literal["frozen", "train"] | None = None
-    """`frozen` keeps the stored statistics, the default with pretrained weights or patches. `train` uses the whole image's."""
+    """`frozen` keeps the stored statistics, and `train` uses those of each image or batch. By default only new layers that get batches are [in train mode](models.md#batchnorm)."""
     norm: Literal["instance", "layer", "batch", "none"] | None = None
     """In a U-Net or generator. By default `instance` for whole volumes and for translation; else `none`. `layer` is over each pixel's channels."""
     multiple: Count | tuple[Count, ...] | None = None
@@ -312,8 +314,6 @@ class Model(Section):
                 f"{self.name} has no published weights. Set pretrained to a file, or false."
             )
         self.pretrained = has_weights if self.pretrained is None else self.pretrained
-        keeps_statistics = self.pretrained or self.start_from or self.patch
-        self.batchnorm = self.batchnorm or ("frozen" if keeps_statistics else "train")
         return self
 
 

@@ -28,6 +28,7 @@ class Backbone:
     preset: Preset | None = None
     weights: Path | None = None  # the file or folder that gave every one of its weights
     repository: str | None = None  # if that folder is in the hub's cache
+    misfit: str | None = None  # how its weights fail to fit, if its library tells
 
     def for_images(self) -> nn.Module | None:
         """The network as one that may give a feature map for an image of any size."""
@@ -174,13 +175,14 @@ def _without_hub(name: str, args: dict[str, Any]) -> dict[str, Any]:
 
 
 def _transformers(source: Source, weights: Path | None, is_new: bool) -> Backbone:
-    net, config, complete = from_transformers.make_network(source, weights)
+    net, config, misfit = from_transformers.make_network(source, weights)
     size, statistics = from_transformers.preprocessing(source, config, is_new and bool(weights))
     offline: dict[str, Any] = {"args": config | {"input_size": size}}
     if not source.preset:
         offline["name"] = source.name
     backbone = Backbone(net, "transformers", statistics, size, offline, source.preset)
-    if complete:
+    backbone.misfit = misfit
+    if weights and not misfit:
         backbone.weights = weights
         backbone.repository = source.repository if weights == source.folder else None
     return backbone

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from gigatrain.config.features import POOLING
 from gigatrain.config.model_names import BUILT_IN
-from gigatrain.config.presets import IMAGENET
+from gigatrain.config.presets import IMAGENET, find_preset
 from gigatrain.config.schema import Model
 from gigatrain.errors import Error
+from gigatrain.models import batchnorm
 from gigatrain.models.backbones import Backbone, feature_map, make_backbone
 from gigatrain.models.classifier import Classifier, Foreground
 from gigatrain.models.factories import call_factory, describe_failure
@@ -21,7 +22,7 @@ from gigatrain.models.hub import WeightFiles
 from gigatrain.models.padding import find_multiple, pad_inputs
 from gigatrain.models.tuning import backbone_of, tune
 from gigatrain.models.unet import UNet, unet
-from gigatrain.models.weights import load_weights, recorded_loads, warn_of_frozen_batchnorm
+from gigatrain.models.weights import load_weights, recorded_loads
 from gigatrain.patchwise import Patchwise, encoded
 
 
@@ -38,6 +39,7 @@ class Need:
     statistics: tuple[tuple[float, ...], ...] | None = None  # a stored run's mean and deviation
     patch: int | None = None  # run even a CNN on patches, by default of this size
     covariates: int = 0  # numbers that join the pooled vector
+    batches: bool = False  # whether several crops go through the network together
     is_new: bool = False  # a stored run's network is built as it was, without trials
 
 
@@ -57,14 +59,18 @@ class Built:
     statistics: tuple[tuple[float, ...], ...] = IMAGENET  # its usual mean and deviation
     offline: dict[str, Any] = field(default_factory=dict)  # settings that rebuild it without a hub
     frozen: Frozen | None = None
+    misfit: str | None = None  # a sentence on how the weights that were loaded fail to fit
 
 
 def build(model: Model, need: Need, weights: bool = True, library: str | None = None) -> Built:
     """Without `weights`, none are downloaded or read. `library` is that of a stored run."""
     backbone = None
+    kept: set[Any] = set()  # BatchNorm layers that a factory froze
     with recorded_loads() as loads:
         if model.is_factory and not model.backbone:
-            built = _own_network(model, need, weights)
+            built = Built(*_from_factory(model, need, weights, num_classes=need.outputs))
+            kept = batchnorm.frozen_layers(built.module)
+            _pad(built, model, need)
         elif model.name in ("unet", "generator"):
             built = Built(_built_in(model, need), need.channels)
             if weights and isinstance(model.pretrained, Path):
@@ -73,23 +79,47 @@ def build(model: Model, need: Need, weights: bool = True, library: str | None = 
             built = Built(_pooled(model, need, nn.Identity(), need.channels, None), need.channels)
         else:
             backbone, channels = _backbone(model, need, weights, library)
+            kept = batchnorm.frozen_layers(backbone.net) if model.backbone else kept
             built = (_unet if need.dense else _classifier)(model, need, backbone, channels)
-    if weights and not (isinstance(model.pretrained, Path) and model.pretrained.is_file()):
-        loads.warn_if_partial(built.module, model.name)
-    if weights and model.is_factory and model.batchnorm == "train" and model.tune != "none":
-        warn_of_frozen_batchnorm(built.module, model.name)
+    built.misfit = (backbone and backbone.misfit) or loads.left_random(built.module)
+    if not is_stock(model):  # timm itself leaves out layers, as for a U-Net's encoder
+        built.misfit = built.misfit or loads.left_over()
     if model.tune != "all":
         tune(part := backbone_of(built.module, model, "model.tune"), model)
         # For a stored run, the files are known already.
         if backbone and backbone.weights and not library:
             frozen: set[Tensor] = {p for p in part.parameters() if not p.requires_grad}
             built.frozen = Frozen(WeightFiles.of(backbone.weights, backbone.repository), frozen)
+    if need.is_new and model.batchnorm is None:
+        _prepare_batchnorm(built, model, need, kept, weights)
     built.statistics = tuple(_per_channel(need.statistics or built.statistics, built.channels))
     return built
 
 
-def _own_network(model: Model, need: Need, weights: bool) -> Built:
-    built = Built(*_from_factory(model, need, weights, num_classes=need.outputs))
+def is_stock(model: Model) -> bool:
+    """Whether it is a library's own network, unchanged, with the library's own weights."""
+    from_hub = ":" in model.name or "/" in model.name or find_preset(model.name)
+    return model.pretrained is True and not model.args and not from_hub
+
+
+def _prepare_batchnorm(built: Built, model: Model, need: Need, kept: set, weights: bool) -> None:
+    """New layers learn their statistics from batches. Without batches, they get fixed ones."""
+    net, size = built.module, [128] * 2 if need.rank == 2 else [64] * need.rank
+    layers = batchnorm.new_layers(net, model, kept)
+    if isinstance(net, Classifier):
+        net = net.backbone
+    if isinstance(net, Patchwise):
+        net, size = net.encoder, [net.size] * 2
+    elif need.batches and not model.start_from:
+        trained = [part for part in layers if not part.affine or part.weight.requires_grad]
+        batchnorm.let_learn(trained)
+        layers = [part for part in layers if part not in trained]
+    if weights:
+        batchnorm.calibrate(net, layers, [built.channels, *size])
+
+
+def _pad(built: Built, model: Model, need: Need) -> None:
+    """Make a factory's network take images of any size."""
     given = (model.multiple,) * need.rank if isinstance(model.multiple, int) else model.multiple
     if given and len(given) != need.rank:
         raise Error(f"model.multiple: give one number, or one for each of the {need.rank} axes.")
@@ -98,7 +128,6 @@ def _own_network(model: Model, need: Need, weights: bool) -> Built:
     if need.dense and (multiple := given):
         pad_inputs(built.module, multiple)
         built.offline["multiple"] = multiple
-    return built
 
 
 def _from_factory(model: Model, need: Need, weights: bool, **offered: int) -> tuple[nn.Module, int]:
@@ -203,8 +232,7 @@ def _pooled(
 @torch.no_grad()
 def _patch_features(net: Patchwise, model: Model, channels: int) -> int:
     """The length of a patch's vector. Refuses an encoder that cannot be trained on patches."""
-    has_batchnorm = any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in net.modules())
-    if has_batchnorm and model.batchnorm == "train" and model.tune != "none":
+    if batchnorm.batchnorms(net) and model.batchnorm == "train" and model.tune != "none":
         raise Error(
             f"{model.name} has BatchNorm layers, which would make its patches depend on each "
             "other. Set model.batchnorm: frozen."

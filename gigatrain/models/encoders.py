@@ -13,6 +13,8 @@ from gigatrain.errors import Error
 from gigatrain.models.build import Need, build
 from gigatrain.models.classifier import Classifier
 from gigatrain.models.factories import code_digest
+from gigatrain.models.tracing import computation_digest, tensor_bytes
+from gigatrain.models.weights import refuse_misfit
 from gigatrain.patchwise import Patchwise
 
 CNN_PATCH = 224  # for a network that takes any size
@@ -27,7 +29,7 @@ class Encoder:
     mpp: float | None  # that it was trained at, if known
     mean: tuple[float, ...]
     std: tuple[float, ...]
-    identity: str  # see `backbone_identity`
+    identity: str  # a digest of all that its vectors depend on
 
 
 def load_encoder(model: Model, channels: int = 3) -> Encoder:
@@ -37,10 +39,13 @@ def load_encoder(model: Model, channels: int = 3) -> Encoder:
     model = model.model_copy(update={"tune": "all", "batchnorm": "frozen", "heads": 1})
     with torch.random.fork_rng([]):
         built = build(model, Need(channels, 1, patch=CNN_PATCH))
+    refuse_misfit(built.misfit, model, model.name)
     classifier = built.module.eval().requires_grad_(False)
     assert isinstance(classifier, Classifier) and isinstance(classifier.backbone, Patchwise)
     net, preset, (mean, std) = classifier.backbone, find_preset(model.name), built.statistics
     identity = backbone_identity(net, model.model_copy(update=built.offline))
+    if model.is_factory:
+        identity += computation_digest(net, built.channels, 2)
     width, mpp = classifier.head.in_features, preset.mpp if preset else None
     return Encoder(net, built.channels, width, net.size, mpp, mean, std, identity)
 
@@ -57,7 +62,5 @@ def backbone_identity(backbone: nn.Module, model: Model) -> str:
     digest = hashlib.sha256(json.dumps([name, args, model.patch], sort_keys=True).encode())
     for key, value in backbone.state_dict().items():
         digest.update(f"{key} {value.dtype} {list(value.shape)}".encode())
-        if value.numel():
-            flat = value.cpu().contiguous().as_strided([value.numel()], [1])
-            digest.update(flat.view(torch.uint8).numpy().data)
+        digest.update(tensor_bytes(value))
     return digest.hexdigest()

@@ -14,7 +14,7 @@ from gigatrain.config.presets import IMAGENET, Statistics
 from gigatrain.errors import Error
 from gigatrain.models import hub
 from gigatrain.models.sources import Source
-from gigatrain.models.weights import read_state
+from gigatrain.models.weights import read_state, stay_random
 
 log = logging.getLogger("gigatrain")
 
@@ -75,8 +75,8 @@ def _config(transformers: Any, source: Source) -> Any:
     return transformers.AutoConfig.for_model(**_architecture_only(settings | args))
 
 
-def make_network(source: Source, weights: Path | None) -> tuple[Any, dict[str, Any], bool]:
-    """The network; its whole config; and whether `weights`, a folder or a file, gave it all."""
+def make_network(source: Source, weights: Path | None) -> tuple[Any, dict[str, Any], str | None]:
+    """The network, its whole config, and a sentence on any tensors that `weights` lacks."""
     with _transformers(source.repository or source.name) as transformers:
         config = _config(transformers, source)
         kind = transformers.MODEL_MAPPING[type(config)]
@@ -105,17 +105,8 @@ def make_network(source: Source, weights: Path | None) -> tuple[Any, dict[str, A
     random = [key for key, p in whole.named_parameters() if key in missing and p in used]
     if len(random) == len(used):
         raise Error(f"{weights} is for another network than {source.name}. Check model.name.")
-    if random:
-        log.warning(
-            "%s: the weights were loaded only in part. %d of %d tensors stay random, such as '%s'. "
-            "Check model.args.",
-            weights,
-            len(random),
-            len(used),
-            random[0],
-        )
     settings = _architecture_only(json.loads(config.to_json_string(use_diff=False)))
-    return net, settings, weights is not None and not random
+    return net, settings, stay_random(random, len(used))
 
 
 def preprocessing(source: Source, config: dict[str, Any], warn: bool) -> tuple[int, Statistics]:

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from gigatrain.config.schema import Model
 from gigatrain.errors import Error
-from gigatrain.models.unet import UNet
+from gigatrain.models.batchnorm import freeze_statistics
+from gigatrain.models.weights import last_layer
 
 _BACKBONES = "backbone", "encoder", "features"  # what networks call that part
 _CONTAINERS = nn.Sequential, nn.ModuleList
@@ -45,13 +46,7 @@ def set_training(module: nn.Module, model: Model) -> None:
     if model.tune == "none":
         for backbone in backbones_in(module):
             backbone.eval()
-    if model.batchnorm == "frozen":
-        # A U-Net's decoder is new, and has no statistics to keep.
-        nets = [net for net in module.modules() if isinstance(net, UNet) and net.from_image]
-        new = {part for net in nets for part in net.blocks.modules()}
-        for part in module.modules():
-            if isinstance(part, nn.modules.batchnorm._BatchNorm) and part not in new:
-                part.eval()
+    freeze_statistics(module, model)
 
 
 def tune(backbone: nn.Module, model: Model) -> None:
@@ -140,6 +135,7 @@ class Transfer:
     taken: list[str] = field(default_factory=list)
     left: list[str] = field(default_factory=list)  # parameters that keep their first values
     changed: set[Tensor] = field(default_factory=set)
+    needed: list[str] = field(default_factory=list)  # those of `left` that no new task explains
 
 
 def _plain_key(key: str) -> str:
@@ -165,4 +161,10 @@ def transfer(state: dict[str, Tensor], module: nn.Module) -> Transfer:
                 result.changed.add(tensor.copy_(given[key]))
         elif isinstance(tensor, nn.Parameter) and not key.endswith((_LORA_A, _LORA_B)):
             result.left.append(key)
+    backbone, last = _named_backbone(module), last_layer(own)
+    if backbone is not None and _has_weights(backbone):
+        inside = set(backbone.parameters())
+        result.needed = [key for key in result.left if own[key] in inside]
+    else:
+        result.needed = [key for key in result.left if key.rpartition(".")[0] != last]
     return result

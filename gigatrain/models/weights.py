@@ -1,7 +1,6 @@
-"""Loading weights from files, with a warning where only some of them are used."""
+"""Loading weights from files, and finding out where only some of them are used."""
 
-import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,9 +11,8 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from gigatrain.config.schema import Model
 from gigatrain.errors import Error
-
-log = logging.getLogger("gigatrain")
 
 # How the names of a classifier's layers start, as opposed to a backbone's.
 HEADS = ("avgpool", "classifier", "fc", "dropout", "aux", "head", "flatten")
@@ -34,23 +32,52 @@ class Loads:
             (self.missing if name in absent else self.loaded)[id(parameter)] = parameter
         self.unexpected.append((module, list(unexpected)))
 
-    def warn_if_partial(self, network: nn.Module, source: str) -> None:
+    def left_random(self, network: nn.Module) -> str | None:
+        """A sentence on the parameters that a load has missed, unless they are the last layer."""
         parameters, missed = dict(network.named_parameters()), self.missing.keys() - self.loaded
         random = [name for name, parameter in parameters.items() if id(parameter) in missed]
-        # The last layer is new for every task.
-        last = next(reversed(parameters), "").rpartition(".")[0]
-        if any(name.rpartition(".")[0] != last for name in random):
-            log.warning(
-                "%s: the weights were loaded only in part. %d of %d tensors stay random, such as "
-                "'%s'. Check model.args, and that the names in the weights fit the network.",
-                source,
-                len(random),
-                len(parameters),
-                random[0],
-            )
-        else:
-            for module, keys in self.unexpected:
-                warn_of_unused(module, keys, source)
+        is_last = {name.rpartition(".")[0] for name in random} == {last_layer(parameters)}
+        return None if is_last and self.loaded else stay_random(random, len(parameters))
+
+    def left_over(self) -> str | None:
+        """A sentence on weights of further layers in a part of the network, other than a head."""
+        for module, keys in self.unexpected:
+            parts = {name.partition(".")[0] for name, _ in module.named_parameters()}
+            unused = [
+                key.removesuffix(".weight")
+                for key in keys
+                if key.endswith(".weight")
+                and key.partition(".")[0] in parts
+                and not any(word.startswith(HEADS) for word in key.split(".")[:2])
+            ]
+            if unused:
+                return (
+                    f"The network has no place for {len(unused)} layers, such as '{unused[0]}', so "
+                    "they are from a larger one."
+                )
+        return None
+
+
+def last_layer(tensors: Mapping[str, Tensor]) -> str:
+    """The name of the last layer with parameters, which is new for every task."""
+    names = [name for name, tensor in tensors.items() if isinstance(tensor, nn.Parameter)]
+    return names[-1].rpartition(".")[0] if names else ""
+
+
+def stay_random(names: Sequence[str], count: int) -> str | None:
+    if not names:
+        return None
+    return f"{len(names)} of {count} tensors would stay random, such as '{names[0]}'."
+
+
+def refuse_misfit(misfit: str | None, model: Model, source: object) -> None:
+    """Raise if there is a `misfit`, which says how weights from `source` fail to fit."""
+    if misfit and not model.partial_weights:
+        raise Error(
+            f"{source}: the weights do not fit the network. {misfit} Check model.name, model.args "
+            "and the names in the weights. If you mean to use them in part, set "
+            "model.partial_weights: true."
+        )
 
 
 @contextmanager
@@ -65,50 +92,6 @@ def recorded_loads() -> Iterator[Loads]:
 
     with mock.patch.object(nn.Module, "load_state_dict", load_state_dict):
         yield loads
-
-
-def warn_of_unused(module: nn.Module, keys: Sequence[str], source: str) -> None:
-    """Warn if `keys` are of further layers in a part of `module`, other than a classifier."""
-    parts = {name.partition(".")[0] for name, _ in module.named_parameters()}
-    unused = [
-        key
-        for key in keys
-        if key.endswith(".weight")
-        and key.partition(".")[0] in parts
-        and not any(word.startswith(HEADS) for word in key.split(".")[:2])
-    ]
-    if unused:
-        log.warning(
-            "%s: the weights were loaded only in part. The network has no place for %d layers, "
-            "such as '%s', so they are from a larger one. Check model.name and model.args.",
-            source,
-            len(unused),
-            unused[0].removesuffix(".weight"),
-        )
-
-
-def warn_of_frozen_batchnorm(module: nn.Module, source: str) -> None:
-    """Warn of BatchNorm layers that a factory froze, and that `train()` would unfreeze."""
-    modes = {part: part.training for part in module.modules()}
-    module.train()
-    unfrozen = [
-        name
-        for name, part in module.named_modules()
-        if isinstance(part, nn.modules.batchnorm._BatchNorm)
-        and part.track_running_stats
-        and part.training
-        and (not modes[part] or (part.affine and not part.weight.requires_grad))
-    ]
-    for part, training in modes.items():
-        part.training = training
-    if unfrozen:
-        log.warning(
-            "%s freezes %d BatchNorm layers, such as '%s', and training puts them into train mode, "
-            "which overwrites their statistics. To keep them, set model.batchnorm: frozen.",
-            source,
-            len(unfrozen),
-            unfrozen[0],
-        )
 
 
 def read_state(path: Path) -> dict[str, Tensor]:
@@ -149,8 +132,5 @@ def load_weights(module: nn.Module, path: Path) -> None:
                 f"{path} has no '{key}' of shape {tuple(value.shape)}, so it is for another "
                 "network. Check model.name and model.args."
             )
-    keys = (key.removeprefix(prefix) for key in state if key.startswith(prefix))
-    warn_of_unused(module, [key for key in keys if key not in wanted], str(path))
-    module.load_state_dict(
-        {k: state[prefix + k] for k in module.state_dict() if prefix + k in state}, strict=False
-    )
+    given = {key.removeprefix(prefix): v for key, v in state.items() if key.startswith(prefix)}
+    module.load_state_dict(given, strict=False)  # `recorded_loads` sees what is left over

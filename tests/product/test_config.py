@@ -22,7 +22,7 @@ def test_the_least_config(tmp_path):
     config = load(tmp_path, LEAST + "train:\n")
     assert config.data.table == tmp_path / "slides.csv"
     assert config.output == Path.cwd() / "runs" / "run"
-    assert (config.model.pretrained, config.model.batchnorm) == (True, "frozen")
+    assert (config.model.pretrained, config.model.batchnorm) == (True, None)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
@@ -38,7 +38,7 @@ def test_scalars_and_windows_files(encoding, tmp_path):
         "0012",
     )
     assert (config.train.lr, config.train.epochs) == (1e-4, 12)
-    assert (config.model.args, config.model.batchnorm) == ({"a": 0.01, "b": "on"}, "train")
+    assert (config.model.args, config.model.batchnorm) == ({"a": 0.01, "b": "on"}, None)
 
 
 def test_a_config_copied_from_a_web_page(tmp_path):

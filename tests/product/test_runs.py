@@ -13,7 +13,6 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.testing import assert_close
 
 import gigatrain
-from gigatrain.data.cases import Case, ImageFiles
 from gigatrain.runs.saved import checkpoint, folder
 from tests.product.conftest import rows, weights
 from tests.product.test_devices import GIGATRAIN, ranks_once_training, started
@@ -77,7 +76,7 @@ def test_changed_cases_are_refused_and_a_moved_project_is_not(run, monkeypatch, 
     monkeypatch.chdir(shutil.copytree(".", tmp_path_factory.mktemp("moved") / "project"))
     assert run("fit run.yaml train.epochs=2").startswith("epoch 2")
     Path("slides.csv").write_text(Path("slides.csv").read_text().replace("5.tiff,b\n", ""))
-    assert "case 6 was '5.tiff, b" in run("fit run.yaml train.epochs=3", fails=True)
+    assert "had 6 cases, and has 5" in run("fit run.yaml train.epochs=3", fails=True)
 
 
 def test_automatic_budgets_stay_while_they_fit(run, monkeypatch):
@@ -139,7 +138,9 @@ def test_a_changed_resolution_in_the_table_is_a_changed_case(run):
     Path("slides.csv").write_text(table)
     run("fit run.yaml data.source_mpp=mpp")
     Path("slides.csv").write_text(table.replace("0.5", "0.4", 1))
-    assert "case 1 was" in run("fit run.yaml data.source_mpp=mpp train.epochs=2", fails=True)
+    assert "line 2: the case is new or has changed" in run(
+        "fit run.yaml data.source_mpp=mpp train.epochs=2", fails=True
+    )
 
 
 def test_a_checkpoint_is_read_once_and_under_the_lock(run, monkeypatch):
@@ -163,11 +164,3 @@ def test_a_checkpoint_is_read_once_and_under_the_lock(run, monkeypatch):
 def test_the_report_of_a_run_that_stops_early_is_complete(run):
     run("fit run.yaml train.epochs=9 train.patience=2 train.lr=1e-30")
     assert "3 of 9 epochs" in Path("runs/run/report.html").read_text()
-
-
-def test_a_case_is_described_as_checkpoints_store_it():
-    paths = [Path("/data", name) for name in ("i.png", "m.png", "t.png", "f.png")]
-    files = ImageFiles((paths[0],), *paths[1:], (1.0, 2.0), "exif")
-    case = Case(2, (files,), ("0", "1"), "P", "val", ("P", "L"))
-    stored = "i.png, 0;1, P, val, m.png, t.png, f.png, P;L, 1.0;2.0, exif"
-    assert folder._case_identity(case, Path("/data")) == stored

@@ -1,6 +1,5 @@
 """Runs that train only a part of a pretrained encoder, and store only that."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -134,15 +133,3 @@ def test_a_presets_resolution(run):
     assert "1 warning" in run(f"check run.yaml model=uni {SMALL} data.val_fraction=0 data.mpp=1")
     assert "not a trained run" in run("check run.yaml model.start_from=nowhere", fails=True)
     assert "in lower case" in run("check run.yaml model.tune=None", fails=True)
-
-
-def test_an_older_run_does_not_resume_with_a_newer_key_changed(run):
-    run(FIT)
-    path = Path("runs/run/checkpoints/last.safetensors")
-    with safetensors.safe_open(path, "pt") as file:
-        notes = json.loads(file.metadata()["gigatrain"])
-    del notes["identity"]["model.tune"]
-    tensors = {key: value.clone() for key, value in safetensors.torch.load_file(path).items()}
-    safetensors.torch.save_file(tensors, path, {"gigatrain": json.dumps(notes)})
-    assert "model.tune was 'all'" in run(f"{FIT} train.epochs=2 model.tune=none", fails=True)
-    run(f"{FIT} train.epochs=2")

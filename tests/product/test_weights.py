@@ -15,15 +15,14 @@ import gigatrain
 from gigatrain.config.schema import Model
 from gigatrain.models import backbones
 from gigatrain.models.build import Need, build
+from gigatrain.models.tuning import transfer
 from tests.product.conftest import weights
 
 NEED = Need(channels=3, outputs=2)
 
 
-def own(freeze=None, prefix=None, skip=()):
+def own(prefix=None, skip=()):
     net = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Conv2d(4, 2, 1))
-    if freeze:
-        net[1].eval() if freeze == "mode" else net[1].requires_grad_(False)
     if prefix is not None:
         state = {prefix + k: v for k, v in net.state_dict().items() if k[0] not in skip}
         net.load_state_dict(state, strict=False)
@@ -31,34 +30,43 @@ def own(freeze=None, prefix=None, skip=()):
 
 
 @pytest.mark.parametrize(
-    ("settings", "message"),
+    ("args", "misfit"),
     [
-        ({}, ""),
-        ({"args": {"freeze": "mode"}}, "freezes 1 BatchNorm layers, such as '1'"),
-        ({"args": {"freeze": "weights"}}, "freezes 1 BatchNorm layers"),
-        ({"args": {"freeze": "mode"}, "batchnorm": "frozen"}, ""),
-        ({"args": {"prefix": "module."}}, "6 of 6 tensors stay random, such as '0.weight'"),
-        ({"args": {"prefix": "", "skip": ["2"]}}, ""),
+        ({}, None),
+        ({"prefix": "module."}, "6 of 6 tensors would stay random, such as '0.weight'."),
+        ({"prefix": "", "skip": ["1"]}, "2 of 6 tensors would stay random, such as '1.weight'."),
+        ({"prefix": "", "skip": ["2"]}, None),
     ],
 )
-def test_a_factory_that_is_not_trained_as_it_was_built(settings, message, caplog):
-    build(Model(name=f"{__name__}:own", **settings), NEED)
-    assert message in caplog.text and bool(caplog.text) == bool(message)
+def test_a_factory_may_leave_only_its_last_layer_random(args, misfit):
+    assert build(Model(name=f"{__name__}:own", args=args), NEED).misfit == misfit
 
 
-def test_check_builds_a_factory(run):
-    assert "No problems found" in run("check run.yaml model.name=nets.py:Net")
-    assert "1 warning" in run(f"check run.yaml model.name={__name__}:own model.args.freeze=mode")
+def test_weights_that_do_not_fit_stop_check_and_fit_unless_they_are_meant_to(run):
+    line = f"run.yaml model.name={__name__}:own model.args.prefix=module."
+    for command in ("check", "fit"):
+        assert "set model.partial_weights: true" in run(f"{command} {line}", fails=True)
+    assert not Path("runs").exists()
+    assert "No problems found" in run(f"check {line} model.partial_weights=true")
+
+
+@pytest.mark.parametrize(
+    ("absent", "needed"),
+    [("head", []), ("attention", []), ("backbone.2.", ["backbone.2.weight", "backbone.2.bias"])],
+)
+def test_another_run_must_give_the_whole_backbone(absent, needed):
+    net = build(Model(name="tiny"), NEED).module
+    result = transfer({k: v for k, v in net.state_dict().items() if absent not in k}, net)
+    assert result.left and result.needed == needed
 
 
 @pytest.mark.parametrize(("layers", "unused"), [([1, 1, 1, 1], False), ([2, 1, 1, 1], True)])
-def test_a_weights_file_of_a_deeper_network(layers, unused, tmp_path, caplog):
+def test_a_weights_file_of_a_deeper_network(layers, unused, tmp_path):
     args = {"layers": [1, 1, 1, 1], "channels": [8] * 4}
     source = timm.create_model("resnet18", **args | {"layers": layers})
     torch.save(source.state_dict(), tmp_path / "w.pt")
-    build(Model(name="resnet18", args=args, pretrained=tmp_path / "w.pt"), NEED)
-    assert ("no place for 4 layers, such as 'layer1.1.conv1'" in caplog.text) == unused
-    assert bool(caplog.text) == unused
+    misfit = build(Model(name="resnet18", args=args, pretrained=tmp_path / "w.pt"), NEED).misfit
+    assert "no place for 4 layers, such as 'layer1.1.conv1'" in misfit if unused else not misfit
 
 
 @pytest.fixture
@@ -77,11 +85,10 @@ def hub(tmp_path, monkeypatch):
     return folder
 
 
-def test_published_weights_that_fit_only_in_part(hub, caplog):
-    build(Model(name="hf-hub:lab/net"), NEED)
-    assert "only in part" not in caplog.text
-    build(Model(name="hf-hub:lab/net", args={"layers": [2, 1, 1, 1]}), NEED)
-    assert "stay random, such as 'backbone.net.layer1.1.conv1.weight'" in caplog.text
+def test_published_weights_that_fit_only_in_part(hub):
+    assert build(Model(name="hf-hub:lab/net"), NEED).misfit is None
+    deeper = build(Model(name="hf-hub:lab/net", args={"layers": [2, 1, 1, 1]}), NEED)
+    assert "stay random, such as 'backbone.net.layer1.1.conv1.weight'" in deeper.misfit
 
 
 def test_a_hub_model_predicts_without_the_hub(hub, run):

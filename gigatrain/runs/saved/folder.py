@@ -1,6 +1,7 @@
 """The files of a run folder."""
 
 import hashlib
+import itertools
 import json
 import logging
 from collections.abc import Iterator, Sequence
@@ -35,7 +36,7 @@ from gigatrain.runs.saved.trust import check_trusted, trust
 from gigatrain.runs.study.network import Network, network_need
 from gigatrain.runs.study.study import Study
 from gigatrain.tasks import Task, find_task
-from gigatrain.text import read_text, write_csv, write_text
+from gigatrain.text import read_text, unwritable, write_csv, write_text
 
 log = logging.getLogger("gigatrain")
 
@@ -134,6 +135,7 @@ def write_metrics(run: Path, history: Sequence[dict[str, float]]) -> None:
 
 
 def save_model(config: Config, study: Study, network: Network, epoch: int, best: Scored) -> None:
+    set_aside_evaluations(config.output)
     _save_weights(config.output, network)
     _save_card(config, study, network, epoch, best)
 
@@ -141,6 +143,18 @@ def save_model(config: Config, study: Study, network: Network, epoch: int, best:
 def _save_weights(run: Path, network: Network) -> None:
     state = checkpoint.stored_state(network.module, network.unstored)
     checkpoint.write_tensors(run / WEIGHTS, state, None)
+
+
+def set_aside_evaluations(run: Path) -> None:
+    """Call it when the run's model changes, so that no earlier score passes for the new one's."""
+    if (scores := run / "evaluation").is_dir():
+        names = (run / f"evaluation-of-earlier-model-{number}" for number in itertools.count(1))
+        kept = next(path for path in names if not path.exists())
+        try:
+            scores.rename(kept)
+        except OSError as error:
+            raise unwritable(kept, error) from None
+        log.info("The model has changed, so %s is now %s. Run evaluate again.", scores, kept.name)
 
 
 def warn_of_evaluations(run: Path, folds: Sequence[Path] = ()) -> None:
@@ -189,9 +203,7 @@ def restore_model(
         log.warning("%s. It is written again from the checkpoint.", lost)
         _save_weights(run, network)
     if not (run / CARD).exists():
-        if len(position.best) != len(
-            study.dataset.of_split("val")
-        ):  # for its thresholds
+        if len(position.best) != len(study.dataset.of_split("val")):  # for its thresholds
             return f"{run / CARD} is missing, and so are the best epoch's results in {CASES}."
         log.warning("%s is missing. It is written again.", run / CARD)
         _save_card(config, study, network, epoch, position.best)

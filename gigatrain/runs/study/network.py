@@ -11,9 +11,10 @@ from gigatrain.config.presets import find_preset
 from gigatrain.config.schema import Config, Model
 from gigatrain.data.preprocessing import Preprocessing
 from gigatrain.errors import Error
-from gigatrain.models.build import Frozen, Need, build
+from gigatrain.models.build import Frozen, Need, build, is_stock
 from gigatrain.models.encoders import CNN_PATCH
 from gigatrain.models.layers import Repeated
+from gigatrain.models.weights import refuse_misfit
 from gigatrain.runs.study.study import Study
 from gigatrain.tasks import Task
 
@@ -32,6 +33,7 @@ class Network:
     library: str | None  # of the backbone
     preprocessing: Preprocessing  # with the channels, mean and deviation that this network takes
     frozen: Frozen | None = None
+    misfit: str | None = None  # as in `Built`
 
     @property
     def unstored(self) -> set[Tensor]:
@@ -58,7 +60,7 @@ def make_network(
         model.norm = "instance" if instance else "none"
     model.args = {**defaults.model_args, **model.args}
     torch.manual_seed(config.train.seed)
-    need = replace(network_need(task, preprocessing), is_new=True)
+    need = replace(network_need(task, preprocessing), batches=config.batch_size > 1, is_new=True)
     if config.data.patches and not config.data.features:
         if need.rank != 2:
             raise Error("data.patches is for 2D images. For volumes, set data.crop.")
@@ -80,7 +82,9 @@ def make_network(
 
     objective = task.objective(built.module, make, config, preprocessing)
     stored = model.model_copy(update=built.offline)
-    return Network(stored, built.module, objective, built.library, preprocessing, built.frozen)
+    return Network(
+        stored, built.module, objective, built.library, preprocessing, built.frozen, built.misfit
+    )
 
 
 def with_network(config: Config, study: Study, weights: bool) -> tuple[Study, Network]:
@@ -90,15 +94,15 @@ def with_network(config: Config, study: Study, weights: bool) -> tuple[Study, Ne
 
 
 def try_network(config: Config, study: Study) -> None:
-    """For `check`: build a network whose weights may not fit, to get the warnings of `fit`."""
+    """For `check`: build a network whose weights may not fit, and raise if they do not."""
     model = config.model
-    from_hub = ":" in model.name or "/" in model.name or find_preset(model.name)
-    stock = model.pretrained is True and not model.args and not from_hub
-    if model.is_factory or (model.pretrained and not stock):
+    if model.is_factory or (model.pretrained and not is_stock(model)):
         try:
-            make_network(config, study.task, study.preprocessing, True)
+            network = make_network(config, study.task, study.preprocessing, True)
         except Error as error:  # training may happen on another machine, which has the files
             log.warning("%s", error)
+        else:
+            refuse_misfit(network.misfit, model, model.name)
 
 
 def warn_of_scale(model: Model, preprocessing: Preprocessing) -> None:

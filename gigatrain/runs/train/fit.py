@@ -67,5 +67,4 @@ def fit(config: Config, job: Job | None = None) -> Row:
             raise Error(f"{lost} Restore it, or train again, as in output={run}-2.")
         with stoppable(job, None, lambda: None):
             trainer.report_heatmaps()
-        job.world.from_first(lambda: folder.warn_of_evaluations(run))
         return best

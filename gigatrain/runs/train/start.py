@@ -13,6 +13,7 @@ from gigatrain.engine.runner import Runner
 from gigatrain.errors import Error
 from gigatrain.models.classifier import Classifier, Standardize
 from gigatrain.models.tuning import transfer
+from gigatrain.models.weights import refuse_misfit, stay_random
 from gigatrain.runs.budgets import limits_of
 from gigatrain.runs.failures import errors_naming
 from gigatrain.runs.precision import autocast
@@ -35,21 +36,14 @@ def start_from_run(config: Config, study: Study, network: Network) -> None:
     result = transfer(folder.read_state(run, trust_code=same_code), network.module)
     if not result.taken:
         raise Error(f"model.start_from: no weight of {run} fits this network. Check model.name.")
+    count = len(list(network.module.parameters()))
+    refuse_misfit(stay_random(result.needed, count), config.model, f"model.start_from: {run}")
     network.unstored.difference_update(result.changed)
     log.info("Starting from %d tensors of %s", len(result.taken), run)
     if result.left:
-        log.warning(
-            "model.start_from: %s has nothing that fits %d tensors, such as '%s'. They start anew.",
-            run,
-            len(result.left),
-            result.left[0],
-        )
-    if card.classes != study.task.classes and not result.left:
-        log.warning(
-            "model.start_from: the last layer is taken too, though the outputs of %s are %s.",
-            run,
-            ", ".join(card.classes),
-        )
+        log.info("%d tensors are new, such as '%s'", len(result.left), result.left[0])
+    elif card.classes != study.task.classes:
+        log.info("Its last layer is taken too, though it gave %s", ", ".join(card.classes))
     for key in ("mean", "std", "spacing"):
         before, now = getattr(card.preprocessing, key), getattr(study.preprocessing, key)
         if before != now:

@@ -18,6 +18,7 @@ from gigatrain.engine.capture.module_state import buffers_restored, large_buffer
 from gigatrain.engine.execute.sweep import SamplingError
 from gigatrain.engine.runner import Runner
 from gigatrain.models.tuning import backbone_of, set_training
+from gigatrain.models.weights import refuse_misfit
 from gigatrain.runs.budgets import limits_of, optimizer_bytes
 from gigatrain.runs.failures import errors_naming
 from gigatrain.runs.precision import autocast_dtype
@@ -61,6 +62,7 @@ class Trainer:
         if resumed:
             resumed.check_pretrained(self.network)
         else:
+            refuse_misfit(self.network.misfit, config.model, config.model.name)
             start_from_run(config, study, self.network)
             study = with_windows(config, study, self.network.module)
         study.prepare()
