@@ -1,6 +1,7 @@
 """Pathology foundation models by a short name, with what their model cards prescribe.
 
-A stored run names its preset, so a row must not change once it is released.
+A stored run names its preset, so a row must not change once it is released. Only the `args` of a
+transformers model may, since a run stores its whole config.
 """
 
 from dataclasses import dataclass
@@ -66,7 +67,8 @@ PRESETS = {
         "kaiko-ai/midnight",
         "dinov2",
         {"hidden_size": 1536, "num_hidden_layers": 40, "num_attention_heads": 24}
-        | {"patch_size": 14, "use_swiglu_ffn": True},
+        # Its position embedding is for 518 pixels, and is interpolated to each patch's 224.
+        | {"patch_size": 14, "use_swiglu_ffn": True, "image_size": 518},
         "transformers",
         statistics=((0.5,) * 3, (0.5,) * 3),
     ),

@@ -109,7 +109,7 @@ def test_transformers_weights_from_a_file_or_in_part(tmp_path, caplog):
         ("h-optimus-0", 1135, 1536, 224),
         ("gigapath", 1135, 1536, 256),
         ("phikon-v2", 303, 1024, 224),
-        ("midnight", 1135, 1536, 224),
+        ("midnight", 1136, 1536, 224),
     ],
 )
 def test_presets_have_their_published_sizes(name, millions, width, patch):
@@ -137,6 +137,18 @@ def test_presets_follow_their_model_cards(name, cache):
         encoder = load_encoder(Model(name=name, args=small, pretrained=pretrained))
         assert_close(vectors(encoder, x), expected)
     assert (encoder.mpp, encoder.mean[0]) == (0.5, 0.707223 if "optimus" in name else 0.485)
+
+
+def test_midnight_loads_a_weights_file_whose_position_embedding_is_for_518_pixels(tmp_path):
+    import transformers
+
+    small = {"hidden_size": 24, "num_hidden_layers": 1}
+    published = {"image_size": 518, "patch_size": 14, "use_swiglu_ffn": True}
+    config = transformers.Dinov2Config(num_attention_heads=24, **small, **published)
+    (net := transformers.Dinov2Model(config).eval()).save_pretrained(tmp_path)
+    model = Model(name="midnight", args=small, pretrained=tmp_path / "model.safetensors")
+    x = torch.randn(1, 3, 224, 224)
+    assert_close(vectors(load_encoder(model), x), net(x).pooler_output)
 
 
 @pytest.mark.parametrize(
