@@ -1,5 +1,6 @@
 """Tells whether tensors have changed, also by ways that autograd does not notice."""
 
+import itertools
 import zlib
 from collections.abc import Sequence
 
@@ -37,18 +38,16 @@ class Checksums:
         self._tensors = [t if t.is_leaf else t.detach() for t in tensors]
         watched = [i for i, tensor in enumerate(tensors) if shared[i] and type(tensor) in _PLAIN]
         self._on_host = [i for i in watched if tensors[i].is_cpu]
-        self._on_card = [
-            i for i in watched if tensors[i].is_cuda and tensors[i].is_floating_point()
-        ]
+        floats = (i for i in watched if tensors[i].is_cuda and tensors[i].is_floating_point())
+        self._on_card = sorted(floats, key=lambda i: str(tensors[i].dtype))
         self._before = self._take()
 
     def _take(self) -> tuple[list[int], list[int], Tensor | None]:
         tensors, norms = self._tensors, None
         with internals.without_dispatch_modes(), torch.no_grad():
             sums = [crc(tensors[i]) for i in self._on_host]
-            if self._on_card:  # one launch for all, and no wait until they are compared
-                found = internals.norms([tensors[i] for i in self._on_card])
-                norms = torch.stack(found).nan_to_num()
+            if self._on_card:
+                norms = _norms([tensors[i] for i in self._on_card])
         return list(map(internals.version, tensors)), sums, norms
 
     def changed(self) -> list[int]:
@@ -61,6 +60,18 @@ class Checksums:
                 i for i, d in zip(self._on_card, (norms != now[2]).tolist(), strict=True) if d
             ]
         return found
+
+
+def _norms(tensors: list[Tensor]) -> Tensor:
+    """The norm of each tensor, in one launch for each dtype and without a wait for the GPU.
+
+    They are summed in at least float32, with or without autocast, so that two calls agree.
+    """
+    found: list[Tensor] = []
+    with torch.autocast("cuda", enabled=False):
+        for dtype, alike in itertools.groupby(tensors, lambda tensor: tensor.dtype):
+            found += internals.norms(list(alike), 2, torch.promote_types(dtype, torch.float32))
+        return torch.stack(found).nan_to_num()
 
 
 _PLAIN = Tensor, torch.nn.Parameter

@@ -43,7 +43,7 @@ def encode(
     result = runner.run([image], on_tile=on_tile, sink=opener)
     if isinstance(result, Spool):
         return result
-    values = result[0].cpu().numpy()  # the image fitted whole
+    values = result[0].cpu().float().numpy()  # the image fitted whole
     spool = opener(values.shape, values.dtype)
     spool.write(tuple((0, size) for size in values.shape[1:]), values)
     return spool

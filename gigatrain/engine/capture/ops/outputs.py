@@ -54,10 +54,12 @@ class Sink(Gather):
 
     def __init__(self, layout: Layout, dtype: torch.dtype, opener: Opener) -> None:
         super().__init__(layout)
-        self.target = opener(layout.shape[1:], torch.empty(0, dtype=dtype).numpy().dtype)
+        self._dtype = dtype
+        self.target = opener(layout.shape[1:], _as_array(torch.empty(0, dtype=dtype)).dtype)
 
     def part(self, total: Any, region: Region) -> Tensor:
-        return torch.from_numpy(self.target[(slice(None), *(slice(*s) for s in region))])[None]
+        values = self.target[(slice(None), *(slice(*span) for span in region))]
+        return torch.from_numpy(values)[None].to(self._dtype)
 
     def merge(self, total: Any, partial: Tensor, region: Region) -> None:
         self.write(region, self.pixels(partial).cpu())
@@ -67,7 +69,12 @@ class Sink(Gather):
         return partial[0].movedim(0, -1)
 
     def write(self, region: Region, pixels: Tensor) -> None:
-        self.target.write(region, pixels.movedim(-1, 0).numpy())
+        self.target.write(region, _as_array(pixels.movedim(-1, 0)))
 
     def finish(self, total: Any) -> Tensor:
         return torch.zeros((), dtype=torch.uint8)
+
+
+def _as_array(values: Tensor) -> np.ndarray:
+    """NumPy has no bfloat16, and float32 holds it exactly."""
+    return (values.float() if values.dtype == torch.bfloat16 else values).numpy()
