@@ -1,6 +1,9 @@
 """Small programs, run once in plain PyTorch and once streamed."""
 
+from collections import Counter
+
 import torch
+from hypothesis import given
 from torch import nn
 
 import gigatrain
@@ -32,6 +35,36 @@ def assert_as_plain(program, **options):
         torch.manual_seed(0)
         found.append(program(wrap))
     torch.testing.assert_close(found[1], found[0], rtol=1e-9, atol=1e-11, equal_nan=True)
+
+
+def outcome(program, **options):
+    """Says "exact", "refused", or "invalid" if plain PyTorch raises. A wrong result fails."""
+    try:
+        torch.manual_seed(0)
+        program(lambda module: module)
+    except RuntimeError:
+        return "invalid"
+    try:
+        assert_as_plain(program, **options)
+    except gigatrain.UnsupportedModel:
+        return "refused"
+    return "exact"
+
+
+def assert_exact_or_refused(programs, least_exact):
+    """Each drawn program is exact or refused, and at least the share `least_exact` is exact.
+
+    `programs` is a strategy for pairs of a program and a tile size.
+    """
+    outcomes = Counter()
+
+    @given(programs)
+    def check(drawn):
+        outcomes[outcome(drawn[0], tile=drawn[1])] += 1
+
+    check()
+    assert outcomes["exact"] >= least_exact * outcomes.total(), outcomes
+    print(outcomes)
 
 
 def assert_trains_as_plain(function, calls=1, **options):

@@ -1,6 +1,9 @@
 """Patch encoders: exact in any batches, without work on background, and refused if they mix."""
 
+import itertools
 import random
+from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,6 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import gigatrain
 from gigatrain.engine import oracle
+from gigatrain.engine.capture.patches.encoder import Encoder
 from gigatrain.engine.stream import runner_of
 from gigatrain.models.classifier import Classifier
 from tests.engine.exact import Fn, assert_exact, liven, picture
@@ -42,6 +46,20 @@ def slide_model(name, lora=False, **options):
 
         peft.inject_adapter_in_model(peft.LoraConfig(r=2, target_modules=["qkv", "fc1"]), network)
     return liven(pooled(network))
+
+
+@contextmanager
+def batches_of_encoders():
+    """Yields a list that gets the size of each batch that a patch encoder runs on."""
+    sizes, run = [], Encoder.run_as_it_is
+
+    def noting(self, patches, *others):
+        sizes.append(len(patches))
+        return run(self, patches, *others)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Encoder, "run_as_it_is", noting)
+        yield sizes
 
 
 def test_in_plain_pytorch_it_encodes_each_padded_patch():
@@ -87,13 +105,13 @@ def test_only_tissue_is_computed_and_the_plan_knows_how_much():
 
 
 def test_a_frozen_encoder_runs_once_and_has_no_backward():
-    model, calls = slide_model("vit"), []
+    model = slide_model("vit")
     model.backbone.requires_grad_(False)
     net, x = gigatrain.stream(model, memory="1MiB"), picture(1, 3, 160, 160, grad=False)
     runner_of(net).decide(x)
-    model.backbone.encoder.register_forward_hook(lambda _, given, out: calls.append(len(out)))
-    net(x).sum().backward()
-    assert sum(calls) == 100 and len(calls) > 1
+    with batches_of_encoders() as batches:
+        net(x).sum().backward()
+    assert sum(batches) == 100 and len(batches) > 1
 
 
 def noisy(m, x):
@@ -150,7 +168,8 @@ def test_a_value_that_the_encoder_caches_keeps_its_gradient():
     assert_exact(liven(pooled(network)), picture(1, 3, 70, 53), tile=32)
 
 
-OUTSIDE = torch.ones((), requires_grad=True)
+TIMES_A_WEIGHT = partial(torch.mul, torch.ones((), requires_grad=True))
+NUMBERS = itertools.count(1)
 MIXING = {
     "a batch mean": (lambda m, y: y - y.mean(0), "other patches"),
     "a gate that is still closed": (lambda m, y: y + 0 * y.flip(0), "other patches"),
@@ -161,7 +180,22 @@ MIXING = {
     ),
     "Python's generator": (lambda m, y: y * (random.random() < 2), "Python's"),
     "a shuffle": (lambda m, y: y[:, torch.randperm(WIDTH)], "randperm"),
-    "a weight from outside": (lambda m, y: y * OUTSIDE, "not its own"),
+    "a weight in a partial": (lambda m, y: TIMES_A_WEIGHT(y), "cannot replace"),
+    "a choice by the batch": (lambda m, y: torch.where(y.max() > 99, y / 255, y), "other patches"),
+    "a mean that ignores NaN": (lambda m, y: y + 0 * y.nan_to_num().mean(0), "other patches"),
+    "the first patch": (lambda m, y: y + (y[0] > 99), "other patches"),
+    "a branch on the pixels": (lambda m, y: y / 255 if y.max() > 99 else y, "reads a value"),
+    "a list of the pixels": (lambda m, y: y * (y[0, :2].tolist()[0] < 99), "reads a value"),
+    "a branch behind a branch on a buffer": (
+        lambda m, y: y if m.count > 0 or y.max() > 99 else -y,
+        "reads a value",
+    ),
+    "a branch on the size": (lambda m, y: y.sin() if len(y) > 8 else y.cos(), "size of the batch"),
+    "a number by the size": (lambda m, y: y * (2 if len(y) > 8 else 3), "size of the batch"),
+    "a division by the size": (lambda m, y: y / len(y), "other patches"),
+    "a branch on the grad mode": (lambda m, y: y * (1 + torch.is_grad_enabled()), "gradients"),
+    "a hook on a tensor": (lambda m, y: (y.register_hook(torch.sign), y)[1], "register_hook"),
+    "an iterator": (lambda m, y: y * min(next(NUMBERS), 1), "iterator"),
     "a buffer": (lambda m, y: y * m.count.add_(1), "changes a buffer"),
     "checkpointed dropout": (
         lambda m, y: checkpoint(F.dropout, y, use_reentrant=False),

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import event, given
+from hypothesis import note
 from hypothesis import strategies as st
 from torch import nn
 
@@ -11,7 +11,13 @@ import gigatrain
 from gigatrain.engine.backend import checksums
 from gigatrain.engine.backend.devices import Budget
 from gigatrain.engine.plan.forecast import forecast
-from tests.engine.programs import assert_as_plain, assert_trains_as_plain, image, net
+from tests.engine.programs import (
+    assert_as_plain,
+    assert_exact_or_refused,
+    assert_trains_as_plain,
+    image,
+    net,
+)
 
 # Each changes `h`, a feature map (2, 4, H, W), with the help of the image `x`.
 WRITES = [
@@ -151,24 +157,17 @@ def test_what_needs_the_order_or_the_number_of_a_selection_is_refused(line):
         gigatrain.stream(model_of(line), tile=12)(image())
 
 
-@given(
-    st.lists(st.sampled_from(WRITES + HARDER_WRITES), min_size=1, max_size=3),
-    st.sampled_from(ENDS + SELECTIONS),
-    st.sampled_from(BETWEEN[:1] * 6 + BETWEEN),
-    st.integers(7, 20),
-)
-def test_any_program_is_exact_or_refused(writes, end, between, tile):
-    run = program(*writes, end, between=between)
-    try:
-        torch.manual_seed(0)
-        run(lambda model: model)
-    except RuntimeError:
-        return event("plain PyTorch fails")
-    try:
-        assert_as_plain(run, tile=tile)
-    except gigatrain.UnsupportedModel:
-        return event("refused")
-    event("exact")
+@st.composite
+def programs(draw):
+    writes = draw(st.lists(st.sampled_from(WRITES + HARDER_WRITES), min_size=1, max_size=3))
+    end = draw(st.sampled_from(ENDS + SELECTIONS))
+    between = draw(st.sampled_from(BETWEEN[:1] * 6 + BETWEEN))
+    note(f"{writes}, {end}, {between}")
+    return program(*writes, end, between=between), draw(st.integers(7, 20))
+
+
+def test_any_program_is_exact_or_refused():
+    assert_exact_or_refused(programs(), least_exact=1 / 3)
 
 
 @pytest.mark.parametrize("between", BETWEEN[-4:])

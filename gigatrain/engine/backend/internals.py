@@ -204,6 +204,11 @@ def has_backward_hooks(module: torch.nn.Module) -> bool:
     )
 
 
+def global_forward_hooks() -> tuple[dict, dict]:
+    """The tables of the hooks that run before and after every module."""
+    return module_base._global_forward_pre_hooks, module_base._global_forward_hooks
+
+
 def buffer_table(module: torch.nn.Module) -> dict:
     return module._buffers
 
@@ -342,12 +347,11 @@ def custom_functions_through(
 def without_observers() -> Iterator[None]:
     """Switch off what counts or compiles work, such as `FlopCounterMode`."""
     compiles = "torch._dynamo" in sys.modules
-    tables = module_base._global_forward_pre_hooks, module_base._global_forward_hooks
     eager = torch.compiler.set_stance("force_eager") if compiles else nullcontext()
     with _patch_lock, without_dispatch_modes(), eager:
         hooks = [
             (table, key, hook)
-            for table in tables
+            for table in global_forward_hooks()
             for key, hook in table.items()
             if isinstance(getattr(hook, "__self__", None), ModuleTracker)
         ]

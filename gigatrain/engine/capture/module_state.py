@@ -4,16 +4,18 @@ import itertools
 import operator
 import random
 import threading
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gigatrain.engine.backend import internals
+from gigatrain.engine.backend import internals, trees
 from gigatrain.engine.capture import reachable
 from gigatrain.engine.capture.reachable import Variable
 
@@ -25,6 +27,9 @@ _DRAWS = frozenset(
 _SEEDS = frozenset(
     "manual_seed seed fork_rng set_rng_state set_state seed_everything set_determinism".split()
 )
+_GENERATORS = random.Random, np.random.Generator, np.random.RandomState
+_HELD = Tensor, tuple  # the items of a place that are or may hold tensors, and are no places
+_VALUES = frozenset((bool, int, float, str, bytes, type(None)))
 SMALL_BUFFER = 2**16  # bytes; copies of such are not worth counting
 
 
@@ -82,6 +87,37 @@ def _same(a: Any, b: Any) -> bool:
     return len(a) == len(b) and all(map(operator.is_, a, b))
 
 
+def _items(contents: list | dict | _State) -> Collection[Any]:
+    if isinstance(contents, _State):
+        return ()
+    return contents.values() if isinstance(contents, dict) else contents
+
+
+def _mark(value: Any) -> Any:
+    """Tells `value` from others without keeping it alive. A tensor's values do not count."""
+    if type(value) in _VALUES:
+        return value
+    if isinstance(value, tuple):
+        return tuple(map(_mark, value))
+    if isinstance(value, Tensor) and internals.is_fake(value):
+        return Tensor
+    if isinstance(value, Tensor):
+        return id(value), value.shape, value.dtype, value.device, value.requires_grad
+    return id(value), id(value.__code__ if isinstance(value, FunctionType) else type(value))
+
+
+@contextmanager
+def _without_new_entries(caches: Sequence[Any]) -> Iterator[None]:
+    """Clear each `lru_cache` that gains an entry, which may be fake or lack its gradient."""
+    misses = [cache.cache_info().misses for cache in caches]
+    try:
+        yield
+    finally:
+        for cache, count in zip(caches, misses, strict=True):
+            if cache.cache_info().misses != count:
+                cache.cache_clear()
+
+
 @dataclass
 class Changes:
     """Each place that changed, with its contents before and after."""
@@ -126,15 +162,20 @@ class Changes:
 
 
 class Snapshot:
-    """Of all that a call of `module` can change, but for tensors."""
+    """A copy of all that a call of `module` can read or change, except the values of tensors."""
 
-    def __init__(self, module: nn.Module, arguments: Sequence[Any] = ()) -> None:
+    def __init__(
+        self, module: nn.Module, arguments: Sequence[Any] = (), generators: bool = True
+    ) -> None:
+        """Without `generators`, it leaves out Python's and NumPy's random state."""
         self.reachable = found = reachable.find(module, arguments)
         # Rewinding a generator that the module does not use would repeat another thread's draws.
         alone = threading.active_count() == 1
         self.may_seed = alone or not _SEEDS.isdisjoint(found.names)
         self.may_draw = self.may_seed or not _DRAWS.isdisjoint(found.names)
         places = [*found.places, random, np.random] if self.may_draw else found.places
+        if not generators:
+            places = [place for place in found.places if not isinstance(place, _GENERATORS)]
         # Most are the empty tables of a layer's hooks.
         self._empty = [p for p in places if isinstance(p, dict | set) and not p]
         self._saved = [(p, _read(p)) for p in places if not isinstance(p, dict | set) or p]
@@ -145,6 +186,53 @@ class Snapshot:
         ]
         both = ((place, before, _read(place)) for place, before in self._saved + filled)
         return Changes([(place, a, b) for place, a, b in both if not _same(a, b)])
+
+    def fingerprint(self) -> tuple:
+        """A key that is equal for two snapshots of one state."""
+        return tuple(
+            contents.mark
+            if isinstance(contents, _State)
+            else _mark(tuple(contents.items() if isinstance(contents, dict) else contents))
+            for _, contents in self._saved
+        )
+
+    def tensors(self) -> list[Tensor]:
+        return [tensor for *_, tensors in self._holders for tensor in tensors]
+
+    @cached_property
+    def _holders(self) -> list[tuple[Any, Any, list[Tensor]]]:
+        """Each place that holds tensors, alone or in tuples, with its contents and the tensors."""
+        found = (
+            (place, contents, trees.tensors([v for v in _items(contents) if isinstance(v, _HELD)]))
+            for place, contents in self._saved
+        )
+        return [holder for holder in found if holder[2]]
+
+    @contextmanager
+    def restored(self, substitutes: Mapping[int, Tensor]) -> Iterator[None]:
+        """Go back to this state, with `substitutes` for the tensors that have these ids.
+
+        On exit, everything is as it was on entry.
+        """
+
+        def swapped(item: Any) -> Any:
+            if not isinstance(item, _HELD):
+                return item
+            return trees.replace(item, Tensor, lambda tensor: substitutes.get(id(tensor), tensor))
+
+        since = self.changes()
+        try:
+            since.undo()
+            for place, contents, _ in self._holders:
+                if isinstance(contents, dict):
+                    _write(place, {key: swapped(item) for key, item in contents.items()})
+                else:
+                    _write(place, list(map(swapped, contents)))
+            with _without_new_entries(self.reachable.caches):
+                yield
+        finally:
+            self.changes().undo()
+            since.redo()
 
 
 class _Noted:
@@ -166,6 +254,7 @@ class _Noted:
 class DryRun:
     may_seed: bool
     changes: Changes = field(default_factory=Changes)  # known at its end
+    iterated: bool = False  # whether it took items from an iterator that was there before
 
 
 @contextmanager
@@ -181,12 +270,11 @@ def dry_run(module: nn.Module, arguments: Sequence[Any] = ()) -> Iterator[DryRun
     """For a run of `module` on fake tensors. On exit, all that it changed is undone."""
     snapshot = Snapshot(module, arguments)
     run, seeded = DryRun(snapshot.may_seed), torch.get_rng_state()
-    misses = [(cache, cache.cache_info().misses) for cache in snapshot.reachable.caches]
     iterators = [(variable, _Noted(found)) for variable, found in snapshot.reachable.iterators]
     for variable, noted in iterators:
         variable.write({variable.name: noted})
     try:
-        with unobserved():
+        with unobserved(), _without_new_entries(snapshot.reachable.caches):
             yield run
     finally:
         rewound = []
@@ -196,11 +284,8 @@ def dry_run(module: nn.Module, arguments: Sequence[Any] = ()) -> Iterator[DryRun
                 if noted.taken:
                     before = {variable.name: itertools.chain(noted.taken, noted.iterator)}
                     rewound.append((variable, before, after))
-        run.changes.places = snapshot.changes().places + rewound
+        run.changes.places, run.iterated = snapshot.changes().places + rewound, bool(rewound)
         run.changes.undo()
-        for cache, count in misses:
-            if cache.cache_info().misses != count:  # it may hold fake tensors now
-                cache.cache_clear()
         if run.may_seed:
             torch.set_rng_state(seeded)
 

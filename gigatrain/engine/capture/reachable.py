@@ -21,6 +21,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from gigatrain.engine.backend import internals
+
 _DEPTH = 12
 _LONGEST = 1000  # items of a container in which to look for others
 _LARGEST_ARRAY = 2**20  # bytes
@@ -63,7 +65,7 @@ class Reachable:
 
 def find(module: nn.Module, arguments: Sequence[Any] = ()) -> Reachable:
     walk = _Walk()
-    level: list[Any] = [*module.modules(), *arguments]
+    level: list[Any] = [*module.modules(), *arguments, *internals.global_forward_hooks()]
     for _ in range(_DEPTH):
         level = [inner for value in walk.unseen(level) for inner in walk.visit(value)]
         level += walk.named_members()

@@ -93,16 +93,16 @@ class Recorder(TorchFunctionMode):
     def _patchwise(self, x: Tensor, encoder: nn.Module, size: int) -> Tensor:
         self._paused = True
         try:
-            trial = patches.trial_for(self.builder, x, encoder, size)
+            prepared = patches.prepare(self.builder, x, encoder, size)
         except Exception as error:
             self.own_error = error
             raise
         finally:
             self._paused = False
         with self:
-            if trial is None:
+            if prepared is None:
                 return encode_at_once(x, encoder, size)
-            return patches.lower(self.builder, x, encoder, size, trial)
+            return patches.lower(self.builder, x, size, *prepared)
 
     @staticmethod
     def _is_real(tensor: Tensor) -> bool:

@@ -66,6 +66,8 @@ class Cost(NamedTuple):
     backward_flops: float | None = None  # by default, worked out as for a product
     operators: int = 1  # kernels that it launches for a tile
     fixed_bytes: int = 0  # that it takes for a tile of any size
+    largest_batch: int = 0  # on a GPU, where a tile runs in several; see batches.py
+    batch_bytes: int = 0  # that each batch keeps for backward, such as weights cast by autocast
 
 
 class Op:

@@ -8,12 +8,18 @@ from torch import nn
 
 from gigatrain.engine.backend.devices import MOST_ELEMENTS_ON_CUDA, Budget
 from gigatrain.engine.capture import untiled
-from gigatrain.engine.ir.graph import Graph, Mode
+from gigatrain.engine.ir.graph import Graph, Mode, Node
 from gigatrain.engine.ir.inputs import Arguments
 from gigatrain.engine.plan.whole import Extent, Sizes, Whole, scaled, shrunk
 from gigatrain.errors import UnsupportedModel
 
 _FILLED = 0.95  # of the budget, by a trial image
+
+
+def _exceeds_a_batch(node: Node) -> bool:
+    """Whether it is a patch encoder that plain PyTorch would give too many patches at once."""
+    largest = node.op.cost.largest_batch
+    return largest > 0 and node.shape[0] * math.prod(node.field.extent) > largest
 
 
 @dataclass
@@ -52,6 +58,8 @@ class Fit:
         sizes, budget, extent = self.sizes, self.budget, self._extent
         largest = max(node.nbytes for node in graph.nodes if node.layout)
         if not self._allowed or graph.own_rules or budget.ranks > 1 or largest > budget.device:
+            return None
+        if budget.kind == "cuda" and any(map(_exceeds_a_batch, graph.nodes)):
             return None
         linear = not any(graph.gathers.values())
         hopeless = linear and sizes.at_least(extent, len(graph.nodes)) > budget.device

@@ -6,6 +6,7 @@ import numpy as np
 
 from gigatrain.engine.backend.workspace import Convolved, convolution_bytes
 from gigatrain.engine.capture.ops import Sink
+from gigatrain.engine.ir.batches import most_batches
 from gigatrain.engine.ir.graph import Broadcast, Constant, Graph, ImageSource, Node
 from gigatrain.engine.plan.subgraph import Subgraph
 
@@ -143,6 +144,9 @@ class TileMemory:
         """
         pixels = np.prod(lengths, axis=0)
         held = self._held @ pixels + self._fixed
+        for i, node in enumerate(self.fields):
+            if self.kind == "cuda" and i >= self.first and self.wanted[i]:
+                held += _further_batches(node, pixels[i])
         peak = tensors = held.max(0)
         convolutions = defaultdict(list)
         for i, node in enumerate(self.fields):
@@ -164,3 +168,11 @@ class TileMemory:
                 beside = np.maximum(beside, held[np.add(rows, len(self.fields) + 1)])
             peak = np.maximum(peak, (beside + workspace).max(0))
         return peak, tensors
+
+
+def _further_batches(node: Node, pixels: np.ndarray) -> np.ndarray | int:
+    """The bytes that a patch encoder keeps for each batch of a tile but the first."""
+    cost = node.op.cost
+    if not cost.batch_bytes:
+        return 0
+    return cost.batch_bytes * (most_batches(pixels * node.shape[0], cost.largest_batch) - 1)

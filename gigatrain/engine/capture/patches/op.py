@@ -9,19 +9,23 @@ from torch import Tensor, nn
 
 from gigatrain.engine.backend import internals
 from gigatrain.engine.capture.builder import Builder
-from gigatrain.engine.capture.patches.encoder import Encoder, state_of
-from gigatrain.engine.capture.patches.trial import NotPatchwise, Trial, try_encoder
+from gigatrain.engine.capture.fake_tensors import StandIns
+from gigatrain.engine.capture.patches.encoder import Encoder
+from gigatrain.engine.capture.patches.independence import NotPatchwise
+from gigatrain.engine.capture.patches.trial import Trial, try_encoder
+from gigatrain.engine.capture.untiled import StandInMode
+from gigatrain.engine.ir.batches import batch_sizes
 from gigatrain.engine.ir.geometry import Reach, Window
 from gigatrain.engine.ir.graph import Cost, FieldOp, Graph, ImageSource, Node
 from gigatrain.engine.ir.layout import Layout, Region
-from gigatrain.patchwise import cut
+from gigatrain.patchwise import cut, encode_at_once
 
 _CACHED_PIXELS = 2**19  # in a batch whose maps stay in a CPU's cache, which is a fifth faster
 
 
 @dataclass(eq=False)
 class Patches(FieldOp):
-    """A tile is a batch. Its small inputs are a seed, then the encoder's weights and buffers."""
+    """A tile runs in batches. Its small inputs are a seed, then the encoder's tensors."""
 
     encoder: Encoder
     size: int
@@ -55,18 +59,23 @@ class Patches(FieldOp):
                 *np.unravel_index(firsts, here.shape),
             )
         )
-        batch = len(keys)
-        if device.type == "cpu" and not torch.is_grad_enabled():
+        batch: int | list[int] = len(keys)
+        if device.type == "cuda":
+            batch = batch_sizes(len(keys), self.cost.largest_batch)
+        elif device.type == "cpu" and not torch.is_grad_enabled():
             batch = max(_CACHED_PIXELS // self.size**2, 1)
-        parts = [
-            self.encoder.run(patches[tuple(at)].contiguous(), smalls[1:], own, smalls[0])
+        batches = (
+            (patches[tuple(at)].contiguous(), own)
             for own, *at in zip(*(part.split(batch) for part in (keys, *index)), strict=True)
-        ]
+        )
+        parts = self.encoder.run(batches, smalls[1:], smalls[0])
         features = torch.cat(parts) if len(parts) > 1 else parts[0]
         return features[places].unflatten(0, here.shape).movedim(-1, 2).contiguous()
 
 
-def trial_for(builder: Builder, x: Tensor, module: nn.Module, size: int) -> Trial | None:
+def prepare(
+    builder: Builder, x: Tensor, module: nn.Module, size: int
+) -> tuple[Encoder, Trial] | None:
     """None if `x` is no ordinary feature map. The recorder must not see this."""
     layout = builder.layout(x)
     if layout is None or layout != Layout.trailing(layout.shape, 2) or len(layout.extent) != 2:
@@ -74,13 +83,29 @@ def trial_for(builder: Builder, x: Tensor, module: nn.Module, size: int) -> Tria
     with internals.without_dispatch_modes():
         patch = torch.zeros((), dtype=x.dtype, device=x.device, requires_grad=x.requires_grad)
         try:
-            return try_encoder(module, patch.expand(x.shape[1], size, size))
+            encoder, trial = try_encoder(module, patch.expand(x.shape[1], size, size))
         except NotPatchwise as reason:
             what, _, way_out = str(reason).rpartition(". ")
             builder.refuse(f"its encoder {what}", way_out)
+        if trial.habits.leaves_values:
+            _leave_values(module, x, size)
+    return encoder, trial
 
 
-def lower(builder: Builder, x: Tensor, module: nn.Module, size: int, trial: Trial) -> Tensor:
+def _leave_values(module: nn.Module, x: Tensor, size: int) -> None:
+    """Change Python's state as one plain call does, by making that call on fake tensors.
+
+    A counter so moves once, however many batches run. A tensor that the encoder keeps or hands to
+    a hook has no values, and raises when it is used.
+    """
+    mode = StandInMode(stand_ins := StandIns())
+    images = stand_ins.new(tuple(x.shape), x.dtype, x.device, x.requires_grad)
+    with stand_ins.mode, mode, internals.custom_functions_through(mode.call):
+        encode_at_once(images, module, size)
+    stand_ins.mode.spent = True
+
+
+def lower(builder: Builder, x: Tensor, size: int, encoder: Encoder, trial: Trial) -> Tensor:
     graph, source, images = builder.graph, builder.node(x), len(x)
     extent = tuple(-(-length // size) for length in x.shape[2:])
     keys, blank = np.arange(np.prod(extent)).reshape(extent), _blank_patches(graph, source, size)
@@ -99,8 +124,9 @@ def lower(builder: Builder, x: Tensor, module: nn.Module, size: int, trial: Tria
         }
     )
     reach = tuple(Window(length, size, size, 0) for length in x.shape[2:])
-    op = Patches(Encoder(module, trial.habits), size, keys, reach, cost)
+    op = Patches(encoder, size, keys, reach, cost)
     op.shared = shared
+    graph.rules_depend_on_size |= x.is_cuda  # there, only one batch of patches may run whole
     if trial.habits.draws:
         graph.own_rules, op.positional = True, blank is None
         seed = torch.randint(2**31 - 1, (), dtype=torch.int32, device="cpu").to(x.device)
@@ -108,7 +134,8 @@ def lower(builder: Builder, x: Tensor, module: nn.Module, size: int, trial: Tria
         seed = torch.zeros((), dtype=torch.int32, device=x.device)
     shape = images, trial.width, *extent
     out = builder.stand_ins.new(shape, trial.dtype, graph.device, trial.requires_grad)
-    smalls = [builder.snapshot(tensor) for tensor in (seed, *state_of(module).values())]
+    with internals.without_function_modes():
+        smalls = [builder.snapshot(tensor) for tensor in (seed, *encoder.tensors)]
     return builder.bind(out, builder.add(op, out, [source], smalls, Layout.trailing(shape, 2)))
 
 

@@ -1,31 +1,29 @@
-"""What one patch costs in an encoder, and whether patches can influence each other there."""
+"""Tries a patch encoder on fake tensors: what one patch costs, and whether it can be streamed."""
 
 import math
+import weakref
+from collections.abc import Collection
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
-from weakref import WeakKeyDictionary
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gigatrain.engine.backend import internals, trees
-from gigatrain.engine.capture import module_state, untiled
+from gigatrain.engine.capture import untiled
+from gigatrain.engine.capture.module_state import Snapshot
 from gigatrain.engine.capture.patches import draws
-from gigatrain.engine.capture.patches.encoder import Encoder, Habits, settings_of, state_of
+from gigatrain.engine.capture.patches.encoder import Encoder, Habits
+from gigatrain.engine.capture.patches.independence import NotPatchwise, PixelFlow, Trace, probe
+from gigatrain.engine.ir.batches import largest_batch
 from gigatrain.engine.ir.graph import Cost, Mode
 from gigatrain.engine.ir.inputs import find_arguments
 from gigatrain.patchwise import encoded
 
-_FEW, _MANY = 3, 1024  # patches, in the two runs on fake tensors
+_FEW, _MANY = 3, 1021  # patches, in the two runs on fake tensors; `PixelFlow` needs a prime
 _REMEMBERED = 8  # trials of one encoder
-_ROUNDING = {torch.float64: 1e-7, torch.float32: 5e-3}  # between batch sizes; TF32 has 10 bits
-_ROUNDING_IN_HALVES = 0.1
-
-
-class NotPatchwise(Exception):
-    """The message continues "its encoder ...", and ends with a way out."""
 
 
 @dataclass(frozen=True)
@@ -35,25 +33,42 @@ class Trial:
     requires_grad: bool
     cost: Cost  # of one patch
     habits: Habits
+    tensors: list[weakref.ref[Tensor]]  # see `Encoder.tensors`
+    reads_values: bool  # in Python, so that it may take another way once its weights have changed
+
+    def encoder(self, module: nn.Module, snapshot: Snapshot) -> Encoder:
+        tensors = [tensor for ref in self.tensors if (tensor := ref()) is not None]
+        return Encoder(module, snapshot, tensors, self.habits)
 
 
-_trials: WeakKeyDictionary[nn.Module, dict[tuple, Trial]] = WeakKeyDictionary()
+_trials: weakref.WeakKeyDictionary[nn.Module, dict[tuple, Trial]] = weakref.WeakKeyDictionary()
 
 
-def try_encoder(module: nn.Module, patch: Tensor) -> Trial:
-    """For patches like `patch`, which is (C, size, size). Raises `NotPatchwise`."""
-    key = (
-        (patch.shape, patch.dtype, patch.requires_grad, Mode.current(patch.device)),
-        tuple((id(part), name, value) for part, name, value in settings_of(module)),
-        tuple((t.shape, t.dtype, t.device, t.requires_grad) for t in state_of(module).values()),
-    )
+def try_encoder(module: nn.Module, patch: Tensor) -> tuple[Encoder, Trial]:
+    """For patches like `patch`, which is (C, size, size). Raises `NotPatchwise`.
+
+    A trial is made again whenever anything that the encoder can reach in Python has changed.
+    """
+    snapshot = Snapshot(module, generators=False)
+    key = patch.shape, patch.dtype, patch.requires_grad, Mode.current(patch.device)
     known = _trials.setdefault(module, {})
-    if key not in known:
+    trial = known.get(state := (key, snapshot.fingerprint()))
+    # A new tensor may have the id of one that has died.
+    if trial is None or trial.reads_values or any(ref() is None for ref in trial.tensors):
+        unknown = {id(tensor) for tensor in snapshot.tensors() if internals.is_fake(tensor)}
+        trial = _measure(_Watched(module, unknown), patch, attention_draws=False)
+        encoder = trial.encoder(module, snapshot)
+        leaves_values = not patch.is_meta and probe(encoder, patch)
+        if leaves_values and trial.reads_values:  # fake tensors could not tell what it leaves
+            raise NotPatchwise(
+                "both reads a tensor's value in Python and keeps values of its own, in an "
+                "attribute or through a hook. Use torch.where, or keep nothing"
+            )
+        habits = replace(trial.habits, leaves_values=leaves_values)
         if len(known) >= _REMEMBERED:
             known.clear()
-        trial = _measure(module, patch, attention_draws=False)
-        known[key] = trial if patch.is_meta else _probe(module, patch, trial)
-    return known[key]
+        known[state] = trial = replace(trial, habits=habits)
+    return trial.encoder(module, snapshot), trial
 
 
 class _Gauge(untiled.Gauge):
@@ -65,26 +80,38 @@ class _Gauge(untiled.Gauge):
         self.draws_in_backward = False
 
     def run(self, func: Any, args: tuple, kwargs: dict) -> Any:
-        result = super().run(func, args, kwargs)
-        if draws.is_draw(func, args, kwargs):
-            self.draws.append((func.overloadpacket.__name__, trees.tensors(result)[0].shape))
+        result, name = super().run(func, args, kwargs), func.overloadpacket.__name__
+        # The backward of fused attention only replays the draws of its forward.
+        if draws.is_draw(func, args, kwargs) and not name.endswith("_backward"):
+            self.draws.append((name, trees.tensors(result)[0].shape))
             self.draws_in_backward |= bool(self.outputs)
         return result
 
 
-class _Checked(nn.Module):
-    def __init__(self, encoder: nn.Module) -> None:
+class _Watched(nn.Module):
+    """An encoder whose forward passes are checked and traced."""
+
+    def __init__(self, encoder: nn.Module, unknown: Collection[int]) -> None:
         super().__init__()
-        self.encoder = encoder
+        self.encoder, self._unknown = encoder, unknown
 
-    def forward(self, patches: Tensor) -> Tensor:
-        return encoded(self.encoder, patches)
+    def forward(self, patches: Tensor, trace: Trace) -> Tensor:
+        with PixelFlow(patches, self._unknown) as flow, trace:
+            features = encoded(self.encoder, patches)
+        flow.check(features)
+        return features
 
 
-def _run_on_fakes(module: nn.Module, patch: Tensor, count: int) -> tuple[untiled.Untiled, _Gauge]:
-    kind, checked = "cuda" if patch.is_cuda else "cpu", _Checked(module)
-    arguments = find_arguments(checked, [patch.expand(count, *patch.shape)], {})
-    need = untiled.measure(checked, arguments, kind, gauge := _Gauge(kind))
+class _FakeRun(NamedTuple):
+    need: untiled.Untiled
+    gauge: _Gauge
+    trace: Trace
+
+
+def _run_on_fakes(module: _Watched, patch: Tensor, count: int) -> _FakeRun:
+    kind, trace = "cuda" if patch.is_cuda else "cpu", Trace(count)
+    arguments = find_arguments(module, [patch.expand(count, *patch.shape), trace], {})
+    need = untiled.measure(module, arguments, kind, gauge := _Gauge(kind))
     if error := gauge.error:
         if not gauge.outputs and not internals.is_about_fakes(error):
             raise error  # its own, as for patches of another size than it takes
@@ -92,9 +119,6 @@ def _run_on_fakes(module: nn.Module, patch: Tensor, count: int) -> tuple[untiled
             f"cannot be measured without pixels ({type(error).__name__}: {error}). Switch off "
             "its gradient checkpointing, and any step whose shape depends on values"
         )
-    own = set(map(id, state_of(module).values()))
-    if any(t.requires_grad and id(t) not in own for t in gauge.reals):
-        raise NotPatchwise("uses a trainable tensor that is not its own. Make that a parameter")
     if gauge.written_reals:
         raise NotPatchwise(
             "changes a buffer or a weight for each batch, as spectral normalisation does in "
@@ -102,13 +126,14 @@ def _run_on_fakes(module: nn.Module, patch: Tensor, count: int) -> tuple[untiled
         )
     if gauge.draws_in_backward:
         raise NotPatchwise("repeats its dropout in backward. Switch off its gradient checkpointing")
-    return need, gauge
+    return _FakeRun(need, gauge, trace)
 
 
-def _measure(module: nn.Module, patch: Tensor, attention_draws: bool) -> Trial:
+def _measure(module: _Watched, patch: Tensor, attention_draws: bool) -> Trial:
     with sdpa_kernel(SDPBackend.MATH) if attention_draws else nullcontext():
-        (few, of_few), (many, of_many) = (_run_on_fakes(module, patch, n) for n in (_FEW, _MANY))
-    if unkeyed := [name for name, _ in of_few.draws if not draws.can_be_keyed(name)]:
+        few, many = (_run_on_fakes(module, patch, count) for count in (_FEW, _MANY))
+    few.trace.check_like(many.trace)
+    if unkeyed := [name for name, _ in few.gauge.draws if not draws.can_be_keyed(name)]:
         if "attention" in unkeyed[0] and not attention_draws:
             return _measure(module, patch, attention_draws=True)
         raise NotPatchwise(
@@ -116,47 +141,38 @@ def _measure(module: nn.Module, patch: Tensor, attention_draws: bool) -> Trial:
         )
     dims = tuple(
         next((d for d, (a, b) in enumerate(zip(small, large, strict=False)) if a != b), None)
-        for (_, small), (_, large) in zip(of_few.draws, of_many.draws, strict=False)
+        for (_, small), (_, large) in zip(few.gauge.draws, many.gauge.draws, strict=False)
     )
-    drawn = max((math.prod(shape) for _, shape in of_many.draws), default=0) / _MANY
-    held, peak, (shape, dtype, requires_grad) = (
-        many.held / _MANY,
-        many.peak / _MANY,
-        *of_few.outputs,
+    [(shape, dtype, requires_grad)] = few.gauge.outputs
+    own = [t for t in (*module.parameters(), *module.buffers()) if not internals.is_fake(t)]
+    # A tensor that only one of the runs has read was made within it.
+    in_both = set(map(id, many.gauge.reals))
+    tensors = {id(t): t for t in own + [t for t in few.gauge.reals if id(t) in in_both]}.values()
+    gradients = requires_grad * sum(t.nbytes for t in tensors if t.requires_grad)
+    return Trial(
+        width=shape[1],
+        dtype=dtype,
+        requires_grad=requires_grad,
+        cost=_cost(few, many, patch, requires_grad, gradients),
+        habits=Habits(dims, attention_draws),
+        tensors=list(map(weakref.ref, tensors)),
+        reads_values=few.need.guessed,
     )
-    gradients = requires_grad * sum(p.nbytes for p in module.parameters() if p.requires_grad)
+
+
+def _cost(few: _FakeRun, many: _FakeRun, patch: Tensor, backward: bool, gradients: int) -> Cost:
+    """The cost of one patch. The plan itself counts the `gradients` bytes of the weights."""
+    drawn = max((math.prod(shape) for _, shape in many.gauge.draws), default=0) / _MANY
+    held, peak = many.need.held / _MANY, many.need.peak / _MANY
     copy = patch.numel() * patch.element_size()  # of the patch, in its batch
-    cost = Cost(
-        flops=of_many.forward_flops / _MANY,
-        backward_flops=(many.flops - of_many.forward_flops) / _MANY,
+    batch_bytes = int(max(few.need.held - _FEW * held, 0))
+    return Cost(
+        flops=many.gauge.forward_flops / _MANY,
+        backward_flops=(many.need.flops - many.gauge.forward_flops) / _MANY,
         saved_bytes=held + copy,
-        temporary_bytes=peak - held * requires_grad + 2 * copy + draws.TEMPORARY_BYTES * drawn,
-        operators=few.operators // (1 + 2 * requires_grad),
-        # Such as autocast's copies of the weights. Their gradients are counted by the plan.
-        fixed_bytes=int(max(few.peak - gradients - _FEW * peak, few.held - _FEW * held, 0)),
+        temporary_bytes=peak - held * backward + 2 * copy + draws.TEMPORARY_BYTES * drawn,
+        operators=few.need.operators // (1 + 2 * backward),
+        fixed_bytes=int(max(few.need.peak - gradients - _FEW * peak, batch_bytes)),
+        batch_bytes=batch_bytes * backward,
+        largest_batch=largest_batch(many.need.largest / _MANY),
     )
-    return Trial(shape[1], dtype, requires_grad, cost, Habits(dims, attention_draws))
-
-
-def _probe(module: nn.Module, patch: Tensor, trial: Trial) -> Trial:
-    """A patch of noise must give the same features alone as behind a patch of NaN.
-
-    NaN gets through any mixing of the batch, also one whose weight is still zero.
-    """
-    encoder, state, device = Encoder(module, trial.habits), state_of(module).values(), patch.device
-    noise = torch.rand(patch.shape, generator=torch.Generator().manual_seed(0), device="cpu")
-    pair = torch.stack([torch.full_like(noise, math.nan), noise]).to(device, patch.dtype)
-    keys = torch.arange(2, dtype=torch.int32, device=device)
-    with module_state.dry_run(module) as run, torch.no_grad():
-        alone = encoder.run(pair[1:].clone(), list(state), keys[1:], keys[1])[0].double()
-        behind = encoder.run(pair, list(state), keys, keys[1])[1].double()
-    if run.changes.drew:
-        raise NotPatchwise("draws from Python's or NumPy's generator. Use torch.rand")
-    in_halves = Mode.current(device).autocast is not None
-    rounding = _ROUNDING.get(None if in_halves else trial.dtype, _ROUNDING_IN_HALVES)  # type: ignore[arg-type]
-    if alone.isfinite().all() and not (alone - behind).norm() <= rounding * alone.norm():
-        raise NotPatchwise(
-            "gives a patch features that depend on the other patches of its batch, or on earlier "
-            "calls. Move what mixes patches behind Patchwise"
-        )
-    return replace(trial, habits=replace(trial.habits, keeps_values=bool(run.changes.places)))
