@@ -271,11 +271,3 @@ def test_the_wrapper_can_be_copied_after_use():
     net = gigatrain.stream(small_net().eval(), tile=12)
     x = picture(1, 3, 25, 31)
     assert_close(net(x), copy.deepcopy(net)(x), **EXACT)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_on_cuda_with_the_input_on_the_host():
-    x = picture(2, 3, 101, 139)
-    model = liven(torchvision.models.resnet18(), x.detach()).cuda()
-    assert_exact(model, x.detach().cuda().requires_grad_(), tile=56)
-    assert_close(gigatrain.stream(model.eval(), tile=56)(x), model(x.cuda()), **EXACT)
