@@ -51,7 +51,7 @@ def all_cases(config: Config, by_split: bool = False) -> list[Case]:
     return [case for case in cases if case.paths]
 
 
-def cases_of_split(
+def _cases_of_split(
     run: Path, config: Config, cases: list[Case], split: str | None
 ) -> tuple[list[Case], str]:
     """The cases of one of the run's splits, matched by their paths relative to the table."""
@@ -123,7 +123,7 @@ def choose(
         cases = [case for case in cases if (case.split == "test") == (split == "test")]
         name = OUT_OF_FOLD if split == "val" else split
     else:
-        cases, name = cases_of_split(first, config, all_cases(config), split)
+        cases, name = _cases_of_split(first, config, all_cases(config), split)
         split = name
     if not cases:
         raise Error(
