@@ -24,7 +24,7 @@ from gigatrain.config.schema import Config, Data
 from gigatrain.data.cases import Case, Identifier, canonical_label
 from gigatrain.data.cells import is_missing
 from gigatrain.data.columns import TaskColumns
-from gigatrain.data.guessing import BARCODES, NAMES, find_patients
+from gigatrain.data.guessing import BARCODES, NAMES, column_source, find_patients
 from gigatrain.data.problems import Problems
 from gigatrain.data.rows import as_tuple
 from gigatrain.data.table import Table, column_key
@@ -117,7 +117,7 @@ def _patient_identifiers(
     contents: Mapping[Path, _Content],
 ) -> Iterator[Identifier]:
     if case.patient:
-        column = f"the column '{column_key(data.patient or 'patient')}'"
+        column = column_source(data.patient or "patient")
         source = "data.patient_pattern" if data.patient_pattern else column
         yield Identifier("patient", source, patient_key(case.patient) or case.patient, case.patient)
     found = [pair for image in case.images for pair in in_table.get(image.line, ())]

@@ -20,6 +20,7 @@ _NUMBERED = r"(?i)(?<![a-z])(?:{})(?:[-_ ]?id)?(?:[-_ ][a-z]?)?\d+"
 _CASE_IN_PATH = _NUMBERED.format("case")
 _SHORT_IN_PATH = r"(?<![^/\\])[Pp][-_]?\d+(?![A-Za-z0-9])"  # P01_left.png
 _IN_PATHS = (
+    BARCODE,
     _NUMBERED.format(f"{_PERSON}|subj|pat|pt"),
     r"\bsub-[0-9A-Za-z]+",  # BIDS
     # The ids of BraTS, CPTAC, GTEx, ADNI and OASIS.
@@ -33,26 +34,18 @@ _IN_PATHS = (
 class Patients:
     """One way to tell the patients of a table's rows."""
 
-    keys: dict[str, str]  # under `data` in a config, to split by them
+    source: str  # where the ids are from, for messages
     ids: list[str]  # one for each row; empty where it has none
+    column: str | None = None  # that has them, unless they are in the images' paths
+    are_cases: bool = False  # ids of cases may be numbered within each patient
 
     @property
-    def shared(self) -> bool:
-        known = list(filter(None, self.ids))
-        return len(set(known)) < len(known)
+    def keys(self) -> dict[str, str]:
+        return {"patient": self.column} if self.column else {}
 
-    @property
-    def source(self) -> str:
-        """Where the ids are from, for messages."""
-        if pattern := self.keys.get("patient_pattern"):
-            return BARCODES if pattern == BARCODE else NAMES
-        return f"the column '{column_key(self.keys['patient'])}'"
 
-    @property
-    def are_cases(self) -> bool:
-        """Whether the ids are those of cases, which may be numbered within each patient."""
-        pattern = self.keys.get("patient_pattern")
-        return pattern == _CASE_IN_PATH if pattern else "case" in self.keys["patient"].casefold()
+def column_source(column: str) -> str:
+    return f"the column '{column_key(column)}'"
 
 
 def _matches(pattern: str, texts: Sequence[str]) -> list[str]:
@@ -69,34 +62,30 @@ def _are_ids(column: str, cells: Sequence[str]) -> bool:
 
 
 def _all_patients(columns: Sequence[str], rows: Sequence[Row], image: str) -> Iterator[Patients]:
-    cells = {name: [row[name] for row in rows] for name in columns}
-    barcodes = {name: _matches(BARCODE, cells[name]) for name in columns}
-    for name in (name for name in columns if _are_ids(name, cells[name])):
-        if all(barcodes[name]) and barcodes[name] != cells[name]:
-            yield Patients({"patient": name, "patient_pattern": BARCODE}, barcodes[name])
-        else:
-            yield Patients({"patient": name}, cells[name])
+    for name in columns:
+        cells = [row[name] for row in rows]
+        if _are_ids(name, cells):
+            yield Patients(column_source(name), cells, name, "case" in name.casefold())
+        if any(ids := _matches(BARCODE, cells)):
+            yield Patients(BARCODES, ids, name)
     paths = [filled_in(image, row) for row in rows]
-    for pattern in (BARCODE, *_IN_PATHS):
+    for pattern in _IN_PATHS:
         ids = _matches(pattern, paths)
         # A P and a number may also be a stain, such as p53.
         if (all(ids) and len(set(ids)) > 2) if pattern == _SHORT_IN_PATH else any(ids):
-            yield Patients({"patient_pattern": pattern}, ids)
-    for name, ids in barcodes.items():
-        if any(ids):
-            yield Patients({"patient": name, "patient_pattern": BARCODE}, ids)
+            source = BARCODES if pattern == BARCODE else NAMES
+            yield Patients(source, ids, are_cases=pattern == _CASE_IN_PATH)
 
 
 def find_patients(columns: Sequence[str], rows: Sequence[Row], image: str) -> list[Patients]:
-    """Every way to tell the rows' patients, the likeliest first. `image` is as in `data.image`.
+    """Every way to tell the rows' patients. `image` is as in `data.image`.
 
     The ids of cases stand in for those of patients, unless every row has a patient's.
     """
     found = list(_all_patients(columns, rows, image))
     people = [patients for patients in found if not patients.are_cases]
-    if any(all(patients.ids) and len(set(patients.ids)) > 1 for patients in people):
-        return people
-    return people + [patients for patients in found if patients.are_cases]
+    complete = any(all(patients.ids) and len(set(patients.ids)) > 1 for patients in people)
+    return people if complete else found
 
 
 def find_splits(columns: Sequence[str], rows: Sequence[Row]) -> list[str]:
@@ -107,9 +96,3 @@ def find_splits(columns: Sequence[str], rows: Sequence[Row]) -> list[str]:
         if len(set(sides) - {None}) > 1:
             found.setdefault(sides, name)
     return list(found.values())
-
-
-def find_split(columns: Sequence[str], rows: Sequence[Row]) -> str | None:
-    """The column of the split, if there is just one."""
-    found = find_splits(columns, rows)
-    return found[0] if len(found) == 1 else None

@@ -75,6 +75,7 @@ def test_each_case_is_scored_by_a_model_that_never_saw_it(cohort):
     row = rows("cv/out_of_fold.csv")[0]
     now = gigatrain.load(f"cv/fold{row['fold']}").predict("0.png").probabilities["b"]
     assert float(row["prob_b"]) == pytest.approx(now) and rows("cv/out_of_fold.csv") != cases
+    assert not Path("cv/evaluation").exists() and Path("cv/evaluation-of-earlier-model-1").is_dir()
 
 
 def test_stopped_or_trained_by_separate_jobs_it_gives_the_same_files(cohort, monkeypatch):

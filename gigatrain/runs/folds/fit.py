@@ -133,6 +133,7 @@ def _fit_fold(config: Config, count: int, job: Job) -> None:
     finally:
         if job.leads and _weights(config.output) != before:
             _withdraw_scores(config.output.parent, count)
+            folder.set_aside_evaluations(config.output.parent)
 
 
 def _withdraw_scores(run: Path, count: int) -> None:
@@ -156,6 +157,8 @@ def _held_out_records(config: Config, cases: Sequence[Case], count: int, job: Jo
             records = evaluate.score(load_model(fold, trust_code=True), config, cases, job)
         scores = folds.HeldOut([folds.case_key(case, table) for case in cases], records, inputs)
         job.world.from_first(lambda: _withdraw_scores(fold.parent, count))
+        if not stored:  # a job of its own may have trained the fold further
+            job.world.from_first(lambda: folder.set_aside_evaluations(fold.parent))
         job.world.from_first(lambda: folds.write_held_out(fold, scores))
         stored = job.world.from_first(lambda: folds.read_held_out(fold))
     assert stored
@@ -201,11 +204,11 @@ def _summarise(
     findings = evaluate.findings_of(scores, run.name, cohort.OUT_OF_FOLD, notes)
     each = {number: part.figures() for number, part in scores.split_by(scores.folds).items()}
     findings.over_folds = over_folds([each[number] for number in sorted(each)])
-    for number, fold in enumerate(members):
+    for number in sorted(each):
+        fold = members[number]
         facts = {"fold": number} | ({"name": names[number]} if isinstance(column, str) else {})
         facts |= {"cases": scores.folds.count(number), "epoch": folder.read_card(fold).epoch}
-        if number in each:
-            findings.folds.append(facts | each[number])
+        findings.folds.append(facts | each[number])
     tables = {
         "out_of_fold.csv": scores.case_rows(run, keys),
         "out_of_fold_groups.csv": scores.group_rows(keys),
@@ -215,6 +218,5 @@ def _summarise(
     }
     write_files(OwnFiles(run, "fit"), tables, findings)
     folds.mark(run, len(members), finished=True)
-    folder.warn_of_evaluations(run, members)
     print(findings.as_text())
     print(f"The folds, cv.csv, out_of_fold.csv and report.html are in {run}")

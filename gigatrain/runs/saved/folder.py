@@ -157,14 +157,6 @@ def set_aside_evaluations(run: Path) -> None:
         log.info("The model has changed, so %s is now %s. Run evaluate again.", scores, kept.name)
 
 
-def warn_of_evaluations(run: Path, folds: Sequence[Path] = ()) -> None:
-    """Warn of evaluations that are older than the model, or than one of its `folds`."""
-    changed = max((member / WEIGHTS).stat().st_mtime_ns for member in folds or [run])
-    for path in sorted(run.glob("evaluation/*/metrics.csv")):
-        if path.stat().st_mtime_ns < changed:
-            log.warning("%s is of an earlier model. Run evaluate again.", path)
-
-
 def _save_card(config: Config, study: Study, network: Network, epoch: int, best: Scored) -> None:
     records = [np.array(record) for _, record in best]
     task = study.task.with_thresholds(study.dataset.of_split("val"), records)
