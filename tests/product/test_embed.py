@@ -80,6 +80,8 @@ def test_it_resumes_and_replaces_only_its_own_files(run):
     assert "another model or other settings" in run(f"{line} --mpp 1", fails=True)
     with h5py.File("out/0.h5", "a") as file:
         file["notes"] = 1
+    run(line)
+    shutil.copy("4.tiff", "0.tiff")
     assert "was edited since" in run(line, fails=True)
 
 

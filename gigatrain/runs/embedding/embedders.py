@@ -28,6 +28,7 @@ from gigatrain.images.views.masked import Masked
 from gigatrain.models.backbones import feature_map
 from gigatrain.models.classifier import Classifier
 from gigatrain.models.encoders import load_encoder
+from gigatrain.models.tracing import computation_digest
 from gigatrain.patchwise import Patchwise
 from gigatrain.runs.budgets import limits_of
 from gigatrain.runs.failures import errors_naming
@@ -188,7 +189,10 @@ class _OfRun(Embedder):
         weights = sum(p.nbytes for p in module.backbone.parameters())
         self._encoder = Runner(FeatureMap(module), limits, job.team)
         self._pooling = Runner(_Pooled(module), limits, job.team, weights)
-        self.identity = json.dumps([model_digest(model), str(self._dtype)])
+        facts, read = [model_digest(model), str(self._dtype)], model.card.preprocessing
+        if model.card.model.is_factory:  # the modules that its file imports may change too
+            facts.append(computation_digest(module.backbone, read.channels, read.rank))
+        self.identity = json.dumps(facts)
 
     @torch.no_grad()
     def __call__(self, request: Request, on_tile: OnTile | None) -> Embedding:
