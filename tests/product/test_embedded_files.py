@@ -6,6 +6,8 @@ from pathlib import Path
 import h5py
 import pytest
 
+from gigatrain.features.writing import read_record
+
 EMBED = "--model tiny --patch 32 --output out"
 
 
@@ -42,3 +44,12 @@ def test_a_long_name_is_kept_whole(run):
     shutil.copy("0.tiff", f"{stem}.tiff")
     run(f"embed {stem}.tiff {EMBED}")
     assert [path.name for path in Path("out").iterdir()] == [f"{stem}.h5"]
+
+
+def test_a_numbered_file_never_has_the_name_of_another_image(run):
+    Path("more").mkdir()
+    for source, name in (("1", "more/0"), ("2", "0-2"), ("3", "0-3")):
+        shutil.copy(f"{source}.tiff", f"{name}.tiff")
+    run(f"embed 0.tiff more/0.tiff 0-2.tiff {EMBED}")
+    assert read_record(Path("out/0-2.h5"))["image"] == "../0-2.tiff"
+    assert "0-3.h5 has the features of ../more/0.tiff" in run(f"embed 0-3.tiff {EMBED}", fails=True)

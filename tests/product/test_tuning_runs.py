@@ -46,7 +46,7 @@ def test_a_lora_run_stores_its_adapters_and_finds_the_rest(run, tmp_path, monkey
 
     save_transformers(publish(cache, "lab/net", "b" * 40))  # the hub moves on
     assert probabilities("runs/run") == before
-    assert "pretrained weights was" in run(f"{line} train.epochs=3", fails=True)
+    assert "pretrained weights were" in run(f"{line} train.epochs=3", fails=True)
 
     shutil.copytree("runs/run", "elsewhere")
     first.rename("kept")

@@ -26,6 +26,10 @@ from gigatrain.text import printable, unwritable
 log = logging.getLogger("gigatrain")
 
 
+def _stem(image: Path) -> str:
+    return image.absolute().stem.removesuffix(".ome").removesuffix(".nii")
+
+
 class _Folder:
     def __init__(self, path: Path, identity: str) -> None:
         self.path, self._identity = path, identity
@@ -55,15 +59,22 @@ class _Folder:
     def pending(self, requests: Sequence[Request]) -> list[tuple[Request, Path]]:
         """The images that have no file yet, or have changed, each with the file to write."""
         taken, found = set(), []
+        stems = {_stem(request.image).casefold() for request in requests}
         for request in requests:
-            stem = request.image.absolute().stem.removesuffix(".ome").removesuffix(".nii")
+            stem = _stem(request.image)
             for name in itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2))):
-                if name.casefold() in taken:
+                if name.casefold() in taken or (name != stem and name.casefold() in stems):
                     continue
                 record = self.record(file := self.path / f"{name}.h5")
                 done = record is not None and request.is_unchanged(record["source"])
                 if done or not record or record["image"] == self.image_name(request):
                     break
+                # A template that names files by their images would find the other's features.
+                if name == stem and _stem(Path(record["image"])).casefold() != stem.casefold():
+                    raise Error(
+                        f"{file} has the features of {record['image']}, and {request.image} needs "
+                        "that name. Move it away, or choose another folder with --output."
+                    )
             taken.add(name.casefold())
             if not done:
                 self._check_unedited(file, request)
