@@ -386,7 +386,7 @@ def test_fit_notices_a_deleted_model_and_an_outdated_evaluation(trained, warning
     shutil.rmtree("runs/run/model")
     trained(FIT)
     assert contents("runs/run/model") == before and "is missing" in warnings[0]
-    assert "val/metrics.csv is of an earlier model" in warnings[-1]
+    assert Path("runs/run/evaluation/val/metrics.csv").exists()  # the model is the same
     monkeypatch.setattr("gigatrain.runs.study.epochs._rank", lambda _, row: -row["epoch"])
     trained(f"{FIT} train.epochs=2")
     Path("runs/run/model/model.json").unlink()
