@@ -300,10 +300,10 @@ class Translation(dense.Dense):
                 f"{image._name} is {format_shape(image.shape[1:])}, and {case.name} is "
                 f"{format_shape(extent)}. Register them, or set translation.kind to unpaired."
             )
-        if self.kind == "paired":
-            check_turned_alike(dataset.image(case), image._pyramid)
+        if self.kind == "paired" and (file := dataset.target(case)):
+            check_turned_alike(dataset.image(case), file)
             if preprocessing.spacing is None or preprocessing.approximate:
-                check_place(dataset.image(case), image._pyramid)
+                check_place(dataset.image(case), file)
         return replace(sample, target=target)
 
     def for_table(self, config: schema.Config) -> Self:
