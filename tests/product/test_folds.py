@@ -10,6 +10,7 @@ from sklearn.metrics import recall_score, roc_auc_score
 from torch.testing import assert_close
 
 import gigatrain
+from gigatrain.config.files import load_config
 from gigatrain.runs.saved import folds
 from tests.product.cohorts import column
 from tests.product.conftest import rows, weights
@@ -172,3 +173,25 @@ def test_each_fold_starts_from_its_own_in_an_earlier_run(cohort):
     assert "with the same folds" in cohort(f"{again} train.seed=1 output=third", fails=True)
     assert not Path("third").exists()
     assert "first has 3 folds" in cohort(f"{again} data.folds=2 output=fourth", fails=True)
+
+
+def test_stored_folds_that_leak_score_only_what_they_have_not_seen(cohort):
+    shutil.copytree(Path(__file__).parents[1] / "stored/fa0cd86", ".", dirs_exist_ok=True)
+    config = load_config(Path("folds/config.yaml"))
+    patients = {
+        Path(row[config.data.features]).name: row["patient_id"] for row in rows(config.data.table)
+    }
+    unseen = set()
+    for fold in Path("folds").glob("fold?"):
+        sides = {Path(row["image"]).name: row["split"] for row in rows(fold / "splits.csv")}
+        seen = {patients[name] for name, side in sides.items() if side != "test"}
+        unseen |= {name for name in sides if patients[name] not in seen}
+    assert 0 < len(unseen) < len(patients)
+    assert f"{len(patients) - len(unseen)} of {len(patients)} cases" in cohort(
+        "fit folds/config.yaml"
+    )
+    assert {Path(row["image"]).name for row in rows("folds/out_of_fold.csv")} == unseen
+    cohort("evaluate folds --split val")
+    assert {Path(r["image"]).name for r in rows("folds/evaluation/out_of_fold/cases.csv")} == unseen
+    shutil.rmtree("folds/fold1")
+    assert "Start another run" in cohort("fit folds/config.yaml", fails=True)
