@@ -4,9 +4,12 @@ It finds a missing wait from the order of launches, events and waits, so it need
 happen. It works alike on a real GPU and on the mock.
 """
 
+import itertools
+import traceback
 import weakref
 from contextlib import contextmanager
 from functools import cache
+from types import SimpleNamespace
 
 import torch
 from torch.cuda import _gpu_trace, _sanitizer
@@ -18,10 +21,20 @@ HOST = -1  # the host, as a stream that every other stream waits for at once
 NO_ACCESS = frozenset(("record_stream", "is_pinned", "device", "_unsafe_view", "set_"))
 
 
+def _caller(frame):
+    """The innermost frame of gigatrain. A whole stack for each launch would double the time."""
+    frames = traceback.walk_stack(frame)
+    ours = (
+        pair for pair in frames if pair[0].f_globals.get("__name__", "").startswith("gigatrain")
+    )
+    return itertools.islice(ours, 1)
+
+
 @cache
 def event_handler():
     """PyTorch's record of streams and events. Its callbacks last as long as the process."""
     handler = _sanitizer.EventHandler()
+    _sanitizer.traceback = SimpleNamespace(StackSummary=traceback.StackSummary, walk_stack=_caller)
     torch._C._activate_gpu_trace()
     for name in """event_creation event_deletion event_record event_wait event_synchronization
             stream_creation stream_synchronization device_synchronization""".split():

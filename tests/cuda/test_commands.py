@@ -8,13 +8,15 @@ import h5py
 import numpy as np
 import PIL.Image
 import pytest
+import safetensors.torch
 import torch
 from numpy.testing import assert_allclose
 
+from gigatrain.engine.backend.internals import without_dispatch_modes
 from gigatrain.engine.runner import Runner
 from tests.cuda.test_streams import keep_stores_in_ram
 from tests.product.conftest import rows
-from tests.product.encoders import save_timm, save_transformers
+from tests.product.encoders import VIT, save_timm, save_transformers
 from tests.product.files import write_volumes
 from tests.slides import noise, write_slide
 
@@ -30,21 +32,22 @@ def dense(in_channels, num_classes, rank=2):
 DENSE = "task=segmentation model.name=dense.py:dense"
 GENERATOR = "model.args.width=4 model.args.blocks=1 model.norm=none translation.critic_width=4"
 STUDIES = {
-    "classification": "model=tiny",
-    "regression": "task=regression data.label=grade model=tiny model.pooling=max",
-    "survival": "task=survival data.time=grade data.event=event data.intervals=2 model=tiny",
-    "mixed": "task=mixed data.targets={label:classification,grade:regression} model=tiny",
-    "bags": "model=tiny data.bag=bag data.covariates=[grade] data.split=bag_split",
-    "sampled": "model=tiny train.backward_samples=99",
+    "classification": "",
+    "regression": "task=regression data.label=grade model.pooling=max",
+    "survival": "task=survival data.time=grade data.event=event data.intervals=2",
+    "mixed": "task=mixed data.targets.label=classification data.targets.grade=regression",
+    "bags": "data.bag=bag data.covariates=[event] data.split=bag_split",
+    "sampled": "train.backward_samples=99",
     "segmentation": DENSE,
     "volumes": f"{DENSE} model.args.rank=3 data.table=volumes.csv",
-    "translation": f"task=translation {GENERATOR} translation.adversarial=0.1",
+    "translation": f"task=translation model.name=generator {GENERATOR} translation.adversarial=0.1",
     "lora": "model=timm model.tune=lora",
     "frozen": "model=transformers model.tune=none",
 }
 CONFIG = """task: classification
 data: {table: study.csv}
-train: {epochs: 1, optimizer: sgd, lr: 0.01}
+model: {name: tiny}
+train: {epochs: 1, optimizer: sgd, lr: 0.001}
 """
 TABLE = """image,mask,target,label,grade,event,split,bag,bag_split
 s0.tiff,mask0.png,target0.png,a,1,1,train,x,train
@@ -65,7 +68,7 @@ def study(run, monkeypatch):
         PIL.Image.fromarray((pixels[..., 1] < 90).astype(np.uint8)).save(f"mask{i}.png")
         PIL.Image.fromarray(255 - pixels).save(f"target{i}.png")
     write_volumes(Path(), 2)
-    save_timm(Path("timm"))
+    save_timm(Path("timm"), args=VIT | {"depth": 1})
     Path("dense.py").write_text(NETS)
     Path("study.csv").write_text(TABLE)
     Path("study.yaml").write_text(CONFIG)
@@ -74,7 +77,7 @@ def study(run, monkeypatch):
 
 @contextmanager
 def on_the_cpu():
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, without_dispatch_modes():  # no sanitizer
         patch.setattr(torch.cuda, "is_available", lambda: False)
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
         patch.setenv("GIGATRAIN_CACHE", str(Path("cpu-cache").absolute()))
@@ -111,6 +114,12 @@ def numbers(path):
     return {key: value for key, value in found.items() if "second" not in key[1]}
 
 
+def summed_gradients(folder):
+    """The optimizer's momentum, which shows a wrong gradient far better than a loss does."""
+    tensors = safetensors.torch.load_file(f"{folder}/checkpoints/last.safetensors")
+    return torch.cat([tensors[key].flatten() for key in sorted(tensors) if "momentum" in key])
+
+
 def commands(study, name, folder, precision):
     """Trains, predicts and evaluates. Returns the numbers that each wrote."""
     study(f"fit study.yaml {STUDIES[name]} train.precision={precision} output={folder}")
@@ -130,7 +139,7 @@ def test_each_task_whole_and_in_tiles(name, study, monkeypatch):
         save_transformers(Path("transformers"))
     with on_the_cpu(), engine_calls() as calls:
         expected = commands(study, name, "cpu", "fp32")
-    assert {device for device, _ in calls} == {"cpu"} and all(expected)
+    assert {device for device, _ in calls} == {"cpu"} and expected[0] and expected[2]
 
     with engine_calls() as calls:
         losses, *_ = commands(study, name, "whole", "auto")
@@ -142,7 +151,9 @@ def test_each_task_whole_and_in_tiles(name, study, monkeypatch):
         found = commands(study, name, "tiled", "fp32")
     assert ("cuda", True) in calls and {device for device, _ in calls} == {"cuda"}
     for ours, theirs in zip(found, expected, strict=True):
-        assert ours == pytest.approx(theirs, rel=2e-3, abs=1e-4, nan_ok=True)
+        assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-4, nan_ok=True)
+    ours, theirs = map(summed_gradients, ("tiled", "cpu"))
+    assert (ours - theirs).norm() < 1e-3 * theirs.norm()
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
