@@ -7,19 +7,26 @@ jobs:
     strategy:
       matrix:
         include:
-          - {python: "3.11", pins: "torch==2.11.* torchvision==0.26.*"}
-          - {python: "3.13", pins: "torch"}
+          - {python: "3.11", versions: lowest}
+          - {python: "3.13", versions: newest}
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with: {python-version: "${{ matrix.python }}"}
-      - run: python -m venv .venv && .venv/bin/pip install ${{ matrix.pins }}
+      - name: Install the lowest versions that pyproject.toml allows, and hold pip to them
+        if: matrix.versions == 'lowest'
+        run: |
+          python -m venv .venv
+          pipx run uv pip install --resolution lowest-direct -r pyproject.toml --extra lora --extra transformers
+          .venv/bin/pip freeze > "$RUNNER_TEMP/lowest.txt"
+          echo "PIP_CONSTRAINT=$RUNNER_TEMP/lowest.txt" >> "$GITHUB_ENV"
       - run: scripts/setup
       - run: .venv/bin/ruff check . && .venv/bin/ruff format --check . && .venv/bin/lint-imports
       - run: .venv/bin/mypy
-        if: matrix.python == '3.13'
+        if: matrix.versions == 'newest'
       # The public samples are not in the repository, so the tests that read them are skipped.
       - run: scripts/test
+        env: {GIGATRAIN_NEED_CUDA: "1"}
 
   package:
     runs-on: ubuntu-latest
