@@ -59,14 +59,14 @@ def cache(tmp_path, monkeypatch):
         ("swin_tiny_patch4_window7_224", SWIN, "pytorch_model.bin"),
     ],
 )
-def test_timm_models_give_what_their_classifiers_read(architecture, args, file, cache, caplog):
+def test_timm_models_give_what_their_classifiers_read(architecture, args, file, cache):
     folder, x = publish(cache, "lab/net"), torch.randn(2, 3, 32, 32)
     net = save_timm(folder, architecture, args, file)
     for name in (str(folder), "hf-hub:lab/net", "lab/net"):
         encoder = load_encoder(Model(name=name))
         assert (encoder.patch, encoder.mean, encoder.std, encoder.mpp) == (32, MEAN, STD, None)
         assert_close(vectors(encoder, x), net.forward_head(net.forward_features(x), True))
-    assert "only in part" not in caplog.text
+    assert build(Model(name="lab/net"), NEED).misfit is None
 
 
 @pytest.mark.parametrize("kind", ["dinov2", "vit", "swin", "vit_mae"])
@@ -95,7 +95,8 @@ def test_transformers_weights_from_a_file_or_in_part(tmp_path, caplog):
     model = Model(name=str(tmp_path / "b"), pretrained=tmp_path / "a/model.safetensors")
     assert_close(vectors(load_encoder(model), x), net(x).pooler_output)
     deeper = Model(name=str(tmp_path / "a"), args={"num_hidden_layers": 3}, tune="none")
-    assert build(deeper, NEED).frozen is None and "stay random" in caplog.text
+    built = build(deeper, NEED)
+    assert built.frozen is None and "stay random" in built.misfit
     with pytest.raises(Error, match="no setting 'depth'"):
         build(Model(name=str(tmp_path / "a"), args={"depth": 3}), NEED)
 

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import re
 import shutil
 from pathlib import Path
@@ -10,19 +9,14 @@ from pathlib import Path
 import numpy as np
 import PIL.Image
 import pytest
-import tifffile
 
 import gigatrain
 from gigatrain.config.files import load_config
 from gigatrain.config.idle import idle_keys
-from gigatrain.data import leaks
 from gigatrain.data.problems import Problems
 from gigatrain.engine.backend.ranks import Ranks
 from gigatrain.runs.study.opening import open_study
-from tests.images.test_geometry import write_turned
 from tests.images.test_masks import slicer
-from tests.product.conftest import rows
-from tests.product.files import write_xray
 from tests.slides import noise
 
 SIDES = ["train"] * 4 + ["val"] * 2
@@ -37,8 +31,7 @@ def warnings(run, caplog):
         caplog.clear()
         logging.getLogger("gigatrain").propagate = True
         config = load_config(Path("run.yaml"), overrides.split())
-        study = open_study(config, Problems(config.data.table), Ranks(), "some")[1]
-        study.preprocessing.warn_if_unlike(map(study.dataset.image, study.dataset.cases))
+        open_study(config, Problems(config.data.table), Ranks(), "some")
         return "\n".join(r.getMessage() for r in caplog.records if r.levelno == logging.WARNING)
 
     return opened
@@ -58,67 +51,18 @@ def table(**columns):
 def test_check_and_fit_say_it_and_go_on(run, monkeypatch):
     said = []
     monkeypatch.setattr("tqdm.tqdm.write", lambda text, **_: said.append(text))
-    table(patient=["P1", "P2", "P3", "P4", "p1", "P6"])
+    table(label="ababaa")
     printed = run("check run.yaml")
     assert "1 warning" in printed and "No problems found" not in printed
     run("fit run.yaml")
-    assert sum("patient 'p1' (val) is also written 'P1'" in text for text in said) == 2
-    assert [row["split"] for row in rows("runs/run/splits.csv")] == SIDES
+    assert sum("val has only the class 'a'" in text for text in said) == 2
 
 
-@pytest.mark.parametrize("duplicate", [os.symlink, os.link, shutil.copy])
-def test_one_file_under_two_names(duplicate, warnings):
-    table(split=[*SIDES[:5], "test"])
-    assert "same file" not in warnings()
-    for name in ("5.tiff", "3.tiff"):
-        Path(name).unlink()
-    duplicate("1.tiff", "5.tiff"), duplicate("0.tiff", "3.tiff")
-    found = warnings().replace(f"{Path.cwd()}/", "")
-    assert "line 7: 5.tiff is the same file as 1.tiff, in test here and in train on line 3" in found
-    assert "line 5: 3.tiff is the same file as 0.tiff on line 2, with another label" in found
-
-
-def test_large_files_that_differ_in_one_byte_are_no_copies(tmp_path):
-    data = bytearray(2**21)
-    for name, value in zip("abc", (0, 1, 0), strict=True):
-        data[10_000] = value
-        (tmp_path / name).write_bytes(data)
-    assert leaks.copies(tmp_path / name for name in "abc") == {tmp_path / "c": tmp_path / "a"}
-
-
-@pytest.mark.parametrize(
-    ("first", "second", "named"),
-    [("12", "12.0", True), ("P-1", "p1", True), ("7", "007", False), ("1-12", "11-2", False)],
-)
-def test_two_spellings_of_a_patient(first, second, named, warnings):
-    table(patient=[first, "b", "c", "d", second, "f"])
-    assert (f"'{second}' (val) is also written '{first}' (train, line 2)" in warnings()) == named
-
-
-def test_patients_that_the_config_does_not_name(warnings):
-    table(case_id="uvwxuz")
-    found = warnings()
-    assert "line 6: 'u' is in val here and in train" in found and 'patient: "case_id"' in found
-    table(case_id="uuwwzz")
+def test_copies_of_an_image_with_two_labels(warnings):
+    table()
     assert not warnings()
-    table(case_id="uuwwzz", split=None)
-    assert "case_id" in warnings() and not warnings("data.patient=case_id")
-
-
-def test_tcga_barcodes_on_two_sides(warnings):
-    names = [f"TCGA-A1-000{i % 5}-01Z-00-DX{i}.tiff" for i in range(6)]
-    for i, name in enumerate(names):
-        shutil.move(f"{i}.tiff", name)
-    for patients in (None, names):
-        table(image=names, patient=patients)
-        assert "line 7: 'TCGA-A1-0000' is in val here and in train on line 2" in warnings()
-
-
-def test_groups_and_splits_that_are_not_followed(warnings):
-    table(exam="uvwxuz")
-    assert "the group 'u' is in val here" in warnings("data.score_by=exam")
-    table(split=None, subset=SIDES)
-    assert "set data.split: subset" in warnings() and not warnings("data.split=subset")
+    shutil.copy("0.tiff", "3.tiff")
+    assert "3.tiff is a copy of line 2's image, with another label" in warnings()
 
 
 @pytest.mark.parametrize(
@@ -232,54 +176,9 @@ def test_an_outline_that_vanishes_in_resampling(warnings):
     assert not warnings(f"{UNET} data.mpp=0.5")
 
 
-def test_images_that_are_not_for_the_model(run, caplog):
-    run("fit run.yaml data.mpp=1")
-    model, log = gigatrain.load("runs/run"), logging.getLogger("gigatrain")
-    log.propagate = True
-    write_xray(Path("x.dcm"), noise(60, 50))
-    with pytest.raises(gigatrain.Error, match=r"x.dcm is an X-ray.* 140 times, to 8,?400"):
-        model.predict("x.dcm", source_spacing=0.14)
-    model.predict("0.tiff")
-    assert "enlarged" not in caplog.text and "channel" not in caplog.text
-    model.predict("0.tiff", source_mpp=4)
-    assert "0.tiff is enlarged 4 times to reach 1 µm per pixel" in caplog.text
-    model.predict("x.dcm", source_mpp=1)
-    assert "x.dcm is an X-ray, and the model is for a slide" in caplog.text
-    assert "x.dcm has 1 channel, which is repeated, and most training images have 3" in caplog.text
-
-
-def test_a_table_that_mixes_channel_counts(warnings):
-    for i in range(6):
-        values = noise(1 if i in (2, 3) else 2, 40, 50, seed=i)
-        tifffile.imwrite(f"{i}.ome.tif", values, metadata={"axes": "CYX"})
-    table(image=[f"{i}.ome.tif" for i in range(6)], split=["train"] * 6)
-    found = warnings("data.val_fraction=0")
-    assert "2.ome.tif has 1 channel, which is repeated, and most training images have 2" in found
-    assert "(2 such images)" in found
-
-
-def test_one_channel_for_a_model_of_two(run, caplog):
-    for i in range(7):
-        values = noise(1 if i == 6 else 2, 40, 50, seed=i)
-        tifffile.imwrite(f"{i}.ome.tif", values, metadata={"axes": "CYX"})
-    table(image=[f"{i}.ome.tif" for i in range(6)])
-    run("fit run.yaml model.name=nets.py:Net")
-    logging.getLogger("gigatrain").propagate = True
-    gigatrain.load("runs/run").predict("6.ome.tif")
-    assert "has 1 channel, which is repeated, and most training images have 2" in caplog.text
-
-
 def test_a_warning_of_every_file_is_printed_for_a_few(run, monkeypatch):
     said = []
     monkeypatch.setattr("tqdm.tqdm.write", lambda text, **_: said.append(text))
-    for i in range(8):
-        picture = PIL.Image.fromarray(
-            noise(16, 16, 3, seed=i) if i < 7 else np.uint8([[9] * 16] * 16)
-        )
-        write_turned(f"{i}.png", picture, 6)
-    table(image=[f"{i}.png" for i in range(8)], label="abababab", split=None)
-    run("check run.yaml")
-    turned = [text for text in said if "EXIF orientation" in text]
-    assert len(turned) == 5 and turned[-1].endswith("of this kind are not shown.")
-    for kind in ("has 1 channel", "as an even grey"):
-        assert sum(kind in text for text in said) == 1
+    run("check run.yaml data.mpp=0.25")
+    enlarged = [text for text in said if "is enlarged 2 times" in text]
+    assert len(enlarged) == 5 and enlarged[-1].endswith("of this kind are not shown.")

@@ -114,9 +114,7 @@ class Resumed:
         self._refuse([f"{table}, line {case.line}: the case is new or has changed" for case in new])
         for case, text, earlier in zip(given, now, before, strict=False):
             if text != earlier:
-                self._refuse(
-                    [f"{table}, line {case.line}: a case has gone from here, or moved"]
-                )
+                self._refuse([f"{table}, line {case.line}: a case has gone from here, or moved"])
         if len(now) != len(before):
             self._refuse([f"{table} had {len(before)} cases, and has {len(now)}"])
 

@@ -131,7 +131,7 @@ def _reads_target(config: Config) -> bool:
 
 
 def _of_data(config: Config, whole_epoch: bool) -> Workload:
-    study = open_study(config, Problems(config.data.table), Ranks())[1]
+    study = open_study(config, Problems(config.data.table), Ranks(), exact_split=False)[1]
     study, network = with_network(config, study, weights=False)
     augmenter, generator = study.augmenter(config), np.random.default_rng(0)
     task, cases = study.task, study.images_by_size("train")
