@@ -32,8 +32,15 @@ jobs:
     runs-on: ubuntu-latest
     steps:
       - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with: {python-version: "3.11"}
       - run: pipx run build
       - run: python3 -m venv "$RUNNER_TEMP/user" && "$RUNNER_TEMP/user/bin/pip" install dist/*.whl
       - run: cd "$RUNNER_TEMP" && user/bin/gigatrain demo
+      - name: Run it with the lowest versions too, some of which the extras rule out
+        run: |
+          pipx run uv pip install --python "$RUNNER_TEMP/user" --reinstall --resolution lowest-direct -r pyproject.toml
+          mkdir "$RUNNER_TEMP/lowest" && cd "$RUNNER_TEMP/lowest"
+          ../user/bin/gigatrain fit --help && ../user/bin/gigatrain demo
       - uses: actions/upload-artifact@v4
         with: {name: dist, path: dist}

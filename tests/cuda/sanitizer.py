@@ -24,9 +24,7 @@ NO_ACCESS = frozenset(("record_stream", "is_pinned", "device", "_unsafe_view", "
 def _caller(frame):
     """The innermost frame of gigatrain. A whole stack for each launch would double the time."""
     frames = traceback.walk_stack(frame)
-    ours = (
-        pair for pair in frames if pair[0].f_globals.get("__name__", "").startswith("gigatrain")
-    )
+    ours = (at for at in frames if at[0].f_globals.get("__name__", "").startswith("gigatrain"))
     return itertools.islice(ours, 1)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+import torchvision
 from timm.models import SwinTransformer, VisionTransformer
 from torch import nn
 from torch.testing import assert_close
@@ -80,6 +81,11 @@ def test_exact_at_three_budgets(name, lora):
         assert_exact(model, x, memory=int(n * 2**20), host_memory=0, idle=0.1) for n in budgets
     ]
     assert len({plan.sweeps[0].tiles for plan in plans}) > 1
+
+
+def test_the_vit_of_torchvision_whose_assertions_name_its_batch():
+    network = torchvision.models.VisionTransformer(SIZE, 8, 1, 2, WIDTH, 32, num_classes=WIDTH)
+    assert_exact(liven(pooled(network)), picture(1, 3, 40, 53), tile=32, idle=0.1)
 
 
 def test_a_batch_of_images_and_a_convolution_behind_it():

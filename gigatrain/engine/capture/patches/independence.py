@@ -102,7 +102,7 @@ class Trace(TorchFunctionMode):
                 f"uses `{name}` on a tensor, whose gradient never exists for all patches at once. "
                 "Do that behind Patchwise"
             )
-        operands = trees.leaves((args, kwargs), (int, float, str, nn.Parameter))
+        operands = trees.leaves((args, kwargs), (int, float, nn.Parameter))
         self.calls.append((name, [id(v) if isinstance(v, Tensor) else v for v in operands]))
         return func(*args, **(kwargs or {}))
 
