@@ -7,7 +7,6 @@ import random
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -255,11 +254,11 @@ def test_cgroup_limits_bound_what_is_free(line, folder, names, tmp_path):
     assert list(devices.cgroup_rooms(tmp_path)) == [700]
 
 
-def test_the_gpu_check_runs_at_toy_size_with_torch_alone():
-    script = Path(__file__).parents[2] / "scripts" / "gpu-check"
-    code = f"""import runpy, sys
+def test_with_its_budgets_given_the_engine_needs_only_torch_and_numpy():
+    code = """import sys
 sys.modules.update(dict.fromkeys("psutil pydantic openslide imagecodecs yaml typer".split()))
-sys.path.append({str(script.parent)!r})
-runpy.run_path({str(script)!r}, run_name="__main__")"""
-    done = subprocess.run([sys.executable, "-c", code, "--toy"], capture_output=True, text=True)
-    assert done.returncode == 0 and "All checks passed" in done.stdout, done.stdout + done.stderr
+import gigatrain, torch
+model = torch.nn.Conv2d(3, 4, 3)
+net = gigatrain.stream(model, memory="1GB", host_memory=0, scratch=False, tile=16)
+net(torch.rand(1, 3, 40, 40)).sum().backward()"""
+    subprocess.run([sys.executable, "-c", code], check=True)

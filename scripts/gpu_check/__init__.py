@@ -1,0 +1,1 @@
+"""The parts of scripts/gpu-check. Each is a function that takes a `Report`."""
