@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import zlib
 from pathlib import Path
 
 import PIL.Image
@@ -17,7 +18,7 @@ CONFIGS = Path(__file__).parents[2] / "configs"
 
 def slide(path):
     Path(path).parent.mkdir(parents=True, exist_ok=True)
-    write_slide(Path(path), noise(140, 160, 3))
+    write_slide(Path(path), noise(140, 160, 3, seed=zlib.crc32(path.encode())))  # no copies
 
 
 def table(name, header, lines):
