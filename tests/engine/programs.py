@@ -64,7 +64,6 @@ def assert_exact_or_refused(programs, least_exact):
 
     check()
     assert outcomes["exact"] >= least_exact * outcomes.total(), outcomes
-    print(outcomes)
 
 
 def assert_trains_as_plain(function, calls=1, **options):

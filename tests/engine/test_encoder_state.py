@@ -1,6 +1,8 @@
 """A patch encoder's Python state: changed by the caller before backward, or by the encoder."""
 
+import contextvars
 import functools
+import threading
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ from tests.engine.programs import assert_as_plain, assert_exact_or_refused, outc
 
 SETTINGS = {}
 WEIGHTS = []
+VARIABLE, LOCAL = contextvars.ContextVar("scale"), threading.local()
 
 
 def tripled(module, inputs, output):
@@ -43,12 +46,22 @@ def cached(e):
     return e.cache
 
 
+def noise(e):
+    if "noise" not in vars(e):
+        e.noise = torch.rand(4)
+    return e.noise
+
+
 # Steps of the encoder `e`, on the features `h` of a batch. All but `COUPLING` must be exact.
 STEPS = {
     "a number": lambda e, h: h * e.number,
     "a tensor attribute": lambda e, h: h * e.gain,
     "a tuple": lambda e, h: (h * e.pair[0] + e.pair[1]).sin(),
     "a global": lambda e, h: h * SETTINGS["scale"],
+    "a context variable": lambda e, h: h * VARIABLE.get(),
+    "a thread's variable": lambda e, h: h * LOCAL.scale,
+    "a cast that changes nothing": lambda e, h: h * e.conv.bias.to(h.dtype),
+    "a table of values": lambda e, h: h + e.gain[h.detach().mul(9).clamp(0, 3).long()],
     "a function": lambda e, h: e.activation(h),
     "a layer": lambda e, h: e.layer(h),
     "the mode": lambda e, h: h * (2 if e.training else 3),
@@ -57,6 +70,9 @@ STEPS = {
 }
 LEAVING = {
     "a counter": counted,
+    "a counter that stops": lambda e, h: h * (1 + e.step + kept(e, "step", min(e.step + 1, 1))),
+    "a buffer that it moves": lambda e, h: h + kept(e, "switch", e.switch.to(h.device)),
+    "a cache beside a counter": lambda e, h: counted(e, h) + cached(e),
     "a value on the side": lambda e, h: h + kept(e, "aux", h.square().mean()),
     "a penalty on the side": lambda e, h: h + kept(e, "aux", e.conv.weight.norm()),
 }
@@ -68,6 +84,8 @@ READING = {
 COUPLING = {
     "a branch on the batch": lambda e, h: h / 2 if h.max() > 0.3 else h,
     "a choice by the batch": lambda e, h: torch.where(h.max() > 0.3, h / 2, h),
+    "a running mean": lambda e, h: h + kept(e, "gain", 0.9 * e.gain + h.detach().mean(0)),
+    "a random cache": lambda e, h: h * noise(e),
     "a branch on its size": lambda e, h: h / 2 if len(h) > 6 else h,
 }
 EVERY_STEP = STEPS | LEAVING | READING | COUPLING
@@ -77,7 +95,7 @@ CHANGES = [
     "e.number = 3",
     "e.gain = e.gain * 3",
     "e.pair = e.pair[::-1]",
-    "SETTINGS['scale'] = 3",
+    "SETTINGS['scale'] = LOCAL.scale = 3; VARIABLE.set(3)",
     "e.activation = torch.cos",
     "e.layer = nn.Softsign()",
     "e.eval()",
@@ -98,11 +116,14 @@ def program(steps, change="pass", uses_aux=False):
 
     def train(wrap):
         e = Fn(run, conv=nn.Conv2d(3, 4, 3), layer=nn.Tanh(), activation=torch.sin).double()
+        e.step = 0
         e.number, e.calls, e.seen, e.cache = 2, 0, [], None
         e.gain, e.aux = torch.rand(4).double(), torch.zeros(())
         e.pair, e.aliases = (torch.rand(4).double(), torch.rand(9).double()[5:]), [e.conv.bias]
         e.register_buffer("switch", torch.ones(()))
         SETTINGS["scale"], WEIGHTS[:] = 2, [picture(4)]
+        LOCAL.scale = 2
+        VARIABLE.set(2)
         hooks = [e.conv.register_forward_hook(lambda _, inputs, output: output + 1)]
         call, x = wrap(gigatrain.Patchwise(e, 8)), picture(1, 3, 24, 29, grad=False)
         try:
@@ -113,7 +134,7 @@ def program(steps, change="pass", uses_aux=False):
             for hook in hooks:
                 hook.remove()
         (loss + 100 * e.aux if uses_aux else loss).backward()
-        return loss, [p.grad for p in (*e.parameters(), *WEIGHTS)], e.calls, e.seen
+        return loss, [p.grad for p in (*e.parameters(), *WEIGHTS)], e.calls, e.seen, e.switch
 
     return train
 
@@ -133,8 +154,17 @@ def test_a_write_to_a_weight_is_refused():
         assert_as_plain(program([], WRITES[0]), tile=16)
 
 
-@pytest.mark.parametrize("step", ["a value on the side", "a penalty on the side"])
-def test_a_tensor_that_it_hands_out_raises_when_it_is_used(step):
+@pytest.mark.parametrize("step", COUPLING)
+def test_what_depends_on_other_patches_or_calls_is_refused(step):
+    assert outcome(program([step]), tile=16) == "refused"
+
+
+def test_a_tensor_that_it_computes_from_its_weights_is_handed_out_with_its_gradient():
+    assert_as_plain(program(["a penalty on the side"], uses_aux=True), tile=16)
+
+
+def test_a_tensor_that_it_computes_from_the_pixels_raises_when_it_is_used():
+    step = "a value on the side"
     with pytest.raises(gigatrain.UnsupportedModel, match="has no values"):
         assert_as_plain(program([step], uses_aux=True), tile=16)
     assert outcome(program([step], uses_aux=True), memory="1GB") == "exact"  # when it runs whole
@@ -149,7 +179,7 @@ def test_the_streamed_module_cannot_pass_tensors_in_or_out_on_the_side():
         return Fn(lambda e, x: (h := x.mean((2, 3))) * e.gain + kept(e, "aux", h.sum()), gain=1)
 
     functions = {
-        "computed earlier": passes_in,
+        "module has computed": passes_in,
         "cannot see": lambda m, x: m.patches(x) + m.patches.encoder.aux,
     }
     for reason, function in functions.items():
@@ -171,7 +201,7 @@ def test_lora_with_a_scale_that_changes_and_weight_norm():
         first = call(x)
         encoder[2].set_scale("default", 3)
         (first + call(x)).sin().sum().backward()
-        return [p.grad for p in encoder.parameters()]
+        return [p.grad for p in encoder.parameters()], encoder[4].weight
 
     assert_as_plain(train, tile=16)
 

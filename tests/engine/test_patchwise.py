@@ -201,6 +201,8 @@ MIXING = {
     "a division by the size": (lambda m, y: y / len(y), "other patches"),
     "a branch on the grad mode": (lambda m, y: y * (1 + torch.is_grad_enabled()), "gradients"),
     "a hook on a tensor": (lambda m, y: (y.register_hook(torch.sign), y)[1], "register_hook"),
+    "its own generator": (lambda m, y: y + torch.rand(1, generator=torch.Generator()), "its own"),
+    "a seed": (lambda m, y: (torch.manual_seed(5), y + torch.rand(1))[1], "seeds"),
     "an iterator": (lambda m, y: y * min(next(NUMBERS), 1), "iterator"),
     "a buffer": (lambda m, y: y * m.count.add_(1), "changes a buffer"),
     "checkpointed dropout": (

@@ -10,6 +10,7 @@ import dis
 import functools
 import random
 import sys
+import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -143,7 +144,7 @@ class _Walk:
             if _is_open(value.__module__ if is_class else value.__name__):
                 self._namespaces.append(value)
             return value.__bases__ if is_class else ()
-        if issubclass(kind, nn.Module | SimpleNamespace | argparse.Namespace):
+        if issubclass(kind, nn.Module | SimpleNamespace | argparse.Namespace | threading.local):
             return vars(value), kind
         if issubclass(kind, Tensor) or not _is_open(kind.__module__):
             return ()

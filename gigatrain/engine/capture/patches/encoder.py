@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
+from contextvars import Context
 from dataclasses import dataclass
 
 from torch import Tensor, nn
@@ -25,6 +26,7 @@ class Habits:
 class Encoder:
     module: nn.Module
     snapshot: Snapshot  # of its Python state at capture
+    context: Context  # the values of `contextvars` then
     tensors: Sequence[Tensor]  # its weights, its buffers and any others that it reads
     habits: Habits
 
@@ -51,4 +53,4 @@ class Encoder:
                 stack.enter_context(sdpa_kernel(SDPBackend.MATH))
             if self.habits.draws:
                 stack.enter_context(KeyedDraws(seed, keys, self.habits.draws))
-            return encoded(self.module, patches)
+            return self.context.copy().run(encoded, self.module, patches)

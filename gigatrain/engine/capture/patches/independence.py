@@ -1,6 +1,5 @@
 """Checks that an encoder gives a patch the same features in any batch."""
 
-import math
 from collections.abc import Callable, Collection
 from typing import Any
 from weakref import WeakSet
@@ -10,14 +9,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from gigatrain.engine.backend import internals, trees
-from gigatrain.engine.capture import module_state, ops
-from gigatrain.engine.capture.module_state import Snapshot
-from gigatrain.engine.capture.patches.encoder import Encoder
-from gigatrain.engine.ir.graph import Mode
+from gigatrain.engine.capture import ops
+from gigatrain.engine.capture.patches.draws import is_draw
 
-_ROUNDING = {torch.float64: 1e-7, torch.float32: 5e-3}  # between batch sizes; TF32 has 10 bits
-_ROUNDING_IN_HALVES = 0.1
-_MIXES = (
+MIXES = (
     "gives a patch features that depend on the other patches of its batch, or on whether it runs "
     "with gradients. Move what mixes patches behind Patchwise"
 )
@@ -30,6 +25,12 @@ class NotPatchwise(Exception):
 def _storages(tree: Any) -> list[torch.UntypedStorage]:
     with internals.without_function_modes():
         return [t.untyped_storage() for t in trees.tensors(tree) if t.layout == torch.strided]
+
+
+def _fails_on_nan(name: str, source: Tensor, made: list[Tensor]) -> bool:
+    if name == "_to_copy":
+        return source.is_floating_point() and made[0].dtype in (torch.int32, torch.int64)
+    return "linalg" in name and "norm" not in name
 
 
 class PixelFlow(internals.DispatchMode):
@@ -45,29 +46,44 @@ class PixelFlow(internals.DispatchMode):
         self._count, self._unknown = len(patches), unknown
         self._from_pixels = WeakSet(_storages(patches))
         self._pooled: WeakSet[torch.UntypedStorage] = WeakSet()
+        self._from_draws: WeakSet[torch.UntypedStorage] = WeakSet()
         self._branches = False
+        self.takes_nan = True  # false if NaN would become an index, or make a solver fail
+
+    def follow(self, seed: Tensor) -> None:
+        """What is computed from `seed` counts as drawn at random."""
+        self._from_draws.update(_storages(seed))
+
+    def varies(self, tensor: Tensor) -> bool:
+        """Whether a tensor depends on the pixels or on chance."""
+        return any(s in self._from_pixels or s in self._from_draws for s in _storages(tensor))
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
-        if name == "device" or name.startswith("new_") or name.endswith("_like"):
+        draws = is_draw(func, args, kwargs)
+        if name == "device" or name.startswith("new_") or (name.endswith("_like") and not draws):
             return func(*args, **kwargs)  # these read no values
         given = trees.tensors((args, kwargs))
         if any(id(tensor) in self._unknown for tensor in given):
             raise NotPatchwise(
-                "reads a tensor that is computed earlier in the streamed call. Compute it before "
-                "the call, or apply it behind Patchwise"
+                "reads a tensor that the streamed module has computed, or that it kept from other "
+                "patches or random draws. Make that before the call, or use it behind Patchwise"
             )
         sources = [t for t in given if any(s in self._from_pixels for s in _storages(t))]
         self._branches |= bool(sources) and torch.Tag.data_dependent_output in func.tags
         result = func(*args, **kwargs)
-        if sources and not func.is_view:
+        if func.is_view and _storages(result)[:1] == _storages(given)[:1]:  # `to` may copy
+            return result
+        made = trees.tensors((result, internals.written_arguments(func, args, kwargs)))
+        if draws or any(storage in self._from_draws for storage in _storages(given)):
+            self._from_draws.update(_storages(made))
+        if sources:
             pools = any(map(self._is_pooled, sources))
-            for made in trees.tensors((result, internals.written_arguments(func, args, kwargs))):
-                self._from_pixels.update(_storages(made))
-                if pools or self._is_pooled(made):
-                    self._pooled.update(_storages(made))
+            self._from_pixels.update(_storages(made))
+            self._pooled.update(_storages([t for t in made if pools or self._is_pooled(t)]))
+            self.takes_nan &= not _fails_on_nan(name, sources[0], made)
         return result
 
     def _is_pooled(self, tensor: Tensor) -> bool:
@@ -82,7 +98,7 @@ class PixelFlow(internals.DispatchMode):
                 "`if x.max() > 1` or `x.item()`. Decide that outside the streamed module"
             )
         if self._is_pooled(features):
-            raise NotPatchwise(_MIXES)
+            raise NotPatchwise(MIXES)
 
 
 class Trace(TorchFunctionMode):
@@ -92,6 +108,7 @@ class Trace(TorchFunctionMode):
         super().__init__()
         self.count = count  # of the patches
         self.calls: list[tuple[str, list[Any]]] = []
+        self.takes_nan = True  # as the `PixelFlow` of that pass has found
 
     def __torch_function__(
         self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
@@ -102,8 +119,12 @@ class Trace(TorchFunctionMode):
                 f"uses `{name}` on a tensor, whose gradient never exists for all patches at once. "
                 "Do that behind Patchwise"
             )
+        if trees.leaves(kwargs, torch.Generator):
+            raise NotPatchwise("draws from a generator of its own. Leave that argument out")
         operands = trees.leaves((args, kwargs), (int, float, nn.Parameter))
-        self.calls.append((name, [id(v) if isinstance(v, Tensor) else v for v in operands]))
+        # The stand-in of a parameter counts as one, and is new in each run.
+        real = (value for value in operands if not internals.is_fake(value))
+        self.calls.append((name, [id(v) if isinstance(v, Tensor) else v for v in real]))
         return func(*args, **(kwargs or {}))
 
     def check_like(self, other: "Trace") -> None:
@@ -120,52 +141,3 @@ class Trace(TorchFunctionMode):
                 f"does other things to {self.count} patches than to {other.count}. Remove what "
                 "branches on the size of the batch, or loops over it"
             )
-
-
-def probe(encoder: Encoder, patch: Tensor) -> bool:
-    """Check on real values, and return whether the encoder leaves values behind.
-
-    A patch of noise must give the same features alone as between patches of NaN, which gets
-    through any mixing of the batch, also one whose weight is still zero.
-    """
-    module, device = encoder.module, patch.device
-    noise = torch.rand(patch.shape, generator=torch.Generator().manual_seed(0), device="cpu")
-    nan = torch.full_like(noise, math.nan)
-    batch = torch.stack([nan, noise, nan, nan]).to(device, patch.dtype)  # so a flip moves the noise
-    keys = torch.arange(len(batch), dtype=torch.int32, device=device)
-    with module_state.dry_run(module) as run, torch.no_grad():
-        with PixelFlow(patches := batch.clone()) as flow:
-            between = encoder.run_as_it_is(patches, keys, keys[1])
-        flow.check(between)
-        leaves_values = _changes_more_than_a_cache(
-            encoder, lambda: encoder.run_as_it_is(batch.clone(), keys, keys[1])
-        )
-    if run.changes.drew or run.iterated:
-        raise NotPatchwise(
-            "draws from Python's or NumPy's generator, or from an iterator. Use torch.rand"
-        )
-    constants = [tensor.detach() for tensor in encoder.tensors]
-    [alone] = encoder.run([(batch[1:2], keys[1:2])], constants, keys[1])
-    if alone.requires_grad:
-        raise NotPatchwise(
-            "holds a trainable tensor where gigatrain cannot replace it, such as in a default "
-            "argument or a partial. Make it an attribute"
-        )
-    in_halves = Mode.current(device).autocast is not None
-    rounding = _ROUNDING_IN_HALVES if in_halves else _ROUNDING.get(alone.dtype, _ROUNDING_IN_HALVES)
-    expected, found = alone[0].double(), between[1].double()
-    if expected.isfinite().all() and not (found - expected).norm() <= rounding * expected.norm():
-        raise NotPatchwise(_MIXES)
-    return leaves_values
-
-
-def _changes_more_than_a_cache(encoder: Encoder, run_again: Callable[[], Tensor]) -> bool:
-    """After a run on patches with NaN. A cache does not depend on them, and is filled only once."""
-    changes = encoder.snapshot.changes()
-    if not changes.places:
-        return False
-    if any(tensor.isnan().any() for tensor in trees.tensors(changes.new_items())):
-        return True
-    filled = Snapshot(encoder.module, generators=False)
-    run_again()
-    return filled.fingerprint() != Snapshot(encoder.module, generators=False).fingerprint()

@@ -9,16 +9,15 @@ from torch import Tensor, nn
 
 from gigatrain.engine.backend import internals
 from gigatrain.engine.capture.builder import Builder
-from gigatrain.engine.capture.fake_tensors import StandIns
 from gigatrain.engine.capture.patches.encoder import Encoder
 from gigatrain.engine.capture.patches.independence import NotPatchwise
+from gigatrain.engine.capture.patches.leftovers import leave_values
 from gigatrain.engine.capture.patches.trial import Trial, try_encoder
-from gigatrain.engine.capture.untiled import StandInMode
 from gigatrain.engine.ir.batches import batch_sizes
 from gigatrain.engine.ir.geometry import Reach, Window
 from gigatrain.engine.ir.graph import Cost, FieldOp, Graph, ImageSource, Node
 from gigatrain.engine.ir.layout import Layout, Region
-from gigatrain.patchwise import cut, encode_at_once
+from gigatrain.patchwise import cut
 
 _CACHED_PIXELS = 2**19  # in a batch whose maps stay in a CPU's cache, which is a fifth faster
 
@@ -88,21 +87,8 @@ def prepare(
             what, _, way_out = str(reason).rpartition(". ")
             builder.refuse(f"its encoder {what}", way_out)
         if trial.habits.leaves_values:
-            _leave_values(module, x, size)
+            leave_values(encoder, x, size)
     return encoder, trial
-
-
-def _leave_values(module: nn.Module, x: Tensor, size: int) -> None:
-    """Change Python's state as one plain call does, by making that call on fake tensors.
-
-    A counter so moves once, however many batches run. A tensor that the encoder keeps or hands to
-    a hook has no values, and raises when it is used.
-    """
-    mode = StandInMode(stand_ins := StandIns())
-    images = stand_ins.new(tuple(x.shape), x.dtype, x.device, x.requires_grad)
-    with stand_ins.mode, mode, internals.custom_functions_through(mode.call):
-        encode_at_once(images, module, size)
-    stand_ins.mode.spent = True
 
 
 def lower(builder: Builder, x: Tensor, size: int, encoder: Encoder, trial: Trial) -> Tensor:

@@ -1,5 +1,6 @@
 """Tries a patch encoder on fake tensors: what one patch costs, and whether it can be streamed."""
 
+import contextvars
 import math
 import weakref
 from collections.abc import Collection
@@ -16,7 +17,8 @@ from gigatrain.engine.capture import untiled
 from gigatrain.engine.capture.module_state import Snapshot
 from gigatrain.engine.capture.patches import draws
 from gigatrain.engine.capture.patches.encoder import Encoder, Habits
-from gigatrain.engine.capture.patches.independence import NotPatchwise, PixelFlow, Trace, probe
+from gigatrain.engine.capture.patches.independence import NotPatchwise, PixelFlow, Trace
+from gigatrain.engine.capture.patches.probe import probe
 from gigatrain.engine.ir.batches import largest_batch
 from gigatrain.engine.ir.graph import Cost, Mode
 from gigatrain.engine.ir.inputs import find_arguments
@@ -35,10 +37,11 @@ class Trial:
     habits: Habits
     tensors: list[weakref.ref[Tensor]]  # see `Encoder.tensors`
     reads_values: bool  # in Python, so that it may take another way once its weights have changed
+    takes_nan: bool  # see `PixelFlow`
 
     def encoder(self, module: nn.Module, snapshot: Snapshot) -> Encoder:
         tensors = [tensor for ref in self.tensors if (tensor := ref()) is not None]
-        return Encoder(module, snapshot, tensors, self.habits)
+        return Encoder(module, snapshot, contextvars.copy_context(), tensors, self.habits)
 
 
 _trials: weakref.WeakKeyDictionary[nn.Module, dict[tuple, Trial]] = weakref.WeakKeyDictionary()
@@ -58,7 +61,7 @@ def try_encoder(module: nn.Module, patch: Tensor) -> tuple[Encoder, Trial]:
         unknown = {id(tensor) for tensor in snapshot.tensors() if internals.is_fake(tensor)}
         trial = _measure(_Watched(module, unknown), patch, attention_draws=False)
         encoder = trial.encoder(module, snapshot)
-        leaves_values = not patch.is_meta and probe(encoder, patch)
+        leaves_values = not patch.is_meta and probe(encoder, patch, trial.takes_nan)
         if leaves_values and trial.reads_values:  # fake tensors could not tell what it leaves
             raise NotPatchwise(
                 "both reads a tensor's value in Python and keeps values of its own, in an "
@@ -99,6 +102,7 @@ class _Watched(nn.Module):
         with PixelFlow(patches, self._unknown) as flow, trace:
             features = encoded(self.encoder, patches)
         flow.check(features)
+        trace.takes_nan = flow.takes_nan
         return features
 
 
@@ -157,6 +161,7 @@ def _measure(module: _Watched, patch: Tensor, attention_draws: bool) -> Trial:
         habits=Habits(dims, attention_draws),
         tensors=list(map(weakref.ref, tensors)),
         reads_values=few.need.guessed,
+        takes_nan=few.trace.takes_nan,
     )
 
 
