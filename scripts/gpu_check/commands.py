@@ -119,7 +119,7 @@ def threaded_predict(report: Report) -> None:
     gigatrain("fit", write_study(report, paths[1:]), "train.epochs=1")
     model = "--model", report.part
     paths, seconds = paths[:2] if report.toy else slide_files(report, SIDES[:3]), {}
-    gigatrain("predict", *paths, *model, "--table-only", "--output", "warm")  # cuDNN's new shapes
+    gigatrain("predict", *paths, *model, "--output", "warm")  # pays for imports and new shapes
     for threaded in (True, False):
         stages.overlaps = lambda job, threaded=threaded: threaded
         seconds[threaded] = gigatrain("predict", *paths, *model, "--output", f"with-{threaded}")

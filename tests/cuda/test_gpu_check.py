@@ -8,7 +8,7 @@ from pathlib import Path
 SCRIPT = Path(__file__).parents[2] / "scripts" / "gpu-check"
 # Three parts of its own, in place of the real ones.
 FAULTY = """
-import os, runpy, sys, time, types
+import os, runpy, sys, time, torch, types
 sys.path.insert(0, os.path.dirname(sys.argv[0]))
 
 def hangs(report):
@@ -20,7 +20,7 @@ parts.hangs, parts.dies = hangs, lambda report: os.abort()
 parts.misses = lambda report: report.check("wrong", False)
 script = runpy.run_path(sys.argv[0])
 script["PARTS"].clear()
-script["PARTS"].update(hangs=("faulty", 3), dies=("faulty", 60), misses=("faulty", 60))
+script["PARTS"].update(hangs=("faulty", 10), dies=("faulty", 60), misses=("faulty", 60))
 sys.exit(script["main"]())
 """
 
