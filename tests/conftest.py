@@ -18,6 +18,7 @@ os.environ["THP_MEM_ALLOC_ENABLE"] = "1"
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"  # also for the processes that tests start
 
 
 def pytest_collection_finish():

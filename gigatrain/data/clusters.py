@@ -90,8 +90,8 @@ def _contents(config: Config, cases: Sequence[Case], ranks: Ranks) -> dict[Path,
     mine, hidden = paths[ranks.rank :: ranks.size], bool(ranks.rank) or None
     with ThreadPoolExecutor(_THREADS) as pool:
         found = pool.map(lambda path: _content(path, bool(config.data.features)), mine)
-        found = tqdm(found, "Looking for copies", len(mine), False, disable=hidden, delay=2)
-        own = dict(zip(mine, found, strict=True))
+        bar = tqdm(found, "Looking for copies", len(mine), False, disable=hidden, delay=2)
+        own = dict(zip(mine, bar, strict=True))
     return {path: content for part in ranks.gather(own) for path, content in part.items()}
 
 

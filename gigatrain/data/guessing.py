@@ -39,10 +39,6 @@ class Patients:
     column: str | None = None  # that has them, unless they are in the images' paths
     are_cases: bool = False  # ids of cases may be numbered within each patient
 
-    @property
-    def keys(self) -> dict[str, str]:
-        return {"patient": self.column} if self.column else {}
-
 
 def column_source(column: str) -> str:
     return f"the column '{column_key(column)}'"

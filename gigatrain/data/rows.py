@@ -74,7 +74,7 @@ class _RowReader:
             self.patient = _NO_COLUMN
         if images_only:
             self.patient = self.split = _NO_COLUMN
-        self.required = [
+        self.required: list[str] = [
             *_FIELD.findall("".join((*self.channels, *self.templates.values()))),
             *columns.labels,
             *data.where,
@@ -82,7 +82,7 @@ class _RowReader:
             *(data.bag or ()),
             *(data.covariates or ()),
             *(name for name in self.spacings if isinstance(name, str)),
-            *filter(None, (data.patient, data.split)),
+            *(name for name in (data.patient, data.split) if name),
         ]
         self.filled: list[str] = []  # columns in which no cell may be empty
 

@@ -104,7 +104,8 @@ def is_stock(model: Model) -> bool:
 
 def _prepare_batchnorm(built: Built, model: Model, need: Need, kept: set, weights: bool) -> None:
     """New layers learn their statistics from batches. Without batches, they get fixed ones."""
-    net, size = built.module, [128] * 2 if need.rank == 2 else [64] * need.rank
+    net: Any = built.module
+    size = [128] * 2 if need.rank == 2 else [64] * need.rank
     layers = batchnorm.new_layers(net, model, kept)
     if isinstance(net, Classifier):
         net = net.backbone

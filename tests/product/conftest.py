@@ -47,6 +47,7 @@ def volumes(in_channels):
 def run(tmp_path, monkeypatch, capsys):
     """Runs a command in a folder with six slides and a config. Returns its stdout, or stderr."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))  # a factory's folder is added to it
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     log = logging.getLogger("gigatrain")
     for name in ("handlers", "propagate", "level"):
@@ -77,7 +78,6 @@ def run(tmp_path, monkeypatch, capsys):
 @pytest.fixture
 def cohort(run, monkeypatch):
     """As `run`, with cohort.yaml of 12 patients, and outside.csv of 6 others."""
-    monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr("gigatrain.runs.inference.evaluate._RESAMPLES", 5)
     # Each fold's own report is tested with ordinary runs, and drawing it takes most of a fit.
     monkeypatch.setattr("gigatrain.runs.report.page.draw", lambda chart: None)

@@ -70,7 +70,7 @@ def test_fit_then_predict(pooling, run):
 def test_tiles_do_not_change_a_run(run):
     for name, setting in (("whole", ""), ("tiled", "memory.tile=48")):
         run(
-            f"fit run.yaml model.name=nets.py:Net train.epochs=3 train.images_per_step=3 output={name} {setting}"
+            f"fit run.yaml model.name=nets.py:Net model.batchnorm=train train.epochs=3 train.images_per_step=3 output={name} {setting}"
         )
     # The stem's bias has no gradient but rounding, which AdamW magnifies; the running mean follows.
     whole, tiled = (
@@ -119,7 +119,7 @@ def test_mixed_precision_follows_float32(precision, run):
 
 
 def test_a_whole_image_that_runs_out_in_backward_is_tiled(run, monkeypatch):
-    run("fit run.yaml model.name=nets.py:Net output=calm")
+    run("fit run.yaml model.name=nets.py:Net model.batchnorm=train output=calm")
     grad, calls = torch.autograd.grad, []
 
     def failing(outputs, *args, **kwargs):
@@ -130,7 +130,7 @@ def test_a_whole_image_that_runs_out_in_backward_is_tiled(run, monkeypatch):
         return grad(outputs, *args, **kwargs)
 
     monkeypatch.setattr(torch.autograd, "grad", failing)
-    run("fit run.yaml model.name=nets.py:Net output=shaken")
+    run("fit run.yaml model.name=nets.py:Net model.batchnorm=train output=shaken")
     assert len(calls) == 5 and calls[1] == pytest.approx(calls[2], rel=1e-5)
     for key in ("head.weight", "stem.1.running_var", "stem.1.num_batches_tracked"):
         assert_close(weights("calm")[key], weights("shaken")[key], rtol=1e-4, atol=1e-5)
@@ -156,7 +156,7 @@ def test_real_slides_in_a_small_budget(run):
         "CMU-1-Small-Region.svs",
         "qupath_export_ki67.ome.tif",
         "hamamatsu_dapi.ndpi",
-        "grey_pyramid_lzw.tif",
+        "cmu_bioformats2raw.ome.zarr",
     )
     paths = [sample(f"wsi/{name}") for name in names]
     Path("slides.csv").write_text(
@@ -167,6 +167,7 @@ def test_real_slides_in_a_small_budget(run):
     run(f"fit {settings}")
     run(f"predict {paths[0]} {paths[3]}")
     assert [row["status"] for row in rows("predictions/predictions.csv")] == ["ok", "ok"]
+    assert "has 1 channel" in run(f"predict {sample('wsi/grey_pyramid_lzw.tif')}", fails=True)
 
 
 def damage(path):

@@ -157,9 +157,9 @@ def test_a_slide_that_becomes_unreadable_ends_the_job(per_image, run):
 @pytest.mark.parametrize("images", ["0.tiff", "0.tiff 1.tiff 2.tiff"])
 def test_prediction_on_two_devices(images, run):
     run("fit run.yaml")
-    run(f"predict {images} --source-mpp 9 --output one")
-    said = command(f"predict {images} --source-mpp 9 --output two --devices 2", "stderr")
-    assert all(said.count(f"{name} has 9 µm per pixel") == 1 for name in images.split())
+    run(f"predict {images} --source-mpp 1 --output one")
+    said = command(f"predict {images} --source-mpp 1 --output two --devices 2", "stderr")
+    assert all(said.count(f"{name} has 1 µm per pixel") == 1 for name in images.split())
     one, two = (
         {r["id"]: float(r["prob_a"]) for r in rows(f"{f}/predictions.csv")} for f in ("one", "two")
     )

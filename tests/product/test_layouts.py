@@ -90,7 +90,7 @@ def test_from_init_to_predict(run, scans, lay_out):
     assert mask.shape == scans[3][1].shape and np.allclose(mask.affine, OBLIQUE)
     name = gigatrain.load("runs/config").classes[1]
     assert name == ("necrosis" if lay_out is brats else "bright")
-    voxel = np.linalg.norm(OBLIQUE[:3, :3], axis=0).prod() / 1000
+    voxel = abs(np.linalg.det(OBLIQUE)) / 1000
     assert float(found[3][f"ml_{name}"]) == pytest.approx(
         voxel * (mask.get_fdata() == 1).sum(), 1e-4
     )

@@ -19,7 +19,7 @@ from tests.product.test_devices import GIGATRAIN, ranks_once_training, started
 from tests.slides import noise, write_slide
 
 ROOT = Path(__file__).parents[2]
-LONG = "fit run.yaml model.name=nets.py:Net train.images_per_step=2 memory.tile=64"
+LONG = "fit run.yaml model.name=nets.py:Net model.batchnorm=train train.images_per_step=2 memory.tile=64"
 
 
 @pytest.mark.parametrize(

@@ -301,7 +301,7 @@ def test_training_stops_when_it_no_longer_helps(run):
 
 
 def test_a_run_goes_on_from_the_middle_of_an_epoch(run, monkeypatch):
-    settings = "run.yaml model.name=nets.py:Net train.checkpoint_minutes=0 train.balance=true"
+    settings = "run.yaml model.name=nets.py:Net model.batchnorm=train train.checkpoint_minutes=0 train.balance=true"
     run(f"fit {settings} train.epochs=3 output=calm")
     step, steps = torch.optim.AdamW.step, []
 

@@ -25,7 +25,7 @@ class Net(nn.Conv2d):
 @pytest.mark.parametrize("setting", ["", "data.label=[label]", "task=regression"])
 def test_the_loss_is_compared(setting, run, monkeypatch):
     Path("slides.csv").write_text("image,label\n0.tiff,0\n1.tiff,1\n")
-    line = f"verify run.yaml model.name=nets.py:Net data.background=keep {setting}"
+    line = f"verify run.yaml model.name=nets.py:Net model.batchnorm=train data.background=keep {setting}"
     assert "Exact" in run(line)
     loss = Pooled.loss
 

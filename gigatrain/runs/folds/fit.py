@@ -175,7 +175,7 @@ def _notes(config: Config) -> Iterator[str]:
 
 def _seen(config: Config, members: Sequence[Path], fold_of: Mapping[Case, int]) -> list[Case]:
     """The cases that their fold has seen after all. A resumed run keeps a split that leaks."""
-    found = []
+    found: list[Case] = []
     for number, member in enumerate(members):
         own = [case for case in fold_of if fold_of[case] == number]
         found += itertools.chain(*Seen.read(member).match(config, own, ["train", "val"]))

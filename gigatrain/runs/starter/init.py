@@ -307,10 +307,7 @@ def _guess(path: Path, table: Table) -> tuple[str, Keys]:
     others = [n for n in columns if n not in (image, *splits) and column_key(n) != "split"]
     targets = [name for name in others if templates[name] == name]
     masks = list(filter(_MASK.search, targets))
-    patients = [
-        own.keys.get("patient")
-        for own in find_patients(table.columns, table.rows, keys["image"][0])
-    ]
+    patients = [own.column for own in find_patients(table.columns, table.rows, keys["image"][0])]
     rest = {name: columns[name] for name in others if name not in (*patients, *targets)}
     if masks:
         task = "segmentation"
@@ -321,7 +318,7 @@ def _guess(path: Path, table: Table) -> tuple[str, Keys]:
     else:
         task, outcome = find_outcome(rest)
         keys |= outcome
-    if task != "translation" and (unused := [name for name in targets if name not in masks]):
+    if "target" not in keys and (unused := [name for name in targets if name not in masks]):
         note = f"CHECK: {', '.join(map(repr, unused))} has files too. For channels, give a list"
         keys["image"] = keys["image"][0], note
     return task, keys

@@ -99,8 +99,9 @@ class Seen:
         if config and (run / "splits.csv").is_file():
             seen = cls.read(config.model.start_from, [*later, run.resolve()])
             seen._add_cases(_cases_of_run(run, config))
-        for name, split in sources["images"].items() if sources else ():
-            seen._add(Identifier("image", _BYTES, sources["files"][name].content, ""), split)
+        if sources:
+            for name, split in sources["images"].items():
+                seen._add(Identifier("image", _BYTES, sources["files"][name].content, ""), split)
         return replace(seen, table=table)
 
     def _add(self, identifier: Identifier, split: str) -> None:
@@ -126,7 +127,11 @@ class Seen:
 
         The cases are of the table of `config`, and have their identifiers.
         """
-        own_table, certain, by_id = config.data.table.resolve() == self.table, set(), set()
+        own_table, certain, by_id = (
+            config.data.table.resolve() == self.table,
+            set[str](),
+            set[str](),
+        )
         for case in cases:
             identifiers = list(case.identifiers)
             if f"image: {_BYTES}" in self.digests:

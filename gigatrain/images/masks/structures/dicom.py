@@ -137,7 +137,8 @@ class _Segmentation(Structures):
             for value, mask in masks.items():
                 if k in own_frames and value in numbers and mask.any():
                     whole = tuple((0, size) for size in mask.shape), mask
-                    yield numbers[value], *(_placed(mask, instance, k, grid) if grid else whole)
+                    region, inside = _placed(mask, instance, k, grid) if grid else whole
+                    yield numbers[value], region, inside
 
 
 def _frames_on_picture(instance: Instance, pyramid: Pyramid) -> set[int]:
