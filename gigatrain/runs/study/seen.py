@@ -127,11 +127,8 @@ class Seen:
 
         The cases are of the table of `config`, and have their identifiers.
         """
-        own_table, certain, by_id = (
-            config.data.table.resolve() == self.table,
-            set[str](),
-            set[str](),
-        )
+        own_table = config.data.table.resolve() == self.table
+        certain, by_id = set[str](), set[str]()
         for case in cases:
             identifiers = list(case.identifiers)
             if f"image: {_BYTES}" in self.digests:
