@@ -10,28 +10,30 @@ from gigatrain.data.dataset import Dataset
 from gigatrain.data.masks import Contents, contents_of, legend_of
 from gigatrain.data.preprocessing import Preprocessing
 from gigatrain.errors import Error
+from gigatrain.images.levels.pyramid import Pyramid
+from gigatrain.images.masks.options import MaskOptions
 from gigatrain.text import natural
 
 log = logging.getLogger("gigatrain")
 
 Masks = Mapping[Path, Contents]
-Meaning = tuple[str, str, Path]  # a value, its colour or segment name, and the file
+Meaning = tuple[str, str, Path | str]  # a value, its colour or segment name, and the file
+
+_BLACK = "#000000"
 
 
 def study_labels(
     given: dict[str, str], dataset: Dataset, preprocessing: Preprocessing
 ) -> dict[str, str]:
     """The class of each value, name and colour: as `given` in data.labels, or as found."""
-    options = preprocessing.masks
     if given:
-        if options.version > 1:
-            _check_given(given, dataset, preprocessing)
         return given
     masks = _read(dataset, preprocessing, {case.only_image.mask for case in dataset.cases})
     names = _classes(masks)
-    if options.version == 1:
+    if preprocessing.masks.version == 1:
         return names
     _check_white(names)
+    _check_black(masks)
     _check_covered(masks)
     _check_one_kind(masks, names)
     # Slicer's users type each name anew in every file.
@@ -90,6 +92,18 @@ def _check_white(names: Mapping[str, str]) -> None:
         )
 
 
+def _check_black(masks: Masks) -> None:
+    """Tools that shrink a PNG order its palette freely, so the background need not be index 0."""
+    for path, own in masks.items():
+        black = [label for label, meaning in own.labels.items() if meaning == _BLACK]
+        if black and (first := own.labels.get("0")) not in (None, _BLACK):
+            raise Error(
+                f"In the palette of {path}, the value 0 is {first} and {black[0]} is black, so "
+                "either may be the background. Give each colour its class in data.labels, as in "
+                f'{{"{first}": lesion, "{_BLACK}": background}}.'
+            )
+
+
 def _check_covered(masks: Masks) -> None:
     for path, own in masks.items():
         if own.covered:
@@ -142,9 +156,9 @@ def _meanings(masks: Masks) -> list[Meaning]:
     ]
 
 
-def _check_not_swapped(meanings: list[Meaning], names: Mapping[str, str]) -> None:
+def _check_not_swapped(meanings: list[Meaning], names: Mapping[str, object]) -> None:
     """Raise if one colour or name belongs to different classes in two masks."""
-    first: dict[str, tuple[str, Path]] = {}
+    first: dict[str, tuple[str, Path | str]] = {}
     for label, meaning, path in meanings:
         kind, earlier = _kind(meaning), first.setdefault(meaning.casefold(), (label, path))
         if names.get(earlier[0]) != names.get(label):
@@ -161,7 +175,7 @@ def _aliases(masks: Masks, names: Mapping[str, str]) -> dict[str, str]:
     """
     meanings = _meanings(masks)
     _check_not_swapped(meanings, names)
-    first: dict[tuple[str, str], tuple[str, Path]] = {}
+    first: dict[tuple[str, str], tuple[str, Path | str]] = {}
     for label, meaning, path in meanings:
         kind = _kind(meaning)
         earlier, file = first.setdefault((label, kind), (meaning, path))
@@ -182,16 +196,38 @@ def _aliases(masks: Masks, names: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def _check_given(given: Mapping[str, str], dataset: Dataset, preprocessing: Preprocessing) -> None:
-    """Raise if data.labels goes by values that the masks give to different colours or names."""
-    legends = dataset.for_each("Reading masks", lambda case: legend_of(case.only_image.mask))
-    if len(set(filter(None, legends.values()))) < 2 or not any(map(str.isdecimal, given)):
-        return
-    wanted = {case.only_image.mask for case, legend in legends.items() if legend}
+def study_legend(
+    given: Mapping[str, str], dataset: Dataset, preprocessing: Preprocessing
+) -> dict[str, str]:
+    """The value of each colour and segment name, where data.labels goes by values.
+
+    Raises if the masks give one of them to different classes.
+    """
+    if preprocessing.masks.version == 1 or not any(map(str.isdecimal, given)):
+        return {}
+    found = dataset.for_each("Reading masks", lambda case: legend_of(case.only_image.mask))
+    legends = {path: own for case, own in found.items() if own and (path := case.only_image.mask)}
+    masks: Masks = {
+        path: Contents({str(value): text for value, text in own if str(value) in ("0", *given)})
+        for path, own in legends.items()
+    }
+    if len(set(legends.values())) > 1:  # then only the values that have pixels count
+        masks = _read(dataset, preprocessing, set(legends))
     listed = {text.casefold() for pair in given.items() for text in pair}
-    by_value = [
-        (label, meaning, path)
-        for label, meaning, path in _meanings(_read(dataset, preprocessing, wanted))
-        if meaning.casefold() not in listed
-    ]
+    by_value = [own for own in _meanings(masks) if own[1].casefold() not in listed]
     _check_not_swapped(by_value, given)
+    return {meaning: label for label, meaning, _ in by_value}
+
+
+def check_legend(
+    legend: Mapping[str, str],
+    numbers: Mapping[str, int],
+    path: Path | None,
+    pyramid: Pyramid,
+    options: MaskOptions,
+) -> None:
+    """Raise if a mask gives a colour or name of the study's `legend` to another class."""
+    if legend and path and legend_of(path):
+        trained: list[Meaning] = [(v, text, "the training masks") for text, v in legend.items()]
+        own = _meanings({path: contents_of(path, pyramid, None, options)})
+        _check_not_swapped(trained + own, {"0": 0, **numbers})

@@ -116,13 +116,16 @@ def _from_lowest(level: Image, lines: Mapping[Segment, int], options: MaskOption
     return [segments[k] for k in painting_order(sizes, list(lines.values()), options)]
 
 
-def legend_of(path: Path | None) -> tuple[object, ...]:
-    """A mask's segments or palette, from its header alone. Empty if it has neither."""
+def legend_of(path: Path | None) -> tuple[tuple[int, str], ...]:
+    """Each value with its segment's name or its palette colour, from the mask's header alone."""
     if path is None or is_annotation(path):
         return ()
-    if structures := read_structures(path):
-        return tuple(structures.segments) if structures.has_values else ()
-    return tuple(read_segments(path) or palette_of(read_as_stored(path).levels[0]))
+    structures = read_structures(path)
+    if structures and not structures.has_values:
+        return ()
+    if segments := structures.segments if structures else read_segments(path):
+        return tuple((segment.value, segment.name) for segment in segments)
+    return () if structures else tuple(enumerate(palette_of(read_as_stored(path).levels[0])))
 
 
 def labels_in(

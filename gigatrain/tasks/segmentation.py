@@ -14,7 +14,7 @@ from gigatrain.data.cases import IGNORE, Case, canonical_label
 from gigatrain.data.columns import TaskColumns
 from gigatrain.data.dataset import Dataset
 from gigatrain.data.mask_checks import MaskCheck
-from gigatrain.data.mask_labels import study_labels
+from gigatrain.data.mask_labels import check_legend, study_labels, study_legend
 from gigatrain.data.masks import open_mask
 from gigatrain.data.preprocessing import Preprocessing
 from gigatrain.data.samples import AsFloats, Sample
@@ -99,6 +99,7 @@ class Segmentation(dense.Dense):
     built_in_losses: ClassVar = PIXEL_LOSSES
 
     numbers: dict[str, int] = {}  # the class of each mask value and annotation name
+    legend: dict[str, str] = {}  # the value of each colour and segment name in the training masks
     outside: int = 0  # the class of pixels where no annotation is drawn
     regions: dict[str, list[int]] = {}  # the classes of each, if those are the network's outputs
     values: list[int] = []  # that written masks have for each class, unless they are its number
@@ -144,6 +145,7 @@ class Segmentation(dense.Dense):
         task = cls(classes=classes, own_grid=True, blind_validation=True)
         task = task._with_mapping(names, config)
         task.values = _label_values(task.numbers, len(classes))
+        task.legend = study_legend(_given_labels(config), dataset, preprocessing)
         task.regions = {
             name: task._members(name, given) for name, given in (config.data.regions or {}).items()
         }
@@ -185,7 +187,10 @@ class Segmentation(dense.Dense):
         )
 
     def for_table(self, config: Config) -> Self:
-        return self._with_mapping(_given_labels(config), config)
+        task = self._with_mapping(_given_labels(config), config)
+        if task.numbers != self.numbers:  # the table's own data.labels says what its values mean
+            task.legend = {}
+        return task
 
     def warn_of_samples(
         self,
@@ -268,8 +273,10 @@ class Segmentation(dense.Dense):
 
     def reference(self, dataset: Dataset, case: Case, preprocessing: Preprocessing) -> Image:
         """The whole mask at the image's stored resolution."""
+        pyramid = dataset.image(case)
+        check_legend(self.legend, self.numbers, case.only_image.mask, pyramid, preprocessing.masks)
         mask = self._mask(dataset, case, preprocessing, None)
-        mask.spacing = dataset.image(case).view(None).spacing
+        mask.spacing = pyramid.view(None).spacing
         return mask
 
     def measure(

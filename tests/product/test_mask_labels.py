@@ -1,6 +1,7 @@
 """A study's labels mean the same in every mask, and none is lost."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from gigatrain.config.files import load_config
+from gigatrain.data.dataset import Dataset
 from gigatrain.data.problems import Problems
 from gigatrain.engine.backend.ranks import Ranks
 from gigatrain.errors import Error
@@ -64,6 +66,39 @@ def test_palettes_that_swap_their_colours_stop_a_study_and_are_read_rightly_in_a
     assert study.task.classes == ["background", "1", "2"]
     for mask in first, swapped, png("plain.png", TRUTH):
         assert_array_equal(as_read_by(study, mask), TRUTH)
+
+
+def reference(study, mask, **data):
+    """The mask as `evaluate` reads it, in a table with these keys."""
+    case, config = study.dataset.cases[0], load_config(Path("c.yaml"), [])
+    case = replace(case, images=(replace(case.only_image, mask=Path(mask)),))
+    task = study.task.for_table(
+        config.model_copy(update={"data": config.data.model_copy(update=data)})
+    )
+    dataset = Dataset([case], study.dataset.problems, Ranks())
+    return task.reference(dataset, case, study.preprocessing)[0]
+
+
+def test_a_test_mask_whose_values_are_swapped_is_refused_until_data_labels_explains_it():
+    first = png("a.png", TRUTH, BLACK + RED + GREEN)
+    swapped = png("b.png", np.array([0, 2, 1])[TRUTH], BLACK + GREEN + RED)
+    study = study_of(first, labels={"1": "a", "2": "b"})
+    assert_array_equal(reference(study, first), TRUTH)
+    with pytest.raises(Error, match=r"value 2 in the training masks and 1 in b\.png"):
+        reference(study, swapped)
+    for labels in {"2": "a", "1": "b"}, {"#ff0000": "a", "#00ff00": "b"}:
+        assert_array_equal(reference(study, swapped, labels=labels), TRUTH)
+    study = study_of(slicer("a.seg.nrrd", ORGANS, NAMED), labels={"1": "organ", "2": "lesion"})
+    with pytest.raises(Error, match="name cyst has the value 2 in the training masks"):
+        reference(study, slicer("b.seg.nrrd", SWAPPED, [("cyst", 0, 1), ("liver", 0, 2)]))
+
+
+def test_a_palette_whose_first_colour_is_not_its_black_must_be_explained():
+    mask = png("a.png", 1 - TRUTH % 2, [255] * 3 + BLACK)
+    with pytest.raises(Error, match=r"value 0 is #ffffff and 1 is black.*data\.labels"):
+        study_of(mask)
+    study = study_of(mask, labels={"#ffffff": "lesion", "#000000": "background"})
+    assert_array_equal(as_read_by(study, mask), TRUTH % 2)
 
 
 @pytest.mark.parametrize("form", ["palette", "RGB"])
