@@ -148,8 +148,16 @@ def test_one_outline_that_fits_from_one_origin_only_settles_it():
     assert classes_of(outlines((15, 5, 18, 8), *either), scanned())[5:8, 15:18].all()
 
 
-def test_a_stray_outline_is_left_out_and_many_are_refused():
+def test_a_stray_outline_is_left_out_and_many_are_refused(caplog):
     inside, outside = (0, 0, 3, 3), (30, 0, 33, 3)
     assert classes_of(outlines(outside, *[inside] * 9), picture()).sum() == 9
     with pytest.raises(Error, match=r"drawn has 1 of its 2 areas outside image\.png"):
         classes_of(outlines(outside, inside), picture())
+    assert "drawn has areas outside image.png, which are left out: 1." in caplog.text
+
+
+def test_a_large_outline_from_a_finer_level_is_refused_and_a_frame_is_not():
+    for boxes in [(2, 2, 90, 90)], [(30, 0, 90, 60), *[(0, 0, 3, 3)] * 10]:
+        with pytest.raises(Error, match="drawn has most of what it outlines outside"):
+            classes_of(outlines(*boxes), picture())
+    assert classes_of(outlines((-50, -50, 60, 60)), picture()).all()

@@ -1,5 +1,6 @@
 """Where the coordinates of an annotation file lie on its image."""
 
+import logging
 from dataclasses import replace
 from functools import partial
 
@@ -13,7 +14,10 @@ from gigatrain.images.masks.options import MaskOptions
 from gigatrain.images.masks.readings import only_fit
 from gigatrain.units import format_shape
 
+log = logging.getLogger("gigatrain.images")
+
 _STRAY = 0.1  # the share of a file's areas that may lie outside its image, as slips of the hand
+_OFF_CENTRE = 0.5  # the share of all that is drawn whose areas may have their centres outside it
 
 
 def on_slide(annotations: Annotations, pyramid: Pyramid, options: MaskOptions) -> Annotations:
@@ -24,8 +28,19 @@ def on_slide(annotations: Annotations, pyramid: Pyramid, options: MaskOptions) -
         annotations = ndpa.in_pixels(annotations, pyramid.levels[0]._name)
     if options.origin == "image":
         annotations = replace(annotations, from_bounds=False)
-    if options.version == 1 or not annotations.names:
+    if not annotations.names:
         return annotations
+    if options.version > 1:
+        annotations = _only_reading(annotations, pyramid, options)
+    if count := _outside(annotations, pyramid).sum():
+        name = pyramid.levels[0]._name
+        log.warning(
+            "%s has areas outside %s, which are left out: %d.", annotations.path, name, count
+        )
+    return annotations
+
+
+def _only_reading(annotations: Annotations, pyramid: Pyramid, options: MaskOptions) -> Annotations:
     key, readings = "data.annotation_origin", {"bounds": annotations}
     if annotations.from_bounds and any(pyramid.bounds) and options.origin == "auto":
         readings["image"] = replace(annotations, from_bounds=False)
@@ -37,27 +52,51 @@ def on_slide(annotations: Annotations, pyramid: Pyramid, options: MaskOptions) -
     def checked(value: str) -> Annotations:
         count, total = outside[value].sum(), len(outside[value])
         if count > min(_STRAY * total, *(other.sum() for other in outside.values())):
-            slide = pyramid.levels[0]
-            raise Error(
-                f"{annotations.path} has {count} of its {total} areas outside "
-                f"{'the scanned area of ' * any(pyramid.bounds)}{slide._name}, which is "
-                f"{format_shape(slide.shape[1:])} pixels. Check that it was drawn on this image, "
-                "at its full resolution, and delete the areas that were drawn by mistake."
-            )
-        return readings[value]
+            what = f"{count} of its {total} areas"
+        elif _off_centre(readings[value], pyramid) > _OFF_CENTRE:
+            what = "most of what it outlines"
+        else:
+            return readings[value]
+        slide = pyramid.levels[0]
+        raise Error(
+            f"{annotations.path} has {what} outside "
+            f"{'the scanned area of ' * any(pyramid.bounds)}{slide._name}, which is "
+            f"{format_shape(slide.shape[1:])} pixels. Check that it was drawn on this image, "
+            "at its full resolution, and delete the areas that were drawn by mistake."
+        )
 
     checks = {value: partial(checked, value) for value in readings}
     return only_fit(checks, key, annotations.path, pyramid, lambda a, b: a == b)
 
 
-def _outside(annotations: Annotations, pyramid: Pyramid) -> np.ndarray:
-    """Whether each area lies wholly before the scanned area or beyond the image."""
+def _boxes(annotations: Annotations, pyramid: Pyramid) -> tuple[np.ndarray, np.ndarray]:
+    """The least and the greatest (x, y) of each area in the image, and the size of each."""
     import shapely
 
     areas = [shape.area for shape in annotations.shapes if not shape.area.is_empty]
+    origin = pyramid.bounds[::-1] if annotations.from_bounds else 0
+    return shapely.bounds(areas).reshape(-1, 2, 2) + origin, shapely.area(areas)
+
+
+def _is_beyond(least: np.ndarray, greatest: np.ndarray, pyramid: Pyramid) -> np.ndarray:
+    """Whether each box lies wholly before the scanned area or beyond the image."""
     start, stop = pyramid.bounds[::-1], pyramid.levels[0].shape[:0:-1]
-    boxes = shapely.bounds(areas).reshape(-1, 2, 2) + (start if annotations.from_bounds else 0)
-    return ((boxes[:, 1] <= start) | (boxes[:, 0] >= stop)).any(1)
+    return ((greatest <= start) | (least >= stop)).any(1)
+
+
+def _outside(annotations: Annotations, pyramid: Pyramid) -> np.ndarray:
+    boxes, _ = _boxes(annotations, pyramid)
+    return _is_beyond(boxes[:, 0], boxes[:, 1], pyramid)
+
+
+def _off_centre(annotations: Annotations, pyramid: Pyramid) -> float:
+    """The share, by size, of the areas whose centres are outside.
+
+    A large outline from a finer level may still touch the image, and so does a frame round the
+    image. Only the frame has its centre inside.
+    """
+    boxes, sizes = _boxes(annotations, pyramid)
+    return float(np.average(_is_beyond(boxes.mean(1), boxes.mean(1), pyramid), weights=sizes))
 
 
 def _turned(annotations: Annotations, pyramid: Pyramid) -> Annotations:
