@@ -189,7 +189,7 @@ class Data(Section):
     foreground: str | None = None
     """A column or template of your own masks, at any resolution. Where one is zero is background."""
     crop: Count | tuple[Count, ...] | None = None
-    """Train on [random crops](segmentation.md#crops) of this size. Validation takes whole images."""
+    """Train on [random crops](segmentation.md#crops) of this size. Validation takes whole images, or [windows](segmentation.md#windows)."""
     crops: Count | None = None
     """How many crops are drawn of each image in an epoch. By default one."""
     crop_foreground: Share | None = None

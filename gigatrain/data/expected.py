@@ -12,6 +12,7 @@ from gigatrain.images.levels.pyramid import Pyramid
 
 HOUNSFIELD = "Hounsfield units"
 RANGED = "8-bit or windowed values"
+MIX = "To train on both, have both among the training images, and set data.intensity to"
 _SAMPLED = 8  # training images that are looked at for colour
 _TINT, _TINTED = 0.05, 0.02  # a colour picture has this share of pixels with such a tint
 # DICOM's codes. The others, such as OT for "other", do not say what a picture shows.
@@ -59,12 +60,14 @@ class Channel:
     def differences(self, pyramid: Pyramid, number: int, rule: Intensity) -> Iterator[str]:
         """Sentences on how channel `number` of `pyramid` is not what this channel takes."""
         name = pyramid.files[number].levels[0]._name
-        mix = "To train on both, set data.intensity to percentiles or zscore."
+        mix = f"{MIX} percentiles or zscore."
         if self.modalities and (own := _modality(pyramid, number)) not in (None, *self.modalities):
             usual = " or ".join(self.modalities)
             yield f"{name} is {own}, and the model is for {usual}. Leave it out. {mix}"
         if self.values and (own := _values(pyramid, number, rule)) not in (None, *self.values):
             usual = " or ".join(self.values)
+            if HOUNSFIELD in (own, *self.values):
+                mix += " If both are CT, set it to a window, such as [-200, 300]."
             yield (
                 f"{name} holds {own}, and the model is for {usual}. Export it like the training "
                 f"images, or leave it out. {mix}"
@@ -76,7 +79,7 @@ class Expected:
     """The input that a model is for. It is stored with the model, so fields keep their names."""
 
     channels: tuple[Channel, ...] = ()
-    coloured: bool = False  # whether the channels of the training images differ from each other
+    coloured: bool | None = False  # whether the training images have colour; None if only some do
     overridden: tuple[tuple[float, ...], ...] = ()  # spacings that training files claimed wrongly
     magnification: float | None = None  # that most feature files state
 

@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from gigatrain.config.schema import Config, Data, Standardised
 from gigatrain.data import resolution
-from gigatrain.data.expected import RANGED, Channel, Expected, is_coloured, mostly_coloured
+from gigatrain.data.expected import MIX, RANGED, Channel, Expected, is_coloured, mostly_coloured
 from gigatrain.data.inputs import stated_resolution
 from gigatrain.data.mammograms import Side, breast_side, largest_part
 from gigatrain.data.masks import can_go_by_names
@@ -85,7 +85,7 @@ class Preprocessing(pydantic.BaseModel):
         kind, rank = statistics.mode((p.kind, len(p.levels[0].shape) - 1) for p in pyramids)
         alike = [p for p in pyramids if (p.kind, len(p.levels[0].shape) - 1) == (kind, rank)]
         of_rank = [p for p in pyramids if len(p.levels[0].shape) - 1 == rank]
-        approximate = not (data.mpp or data.spacing)
+        approximate = not (data.mpp or data.spacing or resolution.are_unscaled_xrays(of_rank))
         spacing = resolution.settled_spacing(of_rank) if approximate else wanted_spacing(data, rank)
         background = "skip" if data.foreground else data.background
         if background == "auto" and not (skip_glass and kind == "slide"):
@@ -102,9 +102,12 @@ class Preprocessing(pydantic.BaseModel):
         intensity = _intensity(data, of_rank, channels)
         usual_channels = statistics.mode(counts)
         usual = [p for p in alike if p.levels[0].shape[0] == usual_channels]
+        coloured = mostly_coloured(usual)
+        others = (p for p in of_rank if p.levels[0].shape[0] != usual_channels)
+        mixed = data.intensity != "auto" and any(is_coloured(p) != coloured for p in others)
         expected = Expected(
             _expected_channels(data, of_rank, intensity, channels),
-            mostly_coloured(usual),
+            None if mixed else coloured,
             resolution.overridden_claims(of_rank),
         )
         return Preprocessing(
@@ -252,11 +255,12 @@ class Preprocessing(pydantic.BaseModel):
         expected = self.expected or self._implied(pyramid)
         for number, channel in enumerate(expected.channels[:count]):
             yield from channel.differences(pyramid, number, self.rules[number % len(self.rules)])
-        if self.usual_channels not in (None, count) and is_coloured(pyramid) != expected.coloured:
+        is_unusual = self.usual_channels not in (None, count) and expected.coloured is not None
+        if is_unusual and is_coloured(pyramid) != expected.coloured:
             own = "has 1 channel" if count == 1 else f"has {count} different channels"
             yield (
                 f"{name} {own}, and most training images have {self.usual_channels}. Export it "
-                "with their channels, or leave it out."
+                f"with their channels, or leave it out. {MIX} display."
             )
         if self.spacing and not pyramid.override:
             yield from resolution.doubts(pyramid, expected.overridden)

@@ -1,6 +1,7 @@
 """Chooses the one resolution at which a study reads its images, and checks images for it."""
 
 import logging
+import math
 import statistics
 from collections.abc import Iterator, Sequence
 
@@ -31,8 +32,27 @@ def wanted_spacing(data: Data, rank: int) -> Spacing | None:
 
 
 def median_spacing(pyramids: Sequence[Pyramid]) -> Spacing | None:
-    """The median along each axis. Of two middle values it takes the coarser, which both have."""
-    return tuple(map(statistics.median_high, zip(*_stated(pyramids), strict=True))) or None
+    """The median along each axis. Of two middle values it takes the coarser, which both have.
+
+    It takes the finer if the voxels would otherwise be larger than any image's. That happens with
+    as many axial as sagittal scans, which would get thick slices along two axes.
+    """
+    if not (stated := _stated(pyramids)):
+        return None
+    axes = list(zip(*stated, strict=True))
+    coarser = tuple(map(statistics.median_high, axes))
+    if math.prod(coarser) > max(map(math.prod, stated)):
+        return tuple(map(statistics.median_low, axes))
+    return coarser
+
+
+def are_unscaled_xrays(pyramids: Sequence[Pyramid]) -> bool:
+    """Whether these are X-rays of which most state no spacing, so that all are read as stored.
+
+    Detectors differ in pitch, so spacings that disagree are no sign of another magnification.
+    """
+    is_xray = statistics.mode(pyramid.kind for pyramid in pyramids) == "xray"
+    return is_xray and 2 * len(_stated(pyramids)) < len(pyramids)
 
 
 def settled_spacing(pyramids: Sequence[Pyramid]) -> Approximate | None:
@@ -80,8 +100,8 @@ def other_scale(pyramid: Pyramid, usual: Spacing) -> Iterator[str]:
     if own and max(own[-1] / usual[-1], usual[-1] / own[-1]) > _OTHER_SCALE:
         yield (
             f"{pyramid.levels[0]._name} has {_shown(pyramid, own)} per pixel, and most training "
-            f"images have {_shown(pyramid, usual)}. Train with data.{_key(pyramid)}, to read every "
-            "image at one scale."
+            f"images have {_shown(pyramid, usual)}. Train with data.{_key(pyramid)} to read every "
+            "image at one scale, or with data.spacing: stored to read each as it is."
         )
 
 
@@ -95,7 +115,8 @@ def check_factor(pyramid: Pyramid, spacing: Spacing) -> None:
     if too_far:
         raise Error(
             f"{_resampling(pyramid, spacing)}, which is too far from that. Leave it out, correct "
-            f"its resolution with source_{key}, or train at another with data.{key}."
+            f"its resolution with source_{key}, or train at another with data.{key}. To train on "
+            "every image as it is stored, set data.spacing: stored."
         )
 
 

@@ -113,6 +113,26 @@ def test_grey_may_be_saved_as_colour_but_is_no_colour_picture(picture):
         settled([grey, grey, colour]).check(colour)
 
 
+def test_grey_and_colour_are_mixed_only_by_choice_and_if_training_has_both(picture):
+    grey, colour = picture("grey", noise(16, 16)), picture("colour", noise(16, 16, 3))
+    mixed = settled([grey, grey, colour], intensity="display")
+    assert [mixed.scaled(p, None).image.shape[0] for p in (grey, colour)] == [1, 3]
+    with pytest.raises(Error, match=r"grey.png has 1 channel.*data.intensity to display"):
+        settled([colour], intensity="display").check(grey)
+
+
+def test_a_breast_on_a_phosphor_plate_is_a_mammogram(tmp_path):
+    def xray(code, part):
+        values = noise(16, 16, dtype=np.uint16)
+        path = write_dicom(tmp_path / (code + part), values, Modality=code, BodyPartExamined=part)
+        return open_pyramid(path)
+
+    study = settled([xray("MG", "BREAST")])
+    assert study.scaled(xray("CR", "BREAST"), None).image.shape == (1, 16, 16)
+    with pytest.raises(Error, match="is X-ray, and the model is for mammography"):
+        study.check(xray("CR", "CHEST"))
+
+
 def test_a_model_that_records_no_expectations_only_warns(picture, caplog):
     earlier = settled([picture("a", noise(16, 16))]).model_copy(update={"expected": None})
     earlier.check(picture("deep", noise(16, 16, dtype=np.uint16)))

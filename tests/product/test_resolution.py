@@ -12,7 +12,7 @@ from gigatrain.config.schema import Config
 from gigatrain.data.preprocessing import Preprocessing
 from gigatrain.errors import Error
 from gigatrain.images.opening import open_pyramid
-from tests.slides import noise, write_nifti, write_slide
+from tests.slides import noise, write_dicom, write_nifti, write_slide
 
 
 def settled(pyramids, **data):
@@ -59,6 +59,28 @@ def test_volumes_get_one_spacing_along_every_axis_however_they_are_stored(tmp_pa
     assert thick.restore(study.view(thick), study.spacing, True).shape == (1, 8, 8, 8)
     with pytest.raises(Error, match=r"metres.nii has 0.002×0.001×0.001 mm.*source_spacing"):
         study.check(volume("metres.nii", np.diag([0.001, 0.001, 0.002, 1])))
+
+
+def test_as_many_axial_as_sagittal_scans_are_not_made_thick_along_both_axes(tmp_path):
+    scans = [
+        open_pyramid(write_nifti(tmp_path / f"{k}.nii", noise(4, 4, 4), np.diag([*steps, 1])))
+        for k, steps in enumerate([(0.5, 0.5, 5), (5, 0.5, 0.5)])
+    ]
+    assert settled(scans).spacing == (0.5, 0.5, 0.5)
+
+
+def test_xrays_of_which_most_state_no_spacing_are_read_as_stored(tmp_path):
+    def xray(pitch):
+        values = noise(16, 16, dtype=np.uint16)
+        path = write_dicom(
+            tmp_path / str(pitch), values, Modality="DX", PixelSpacing=pitch and [pitch] * 2
+        )
+        return open_pyramid(path)
+
+    xrays = [xray(0.1), xray(0.2), xray(None)]
+    study = settled(xrays + xrays[2:] * 2)
+    assert [side(study, each) for each in xrays] == [16] * 3
+    assert side(settled(xrays), xrays[0]) == 8
 
 
 def test_an_image_without_a_resolution_stops_only_where_that_matters(slide):

@@ -190,6 +190,8 @@ def _series(path: Path, instances: Sequence[Instance]) -> Pyramid:
         level = ArrayLevel(path, decoded, spatial)
     kind: Kind = "volume" if len(frames) > 1 else "xray"
     modality = str(first.header.get("Modality") or "") or None
+    if modality in ("CR", "DX") and first.header.get("BodyPartExamined") == "BREAST":
+        modality = "MG"  # readers of phosphor plates store a mammogram as CR
     pyramid = single_level(level, spacing, affine, "ct" if modality == "CT" else kind)
     pyramid.modality = modality
     pyramid.display = _display(frames[middle], values)
