@@ -7,7 +7,6 @@ Cases that share an identifier, directly or through other cases, are a cluster.
 import logging
 import os
 import re
-import threading
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -39,7 +38,6 @@ log = logging.getLogger("gigatrain")
 PATHS, PIXELS, DICOM = "the files' paths", "the images' pixels", "DICOM's PatientID"
 
 _THREADS = 4  # each may hold a whole decoded image
-_OPENING = threading.Lock()  # images may be read on several threads at once, but not opened
 # Keys, as `patient_key` gives them, that stand where an id is unknown or has been removed.
 _NO_ID = re.compile(r"|none|unknown|removed|anon[a-z]*")
 
@@ -61,10 +59,7 @@ def patient_key(patient: str) -> str:
 def _cached_content(path: Path, is_features: bool, state: tuple[int, ...]) -> _Content:
     """All folds of a run ask for the same files. `state` changes when the file does."""
     try:
-        with _OPENING:
-            image = (
-                open_features(path).levels[0] if is_features else read_as_stored(path).view(None)
-            )
+        image = open_features(path).levels[0] if is_features else read_as_stored(path).view(None)
         pixels = pixel_digest(image, path)
     except Error:  # reported when the image is used
         pixels = stamp(path).content
