@@ -19,7 +19,7 @@ log = logging.getLogger("gigatrain")
 Masks = Mapping[Path, Contents]
 Meaning = tuple[str, str, Path | str]  # a value, its colour or segment name, and the file
 
-_BLACK = "#000000"
+_BLACK, _WHITE = "#000000", "#ffffff"
 
 
 def study_labels(
@@ -33,7 +33,7 @@ def study_labels(
     if preprocessing.masks.version == 1:
         return names
     _check_white(names)
-    _check_black(masks)
+    _check_background(masks)
     _check_covered(masks)
     _check_one_kind(masks, names)
     # Slicer's users type each name anew in every file.
@@ -92,16 +92,21 @@ def _check_white(names: Mapping[str, str]) -> None:
         )
 
 
-def _check_black(masks: Masks) -> None:
-    """Tools that shrink a PNG order its palette freely, so the background need not be index 0."""
+def _check_background(masks: Masks) -> None:
+    """Tools that shrink a PNG order its palette freely, so the background need not be index 0.
+
+    It is mostly black or white, and a transparent colour is read as white.
+    """
     for path, own in masks.items():
-        black = [label for label, meaning in own.labels.items() if meaning == _BLACK]
-        if black and (first := own.labels.get("0")) not in (None, _BLACK):
-            raise Error(
-                f"In the palette of {path}, the value 0 is {first} and {black[0]} is black, so "
-                "either may be the background. Give each colour its class in data.labels, as in "
-                f'{{"{first}": lesion, "{_BLACK}": background}}.'
-            )
+        if (first := own.labels.get("0")) in (None, _BLACK):
+            continue
+        for label, colour in own.labels.items():
+            if colour in (_BLACK, _WHITE) and colour != first:
+                raise Error(
+                    f"In the palette of {path}, the value 0 is {first} and {label} is {colour}, so "
+                    "either may be the background. Give each colour its class in data.labels, as "
+                    f'in {{"{first}": lesion, "{colour}": background}}.'
+                )
 
 
 def _check_covered(masks: Masks) -> None:

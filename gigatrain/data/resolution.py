@@ -47,12 +47,12 @@ def median_spacing(pyramids: Sequence[Pyramid]) -> Spacing | None:
 
 
 def are_unscaled_xrays(pyramids: Sequence[Pyramid]) -> bool:
-    """Whether these are X-rays of which most state no spacing, so that all are read as stored.
+    """Whether these are X-rays of which half or more state no spacing. All are read as stored.
 
     Detectors differ in pitch, so spacings that disagree are no sign of another magnification.
     """
     is_xray = statistics.mode(pyramid.kind for pyramid in pyramids) == "xray"
-    return is_xray and 2 * len(_stated(pyramids)) < len(pyramids)
+    return is_xray and 2 * len(_stated(pyramids)) <= len(pyramids)
 
 
 def settled_spacing(pyramids: Sequence[Pyramid]) -> Approximate | None:

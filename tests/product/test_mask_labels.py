@@ -93,11 +93,12 @@ def test_a_test_mask_whose_values_are_swapped_is_refused_until_data_labels_expla
         reference(study, slicer("b.seg.nrrd", SWAPPED, [("cyst", 0, 1), ("liver", 0, 2)]))
 
 
-def test_a_palette_whose_first_colour_is_not_its_black_must_be_explained():
-    mask = png("a.png", 1 - TRUTH % 2, [255] * 3 + BLACK)
-    with pytest.raises(Error, match=r"value 0 is #ffffff and 1 is black.*data\.labels"):
+@pytest.mark.parametrize(("paint", "ground"), [("ffffff", "000000"), ("ff0000", "ffffff")])
+def test_a_palette_whose_background_may_come_second_must_be_explained(paint, ground):
+    mask = png("a.png", 1 - TRUTH % 2, list(bytes.fromhex(paint + ground)))
+    with pytest.raises(Error, match=rf"value 0 is #{paint} and 1 is #{ground}.*data\.labels"):
         study_of(mask)
-    study = study_of(mask, labels={"#ffffff": "lesion", "#000000": "background"})
+    study = study_of(mask, labels={f"#{paint}": "lesion", f"#{ground}": "background"})
     assert_array_equal(as_read_by(study, mask), TRUTH % 2)
 
 

@@ -69,7 +69,7 @@ def test_as_many_axial_as_sagittal_scans_are_not_made_thick_along_both_axes(tmp_
     assert settled(scans).spacing == (0.5, 0.5, 0.5)
 
 
-def test_xrays_of_which_most_state_no_spacing_are_read_as_stored(tmp_path):
+def test_xrays_of_which_half_state_no_spacing_are_read_as_stored(tmp_path):
     def xray(pitch):
         values = noise(16, 16, dtype=np.uint16)
         path = write_dicom(
@@ -78,7 +78,7 @@ def test_xrays_of_which_most_state_no_spacing_are_read_as_stored(tmp_path):
         return open_pyramid(path)
 
     xrays = [xray(0.1), xray(0.2), xray(None)]
-    study = settled(xrays + xrays[2:] * 2)
+    study = settled(xrays + xrays[2:])
     assert [side(study, each) for each in xrays] == [16] * 3
     assert side(settled(xrays), xrays[0]) == 8
 
