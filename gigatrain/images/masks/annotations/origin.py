@@ -81,7 +81,7 @@ def _boxes(annotations: Annotations, pyramid: Pyramid) -> tuple[np.ndarray, np.n
 def _is_beyond(least: np.ndarray, greatest: np.ndarray, pyramid: Pyramid) -> np.ndarray:
     """Whether each box lies wholly before the scanned area or beyond the image."""
     start, stop = pyramid.bounds[::-1], pyramid.levels[0].shape[:0:-1]
-    return ((greatest <= start) | (least >= stop)).any(1)
+    return np.any((greatest <= start) | (least >= stop), axis=1)
 
 
 def _outside(annotations: Annotations, pyramid: Pyramid) -> np.ndarray:
