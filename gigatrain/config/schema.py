@@ -199,6 +199,21 @@ class Data(Section):
     augment: bool | Augment = True
     """`true`, `false`, or the settings below. Drawn anew for each image and epoch. By default `false` where [features are computed once](features.md)."""
 
+    _literal: bool = False
+
+    @property
+    def literal(self) -> bool:
+        """Whether the table is read as in format 1. A stored run decides this, and no key does.
+
+        A word such as `unknown` is then a class, `1.250` is 1.25, and no split column is sought.
+        """
+        return self._literal
+
+    def with_literal(self, literal: bool) -> Self:
+        data = self.model_copy()
+        data._literal = literal
+        return data
+
     @pydantic.model_validator(mode="after")
     def _consistent(self) -> Self:
         for prefix in ("", "source_"):
@@ -409,6 +424,9 @@ class Config(Section):
     def batch_size(self) -> int:
         usual = 2 if self.data.crops and self.uses("train.batch_size") else 1
         return self.train.batch_size or usual
+
+    def with_literal_table(self, literal: bool) -> Self:
+        return self.model_copy(update={"data": self.data.with_literal(literal)})
 
     def uses(self, key: str) -> bool:
         """Whether the task uses this key, of those that only some tasks use."""

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 
 from gigatrain.text import as_number
 
+LITERAL_MISSING = "", "na", "n/a", "nan", "null", "#n/a"  # the only marks with `Data.literal`
 # "-" and "none" are not here, since they are results: of a stain, or of a treatment.
 _MISSING = frozenset(
     (
-        *("", "na", "n/a", "n.a.", "nan", "null", "<na>", "?", ".", "missing"),
-        *("#n/a", "#null!", "#div/0!", "#value!", "#num!", "#ref!"),  # spreadsheets
+        *LITERAL_MISSING,
+        *("n.a.", "<na>", "?", ".", "missing"),
+        *("#null!", "#div/0!", "#value!", "#num!", "#ref!"),  # spreadsheets
         *("--", "unknown", "not reported", "not allowed to collect"),  # GDC
         *("not available", "not applicable", "not evaluated", "not submitted"),  # cBioPortal
         *("[discrepancy]", "[pending]", "[completed]"),  # cBioPortal's TCGA studies

@@ -39,7 +39,7 @@ def read_inputs(data: Data) -> list[Case]:
             columns = replace(columns, files={"slide": slide}, optional_files=("slide",))
     where = {column: wanted for column, wanted in data.where.items() if has_columns(column)}
     bag = data.bag if has_columns(data.bag) else None
-    data = Data(table=data.table, where=where, bag=bag, covariates=data.covariates, **kept)
-    cases = read_cases(data, columns, problems, images_only=True)
+    inputs = Data(table=data.table, where=where, bag=bag, covariates=data.covariates, **kept)
+    cases = read_cases(inputs.with_literal(data.literal), columns, problems, images_only=True)
     problems.stop_if_any()
     return cases

@@ -10,7 +10,7 @@ from unicodedata import normalize
 
 from gigatrain.config.schema import Data
 from gigatrain.data.cases import IGNORE, Case, ImageFiles, canonical_label
-from gigatrain.data.cells import is_missing, plain_numbers
+from gigatrain.data.cells import LITERAL_MISSING, is_missing, plain_numbers
 from gigatrain.data.columns import LabelKind, TaskColumns
 from gigatrain.data.covariates import covariate_text
 from gigatrain.data.merging import bagged, check_groups, merged
@@ -177,7 +177,8 @@ class _RowReader:
     def _label(self, row: Row, column: str, kind: LabelKind) -> str:
         text = canonical_label(row[column])
         label = self.classes.get(_key(text))
-        if self.columns.optional_labels and label in (None, IGNORE) and is_missing(text):
+        missing = text.casefold() in LITERAL_MISSING if self.data.literal else is_missing(text)
+        if self.columns.optional_labels and label in (None, IGNORE) and missing:
             return IGNORE
         if kind == "time":
             return self._time(row, column)
@@ -192,7 +193,7 @@ class _RowReader:
             label = canonical_label(self._cell(row, column))
             if self.classes:
                 raise Error(f"the label '{text}' is not in data.labels. Add it, or correct it.")
-            if kind == "class" and is_missing(label):
+            if kind == "class" and missing:
                 raise Error(
                     f"'{column}' is '{label}', which marks a missing value. Fill it in, or list "
                     f"the classes in data.labels and map it to {IGNORE}."
@@ -244,7 +245,7 @@ def read_cases(
     kinds = zip(columns.labels, columns.kinds, strict=True)
     numeric = [column for column, kind in kinds if kind in ("number", "time")]
     for column in (*numeric, *(data.covariates or ())):
-        rows = _with_plain_numbers(rows, column, table, problems)
+        rows = _with_plain_numbers(rows, column, table, data.literal, problems)
     cases = []
     for row in rows:
         try:
@@ -255,7 +256,8 @@ def read_cases(
     if one_label and (ignored := sum(case.labels == (IGNORE,) for case in cases)):
         log.info("data.labels leaves out %d rows", ignored)
         cases = [case for case in cases if case.labels != (IGNORE,)]
-    _check_spelling(cases, problems)
+    if not data.literal:
+        _check_spelling(cases, problems)
     check_groups(cases, data, columns, problems)
     if columns.merge_repeats:
         cases = merged(cases, data, columns, problems)
@@ -263,11 +265,13 @@ def read_cases(
 
 
 def _with_plain_numbers(
-    rows: list[Row], column: str, table: Table, problems: Problems
+    rows: list[Row], column: str, table: Table, literal: bool, problems: Problems
 ) -> list[Row]:
     """The rows without thousands separators in a column. All the table's rows show its form."""
     cells = plain_numbers([row[column] for row in table.rows], table.delimiter)
     plain = dict(zip((row.line for row in table.rows), cells, strict=True))
+    if literal:  # only commas were ever in doubt
+        plain |= {row.line: row[column] for row in rows if "," not in row[column]}
     for row in rows:
         if plain[row.line] is None:
             text = row[column]

@@ -33,7 +33,7 @@ def patient_of(case: Case) -> str:
 def read_given(data: Data, columns: TaskColumns, problems: Problems) -> tuple[Table, list[Case]]:
     """The table, and its cases with the splits that it gives in a column of any name."""
     table = open_table(data, columns)
-    if not data.split and not any(row["split"] for row in table.rows):
+    if not (data.split or data.literal) and not any(row["split"] for row in table.rows):
         used = set(map(column_key, (*columns.labels, str(data.folds))))
         found = find_splits([n for n in table.columns if column_key(n) not in used], table.rows)
         if len(found) > 1:
@@ -84,6 +84,20 @@ def assign(
         held = _drawn(groups, data.val_fraction, trained) or _drawn(groups, data.val_fraction, ())
         sides |= {case: "val" if patient_of(case) in held else "train" for case in rest}
     return [replace(case, split=sides.get(case, case.split)) for case in cases]
+
+
+def possible_splits(data: Data, table: Table, cases: Sequence[Case]) -> list[set[str]]:
+    """For each case as the table gives it, the sides that `assign` can put it on."""
+    held_out, pool = "test" if data.nested else "val", _pool(cases)
+    drawn = dict.fromkeys(pool, {"train", "val", held_out})
+    if isinstance(data.folds, str):
+        number = 0 if data.fold == "all" else data.fold
+        name = fold_names(data, table, pool)[number : number + 1]
+        cells, others = cells_of(table, data.table, data.folds, pool), {"train", "val"} - {held_out}
+        drawn = {case: {held_out} if cell in name else others for case, cell in cells.items()}
+    elif not data.folds and any(case.split == "val" for case in cases):
+        drawn = {}
+    return [drawn.get(case, {case.split}) for case in cases]
 
 
 def _drawn(groups: Sequence[Sequence[str]], fraction: float, barred: Collection[str]) -> set[str]:

@@ -132,12 +132,13 @@ def _check_one_table(path: Path, chosen: _Header, headers: Sequence[_Header]) ->
         if other.reading.sheet != reading.sheet and other.reading.records[other.at + 1 :]:
             raise Error(
                 f"{path} has rows with these columns on the sheets '{reading.sheet}' and "
-                f"'{other.reading.sheet}'. Put all cases on one sheet, and delete the other."
+                f"'{other.reading.sheet}'. Delete one sheet, after moving any cases that you need."
             )
         if other.reading is reading and reading.comments <= other.at < chosen.at - 1:
             raise Error(
                 f"{path} has a header on line {reading.records[other.at][0]} and another on line "
-                f"{reading.records[chosen.at][0]}. Put all rows under one header."
+                f"{reading.records[chosen.at][0]}. Put all rows under one header, or delete "
+                "those that are no cases."
             )
 
 

@@ -9,8 +9,10 @@ import pytest
 
 from gigatrain.config.files import load_config
 from gigatrain.errors import Error
+from gigatrain.runs.inference.cohort import all_cases, config_for
+from gigatrain.runs.inference.finding import find_inputs
 from gigatrain.runs.processes.job import Job
-from gigatrain.runs.saved import checkpoint, folder
+from gigatrain.runs.saved import checkpoint, folder, migrate
 from gigatrain.runs.train.fit import check
 
 HEAD = "image,label,patient,age,split\n"
@@ -47,6 +49,7 @@ def refusal(rows):
 def test_nothing_of_a_single_case_is_in_the_checkpoint(trained):
     notes, cases = checkpoint.read(RUN).notes, json.loads((RUN / "cases.json").read_text())
     assert (notes["format"], notes["splits"], notes["best"]) == (2, SIDES, [])
+    assert not notes["literal_table"] and not folder.read_card(RUN).literal_table
     assert len(cases["best"]) == 2 and len(set(cases["digests"])) == 6
     for path in (checkpoint.LAST, folder.WEIGHTS, folder.CARD):
         data = (RUN / path).read_bytes()
@@ -117,6 +120,44 @@ def test_format_1_keeps_its_decisions_once_it_is_saved_in_format_2(format1):
     format1(f"{line}4")
     after, count = checkpoint.read(Path("fa0cd86/factory")), "network.1.num_batches_tracked"
     assert before.notes["format"] == 2 and "p0.jpg" not in json.dumps(before.notes)
+    assert after.notes["literal_table"] and folder.read_card(Path("fa0cd86/factory")).literal_table
     for key in ("settings", "splits", "preprocessing", "task"):
         assert after.notes[key] == before.notes[key]
     assert after.tensors[count] == before.tensors[count] + 2  # it is still in train mode
+
+
+def test_edits_to_a_found_split_or_a_column_of_folds_stop_a_resumed_run(run):
+    def write(sides, folds):
+        cells = zip(range(6), "ababab", sides.split(), folds, strict=True)
+        lines = (f"{k}.tiff,{label},{side},{fold}\n" for k, label, side, fold in cells)
+        Path("slides.csv").write_text("image,label,subset,part\n" + "".join(lines))
+
+    write("train train train train train test", "001112")
+    run("fit run.yaml data.folds=part")
+    assert [case.split for case in checked("run.yaml", "data.folds=part")[0]][1:3] == [
+        "val",
+        "train",
+    ]
+    for sides, folds, message in (
+        ("train train train train test test", "001112", "line 6: the case was in train"),
+        ("train train train train train test", "000112", "line 4: the case was in train"),
+        ("train train train train train test", "011112", "line 3: the case was in val"),
+    ):
+        write(sides, folds)
+        with pytest.raises(Error, match=message):
+            checked("run.yaml", "data.folds=part")
+
+
+def test_a_run_of_format_1_reads_tables_as_it_did(format1):
+    Path("t.csv").write_text(
+        "image;label;ki67;months;dead;age;subset\n"
+        "0.tiff;unknown;1.250;1;1;1.250;train\n1.tiff;a;9,5;2;1;95;test\n2.tiff;a.;NA;3;0;;test\n"
+    )
+    run = Path("fa0cd86/mixed")
+    cases = all_cases(config_for(run, Path("t.csv").absolute(), ()), by_split=True)
+    assert [c.labels[:2] for c in cases] == [("unknown", "1.25"), ("a", "9.5"), ("a.", "ignore")]
+    assert {case.split for case in cases} == {"train"}
+    assert find_inputs([Path("t.csv")], run, Path("out"))[0].covariates == {"age": "1.250"}
+    config = load_config(run / "config.yaml")
+    assert not config.data.literal
+    assert migrate.resumed(run, checkpoint.read(run).notes).config(config).data.literal

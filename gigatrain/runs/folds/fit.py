@@ -22,7 +22,7 @@ from gigatrain.runs.inference.model import load_model
 from gigatrain.runs.processes.job import Job
 from gigatrain.runs.processes.stopping import stoppable
 from gigatrain.runs.report.findings import write_files
-from gigatrain.runs.saved import folder, folds
+from gigatrain.runs.saved import checkpoint, folder, folds, migrate
 from gigatrain.runs.saved.own_files import OwnFiles
 from gigatrain.runs.study.scores import over_folds
 from gigatrain.runs.study.seen import Seen
@@ -38,6 +38,7 @@ def fit_folds(config: Config, job: Job) -> None:
     """Train, or resume, one fold after the other. All devices work on each."""
     run, column = config.output, config.data.folds
     job.world.from_first(lambda: folds.check_usable(run))
+    config = config.with_literal_table(job.world.from_first(lambda: _reads_literally(run)))
     with _quiet():
         names = _fold_names(config)
         count = len(names)
@@ -66,6 +67,14 @@ def _quiet() -> Iterator[None]:
         yield
     finally:
         log.setLevel(level)
+
+
+def _reads_literally(run: Path) -> bool:
+    """Whether the folds that were begun have `Data.literal`. The others must read alike."""
+    for fold in sorted(run.glob("fold*/")):
+        if saved := checkpoint.read(fold):
+            return migrate.resumed(fold, saved.notes).literal_table
+    return False
 
 
 def _fold_names(config: Config) -> list[str]:

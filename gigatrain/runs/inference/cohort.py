@@ -14,7 +14,7 @@ from gigatrain.data.problems import Problems
 from gigatrain.data.rows import open_table, read_cases
 from gigatrain.data.table import read_table
 from gigatrain.errors import Error
-from gigatrain.runs.saved import folds
+from gigatrain.runs.saved import folder, folds
 from gigatrain.runs.study.seen import OTHER_PEOPLE, Seen, listed
 from gigatrain.tasks import find_task
 from gigatrain.text import printable
@@ -36,7 +36,7 @@ def config_for(run: Path, table: Path | None, overrides: Sequence[str]) -> Confi
     other = [f"data.table={table}"] if table else []
     if table and stated_resolution(stored.data):
         other += ["data.source_mpp=null", "data.source_spacing=null"]
-    return load_config(run / "config.yaml", [*other, *overrides])
+    return folder.read_config(run, [*other, *overrides])
 
 
 def all_cases(config: Config, by_split: bool = False) -> list[Case]:

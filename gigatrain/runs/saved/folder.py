@@ -70,6 +70,7 @@ class ModelCard(pydantic.BaseModel):
     preprocessing: Preprocessing
     epoch: int
     pretrained: WeightFiles | None = None  # has the frozen weights that the run leaves out
+    literal_table: bool = True  # see `Data.literal`
 
     def make_task(self) -> Task:
         return find_task(self.task)(classes=self.classes, **self.targets)
@@ -172,6 +173,7 @@ def _save_card(config: Config, study: Study, network: Network, epoch: int, best:
         preprocessing=study.preprocessing,
         epoch=epoch,
         pretrained=frozen.files.relative_to(config.output) if frozen else None,
+        literal_table=config.data.literal,
     ).model_dump(mode="json", exclude={"model": {"pretrained", "start_from"}})
     card["model"] |= portable_names(network.model, config.output)
     write_text(config.output / CARD, json.dumps(card, indent=2, ensure_ascii=False) + "\n")
@@ -218,6 +220,12 @@ def read_card(run: Path) -> ModelCard:
             f"{path} was written by gigatrain {given.get('gigatrain')}. Upgrade to open it."
         )
     return validate(ModelCard, given, str(path), run.absolute())
+
+
+def read_config(run: Path, overrides: Sequence[str] = ()) -> Config:
+    """The config of a trained run, which reads tables as the run did."""
+    config = load_config(run / "config.yaml", overrides)
+    return config.with_literal_table(read_card(run).literal_table)
 
 
 def read_precision(run: Path) -> str:

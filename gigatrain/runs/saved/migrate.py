@@ -13,6 +13,7 @@ import pydantic
 from gigatrain.config.files import relative
 from gigatrain.config.schema import Config
 from gigatrain.data.cases import Case
+from gigatrain.data.cells import LITERAL_MISSING
 from gigatrain.data.dataset import Dataset
 from gigatrain.runs.saved import folder
 from gigatrain.runs.saved.resuming import Resumed
@@ -22,7 +23,6 @@ from gigatrain.tasks import find_task
 # model, and not to the task that is trained.
 _TASK_FIELDS = """classes bags covariates name categories mean std multilabel grades ends baseline
 numbers outside regions kind channels dtype limits targets task labels logits scores"""
-_BLANKED = "na", "nan", "n/a", "#n/a", "null"  # covariates that a case's text left empty
 
 
 def resumed(run: Path, notes: dict[str, Any]) -> Resumed:
@@ -83,7 +83,7 @@ def _case_text(case: Case, table_folder: Path) -> str:
         *(*image.paths, case.labels, case.patient, case.split),
         *(image.mask, image.target, image.foreground),
         *(case.group, image.source_spacing, image.orientation),
-        *(case.bag, tuple("" if c.casefold() in _BLANKED else c for c in case.covariates)),
+        *(case.bag, tuple("" if c.casefold() in LITERAL_MISSING else c for c in case.covariates)),
     ]
     named = (relative(p, table_folder) if isinstance(p, Path) else p for p in parts)
     return ", ".join(";".join(map(str, p)) if isinstance(p, tuple) else str(p) for p in named if p)

@@ -1,7 +1,7 @@
 """What a run decided when it began, and takes from its checkpoint when it is resumed."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,10 +9,12 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from gigatrain.config.files import keys, portable_settings
-from gigatrain.config.schema import Config, Data
+from gigatrain.config.schema import Config
 from gigatrain.data.cases import Case
 from gigatrain.data.dataset import Dataset
 from gigatrain.data.preprocessing import Preprocessing
+from gigatrain.data.splits import possible_splits
+from gigatrain.data.table import Table
 from gigatrain.errors import Error
 from gigatrain.runs.saved.cases import case_digests, joint_digest, read_stored_cases
 from gigatrain.runs.study.network import Network
@@ -48,6 +50,7 @@ def decisions(
     return {
         "settings": _fixed_settings(config),
         "cases": joint_digest(case_digests(cases, config.data.table.parent)),
+        "literal_table": config.data.literal,
         "splits": [case.split for case in cases],
         "preprocessing": study.preprocessing.model_dump(mode="json"),
         "task": study.task.model_dump(mode="json"),
@@ -67,6 +70,7 @@ class Resumed:
 
     def __init__(self, run: Path, notes: dict[str, Any]) -> None:
         self.run, self._notes = run, notes
+        self.literal_table: bool = notes.get("literal_table", True)
         self._digests, self.best = read_stored_cases(run)
 
     def _refuse(self, changes: Sequence[str]) -> None:
@@ -78,7 +82,7 @@ class Resumed:
             )
 
     def config(self, config: Config) -> Config:
-        """The config, with the run's own BatchNorm mode if it leaves that open."""
+        """The config, with the run's way to read its table, and its BatchNorm mode if none is set."""
         stored = self._notes["settings"]
         batchnorm = config.model.batchnorm or stored["model.batchnorm"]
         model = config.model.model_copy(update={"batchnorm": batchnorm})
@@ -89,12 +93,19 @@ class Resumed:
             if _without_blanks(before) != _without_blanks(value):
                 changes.append(f"{key} was {before!r}, and is {value!r}")
         self._refuse(changes)
-        return config
+        return config.with_literal_table(self.literal_table)
 
-    def with_splits(self, given: Sequence[Case], config: Config) -> list[Case]:
+    def with_splits(self, given: Sequence[Case], config: Config, table: Table) -> list[Case]:
         """The cases on their stored sides. `given` are the cases as the table has them."""
-        splits = self._splits(given, config.data.table)
-        self._refuse(list(_moved(given, splits, config.data)))
+        data = config.data
+        splits, moved = self._splits(given, data.table), []
+        for case, split, now in zip(
+            given, splits, possible_splits(data, table, given), strict=True
+        ):
+            if split not in now:
+                change = f"was in {split}, and is in {' or '.join(sorted(now))}"
+                moved.append(f"{data.table}, line {case.line}: the case {change}")
+        self._refuse(moved)
         return [replace(case, split=split) for case, split in zip(given, splits, strict=True)]
 
     def _splits(self, given: Sequence[Case], table: Path) -> list[str]:
@@ -133,15 +144,3 @@ class Resumed:
     def check_pretrained(self, network: Network) -> None:
         if (stored := self._notes["pretrained"]) and stored != _pretrained(network):
             self._refuse([f"the pretrained weights were {stored}, and are {_pretrained(network)}"])
-
-
-def _moved(given: Sequence[Case], splits: Sequence[str], data: Data) -> Iterator[str]:
-    """Yield a sentence for each case whose cell in the table contradicts its stored split."""
-    stated = {case.split for case in given}
-    drawn = {"train", "val"} if data.folds or "val" not in stated else set()
-    # Without a column of splits that is named, the test cases may have come from another column.
-    if data.nested or (stated == {"train"} and not data.split):
-        drawn.add("test")
-    for case, split in zip(given, splits, strict=True):
-        if split != case.split and (case.split == "test" or split not in drawn):
-            yield f"{data.table}, line {case.line}: the case was in {split}, and is in {case.split}"

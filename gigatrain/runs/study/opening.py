@@ -13,7 +13,6 @@ from gigatrain.data.coverage import check_coverage
 from gigatrain.data.dataset import Dataset
 from gigatrain.data.preprocessing import Preprocessing
 from gigatrain.data.problems import Problems
-from gigatrain.data.rows import read_cases
 from gigatrain.data.table import Table
 from gigatrain.engine.backend.ranks import Ranks
 from gigatrain.errors import Error
@@ -44,13 +43,11 @@ def open_study(
     """
     task_type = find_task(config.task)
     columns = task_type.columns(config)
+    table, given = splits.read_given(config.data, columns, problems)
+    problems.stop_if_any()
     if resumed:
-        given = read_cases(config.data, columns, problems)
-        problems.stop_if_any()
-        cases = resumed.with_splits(given, config)
+        cases = resumed.with_splits(given, config, table)
     else:
-        table, given = splits.read_given(config.data, columns, problems)
-        problems.stop_if_any()
         given = clusters.clustered(config, columns, table, given, ranks, exact_split)
         cases = _with_splits(config, columns, table, given, problems, ranks)
     used = [case for case in cases if case.split != "test" or problems.tolerant]

@@ -98,7 +98,7 @@ class Seen:
         seen = cls()
         if config and (run / "splits.csv").is_file():
             seen = cls.read(config.model.start_from, [*later, run.resolve()])
-            seen._add_cases(_cases_of_run(run, config))
+            seen._add_cases(_cases_of_run(run, config.with_literal_table(True)))
         if sources:
             for name, split in sources["images"].items():
                 seen._add(Identifier("image", _BYTES, sources["files"][name].content, ""), split)
