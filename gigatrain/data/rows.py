@@ -21,8 +21,11 @@ from gigatrain.text import as_number, as_path, as_text
 
 log = logging.getLogger("gigatrain")
 
-SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
+_SPLIT = re.compile(
+    r"((?P<train>train(ing|[-_ ]?val)?)|(?P<val>val|valid|validate|validation|dev)"
+    r"|(?P<test>test|testing|h[oe]ld[-_ ]?out))([-_ ]?(set|cohort|data|images?))?",
+    re.IGNORECASE,
+)
 _FINDINGS = {"1": "1", "true": "1", "yes": "1", "0": "0", "false": "0", "no": "0"}
 _STATUS = re.compile(r"([01]): ?[^\W\d].*")  # as cBioPortal writes it: 1:DECEASED
 _FIELD = re.compile(r"\{([^{}]+)\}")
@@ -44,6 +47,12 @@ def filled_in(template: str, row: Row) -> str:
 
 def as_tuple(value: object) -> tuple:
     return () if value is None else value if isinstance(value, tuple) else (value,)
+
+
+def split_of(text: str) -> str:
+    """The split that a cell or a folder stands for, as `test` for `Test set`, or else nothing."""
+    match = _SPLIT.fullmatch(text)
+    return next((side for side in ("train", "val", "test") if match and match[side]), "")
 
 
 def _key(text: str) -> str:
@@ -98,7 +107,7 @@ class _RowReader:
     def case(self, row: Row) -> Case:
         for column in self.filled:
             self._cell(row, column)
-        if row[self.split] and row[self.split].casefold() not in SPLITS:
+        if row[self.split] and not split_of(row[self.split]):
             raise Error(f"'{row[self.split]}' is not a split. Write train, val or test.")
         paths: dict[str, Any] = {k: self._path(row, k, text) for k, text in self.templates.items()}
         image = tuple(filter(None, (self._path(row, "image", text) for text in self.channels)))
@@ -123,7 +132,7 @@ class _RowReader:
             images=(files,),
             labels=labels,
             patient=patient,
-            split=SPLITS.get(row[self.split].casefold(), "train"),
+            split=split_of(row[self.split]) or "train",
             group=tuple(row[column] for column in self.data.score_by or ()),
             bag=tuple(self._cell(row, column) for column in self.data.bag or ()),
             covariates=tuple(covariate_text(row[name]) for name in self.data.covariates or ()),

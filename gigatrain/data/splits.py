@@ -82,8 +82,21 @@ def assign(
         groups = _shuffled_patients(config, rest, strata)
         # If all were trained on, the check of the first weights explains why that cannot be.
         held = _drawn(groups, data.val_fraction, trained) or _drawn(groups, data.val_fraction, ())
+        if data.val_fraction and not held:
+            _check_found_patients(data, rest)
         sides |= {case: "val" if patient_of(case) in held else "train" for case in rest}
     return [replace(case, split=sides.get(case, case.split)) for case in cases]
+
+
+def _check_found_patients(data: Data, cases: Sequence[Case]) -> None:
+    """Raise if ids that gigatrain found by itself may be why no case is left for validation."""
+    guessed = (own for case, own, _, _ in sharing(cases) if not case.patient)
+    if own := next((own for own in guessed if own.kind == "patient"), None):
+        raise Error(
+            f"{data.table}: going by {own.source}, {len(cases)} cases are of "
+            f"{len(set(map(patient_of, cases)))} patients, too few to validate on. Set data.patient "
+            "to the column of patients, or to false. If it is right, set data.val_fraction: 0."
+        )
 
 
 def possible_splits(data: Data, table: Table, cases: Sequence[Case]) -> list[set[str]]:

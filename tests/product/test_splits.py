@@ -11,7 +11,9 @@ import pytest
 from gigatrain import Error
 from gigatrain.config.files import load_config
 from gigatrain.data.clusters import patient_key
+from gigatrain.data.guessing import find_patients, find_splits
 from gigatrain.data.problems import Problems
+from gigatrain.data.table import Row
 from gigatrain.engine.backend.ranks import Ranks
 from gigatrain.runs.study.opening import open_study
 from tests.product.conftest import rows
@@ -74,6 +76,12 @@ def clusters(cases):
         {"Subject": "{p}"},
         {"Mouse no.": "m{p}"},
         {"case_id": "c{p}"},
+        {"id_patient": "{p}"},
+        {"#Patient Identifier": "{p}"},
+        {"AnonPatientID": "{p}", "patient_name": "{v}", "subject_id": "XXXX"},
+        {"image": "TCGA_CS_494{p}_1996_{v}.png"},
+        {"image": "SOB_B_A-14-2254{p}AB-40-00{v}.png"},
+        {"image": [f"{k // 2}_{('left', 'right')[k % 2]}.png" for k in NUMBERS]},
         {"PatientID": "H{p}", "case_id": "{v}"},
         {"patient": [f"{('P', 'p-')[k % 2]}{k // 2}" for k in NUMBERS]},
         {"slide": "TCGA-A1-000{p}-01Z-00-DX{v}"},
@@ -101,6 +109,8 @@ def test_each_way_of_naming_patients_keeps_them_together(table):
         {"patient_id": "{k}", "animal_id": [str((k + 1) % 12) for k in NUMBERS]},
         {"animal": ["cat", "dog", "rat"] * 4, "overrides": "data.label=animal"},
         {"image": "patient1_study/{k}.png"},
+        {"image": "pT{v}/mouse_{v}0x_{k}.png", "study_id": "{v}"},
+        {"image": [f"{('sub-solid', 'solid')[k % 2]}/{k}.png" for k in NUMBERS]},
         {"image": [f"p{(16, 53)[k % 2]}_{k}.png" for k in NUMBERS]},
     ],
     ids=lambda table: " ".join(table),
@@ -173,6 +183,26 @@ def test_a_column_of_train_and_test_is_followed_whatever_its_name():
         study(a=SIDES, b=SIDES[::-1])
     with pytest.raises(Error, match="line 13: 'spare' is not a split"):
         study(subset=[*SIDES[:-1], "spare"])
+
+
+def test_other_words_for_splits_are_followed_and_notes_are_not():
+    cohorts = ["Training cohort"] * 6 + ["validate"] * 3 + ["Hold-out set"] * 3
+    assert [case.split for case in study(cohort=cohorts)] == ["train"] * 6 + ["val"] * 3 + SIDES[9:]
+    notes = [Row(k, {"note": text}) for k, text in enumerate(["test", "valid", *"abcdefghijk"])]
+    assert find_splits(["note"], notes) == []
+
+
+def test_lesions_stand_in_for_patients_that_are_not_named():
+    table = [Row(k, {"lesion id": f"L{k // 2}", "patient id": str(k)}) for k in range(24)]
+    assert [p.column for p in find_patients(["lesion_id"], table, "image")] == ["lesion_id"]
+    found = find_patients(["lesion_id", "patient_id"], table, "image")
+    assert [patients.column for patients in found] == ["patient_id"]
+
+
+def test_found_patients_that_leave_no_validation_stop():
+    with pytest.raises(Error, match=r"'patient id', 12 cases are of 1 patients.*data\.patient"):
+        study(patient_id="0")
+    assert {case.split for case in study("data.val_fraction=0", patient_id="0")} == {"train"}
 
 
 def write_table(name, lines, header="image,label,patient"):

@@ -13,7 +13,7 @@ from gigatrain.data.brats import read_brats
 from gigatrain.data.guessing import BARCODE, find_patients, find_splits
 from gigatrain.data.layouts import Layout, total_segmentator
 from gigatrain.data.nnunet import read_nnunet
-from gigatrain.data.rows import SPLITS
+from gigatrain.data.rows import split_of
 from gigatrain.data.table import Table, column_key, read_table
 from gigatrain.errors import Error
 from gigatrain.images.formats import looks_like_image
@@ -31,7 +31,6 @@ from gigatrain.text import as_path, bare_name, write_csv, write_text
 
 _TRIED = 20  # rows, to see which column names files
 _MASK = re.compile("mask|label|annot|seg|truth|^gt$", re.IGNORECASE)
-_SPLIT_FOLDER = re.compile(rf"({'|'.join(SPLITS)})([-_ ]?(set|data|images?))?", re.IGNORECASE)
 _PATIENT_FOLDER = re.compile(rf"{BARCODE}.*|(?i:(p|pat|patient|sub|subj|subject|case|id)[-_ ]?\d+)")
 _POOLED_MODEL = """\
 model:
@@ -230,19 +229,13 @@ def _are_patients(folders: list[str]) -> bool:
     return numbered and (long or len(names) > MOST_CLASSES) and not LABEL_WORDS.search(folders[0])
 
 
-def _split_of(folder: str) -> str:
-    """The split that a folder's name stands for, as `test` for `Test_set`, or else nothing."""
-    match = _SPLIT_FOLDER.fullmatch(folder)
-    return match[1] if match else ""
-
-
 def _tabulate(folder: Path, path: Path) -> None:
     """Write a table of the folder's images with their masks, or with subfolders as classes."""
     if not (images := list(images_in(folder))):
         raise Error(f"There is no image in {folder}. Give a folder of images, or a table.")
     masks = _pairs(folder, images)
     places = {image: image.relative_to(folder).parts[:-1] for image in masks or images}
-    inner = [[p for p in parts if not _split_of(p)] for parts in places.values()]
+    inner = [[p for p in parts if not split_of(p)] for parts in places.values()]
     levels = [list(names) for names in zip(*inner, strict=False)]
     patients = next(filter(_are_patients, levels), None)
     classes = [names for names in levels if are_classes(names) and not _are_patients(names)]
@@ -250,7 +243,7 @@ def _tabulate(folder: Path, path: Path) -> None:
     columns = {f"folder_{k}": names for k, names in enumerate(classes, start=1)}
     if len(classes) < 2:
         columns = {"label": classes[0] if classes else [""] * len(places)}
-    splits = [next(filter(None, map(_split_of, parts)), "") for parts in places.values()]
+    splits = [next(filter(None, map(split_of, parts)), "") for parts in places.values()]
     columns = {} if masks else columns
     if patients and len(set(patients)) < len(patients):
         columns["patient"] = patients
