@@ -94,15 +94,16 @@ def _check_found_patients(data: Data, cases: Sequence[Case]) -> None:
     if own := next((own for own in guessed if own.kind == "patient"), None):
         raise Error(
             f"{data.table}: going by {own.source}, {len(cases)} cases are of "
-            f"{len(set(map(patient_of, cases)))} patients, too few to validate on. Set data.patient "
-            "to the column of patients, or to false. If it is right, set data.val_fraction: 0."
+            f"{len(set(map(patient_of, cases)))} patients, too few to validate on. Set "
+            "data.patient to the column of patients, or to false. If the patients are right, set "
+            "data.val_fraction: 0."
         )
 
 
 def possible_splits(data: Data, table: Table, cases: Sequence[Case]) -> list[set[str]]:
     """For each case as the table gives it, the sides that `assign` can put it on."""
     held_out, pool = "test" if data.nested else "val", _pool(cases)
-    drawn = dict.fromkeys(pool, {"train", "val", held_out})
+    drawn = {case: {"train", "val", held_out} for case in pool}
     if isinstance(data.folds, str):
         number = 0 if data.fold == "all" else data.fold
         name = fold_names(data, table, pool)[number : number + 1]

@@ -82,7 +82,7 @@ class Resumed:
             )
 
     def config(self, config: Config) -> Config:
-        """The config, with the run's way to read its table, and its BatchNorm mode if none is set."""
+        """The config, with the run's own way to read tables, and by default its BatchNorm mode."""
         stored = self._notes["settings"]
         batchnorm = config.model.batchnorm or stored["model.batchnorm"]
         model = config.model.model_copy(update={"batchnorm": batchnorm})
