@@ -1,5 +1,6 @@
 """Cases that belong together are on one side, and nothing that was seen is held out."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -15,7 +16,9 @@ from gigatrain.data.guessing import find_patients, find_splits
 from gigatrain.data.problems import Problems
 from gigatrain.data.table import Row
 from gigatrain.engine.backend.ranks import Ranks
+from gigatrain.runs.saved import folder
 from gigatrain.runs.study.opening import open_study
+from gigatrain.runs.study.seen import Seen
 from tests.product.conftest import rows
 
 NUMBERS = range(12)
@@ -205,12 +208,26 @@ def test_found_patients_that_leave_no_validation_stop():
     assert {case.split for case in study("data.val_fraction=0", patient_id="0")} == {"train"}
 
 
+def test_ids_that_a_table_gets_after_training_count_as_seen():
+    cases = study(split=SIDES)
+    config = load_config(Path("c.yaml"), ["output=a"])
+    folder.begin(config, cases)
+    seen = Seen.of_new_run(config, cases).digests
+    Path("a/sources.json").write_text(
+        json.dumps({"files": {}, "images": {}, "code": "", "seen": seen})
+    )
+    tests = study(subject_id="{p}", split="train")[9:]
+    assert [
+        c.line for c in Seen.read(Path("a")).match(config, tests, ["train", "val"]).certain
+    ] == [11]
+
+
 def write_table(name, lines, header="image,label,patient"):
     Path(name).write_text("\n".join([header, *lines]))
 
 
-def scored(folder):
-    return [Path(row["image"]).name for row in rows(f"{folder}/cases.csv")]
+def scored(output):
+    return [Path(row["image"]).name for row in rows(f"{output}/cases.csv")]
 
 
 @pytest.mark.parametrize("digests", [True, False])

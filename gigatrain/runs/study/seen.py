@@ -86,20 +86,21 @@ class Seen:
     def read(cls, run: Path | None, later: Sequence[Path] = ()) -> Self:
         """What a stored run has seen. `later` are the runs that started from it.
 
-        If it has stored no digests, they are made from what is left of its table and files.
+        Ids that its table has been given since count too. If it has stored no digests, they are
+        made from what is left of its table and files.
         """
         if run is None or run.resolve() in later:
             return cls()
         sources, path = read_sources(run), run / "config.yaml"
         config = load_config(path) if path.is_file() else None
         table = config.data.table.resolve() if config else None
-        if sources and sources["seen"]:
-            return cls(sources["seen"], table)
-        seen = cls()
+        stored = sources["seen"] if sources else None
+        seen = cls(stored or {})
         if config and (run / "splits.csv").is_file():
-            seen = cls.read(config.model.start_from, [*later, run.resolve()])
-            seen._add_cases(_cases_of_run(run, config.with_literal_table(True)))
-        if sources:
+            if not stored:
+                seen = cls.read(config.model.start_from, [*later, run.resolve()])
+            seen._add_cases(_cases_of_run(run, config, read_files=not stored))
+        if sources and not stored:
             for name, split in sources["images"].items():
                 seen._add(Identifier("image", _BYTES, sources["files"][name].content, ""), split)
         return replace(seen, table=table)
@@ -142,14 +143,15 @@ class Seen:
         return Match(*([c for c in cases if c.cluster in found] for found in (certain, by_id)))
 
 
-def _cases_of_run(run: Path, config: Config) -> list[Case]:
+def _cases_of_run(run: Path, config: Config, read_files: bool) -> list[Case]:
     """The images of its splits.csv, and their rows too if its table can still be read."""
+    config = config.with_literal_table(True)  # so that no row is lost for its label
     columns, listed_cases = find_task(config.task).columns(config), []
     for row in read_table(run / "splits.csv", ["split"], ["patient"]).rows:
         if row["image"] and row["split"] != "test":
             files = ImageFiles(((run / row["image"]).resolve(),))
             listed_cases.append(Case(row.line, (files,), (), row["patient"], row["split"]))
-    found = clustered(config, columns, Table([], []), listed_cases)
+    found = clustered(config, columns, Table([], []), listed_cases, read_files=read_files)
     splits: Mapping[Path, str] = {case.paths[0]: case.split for case in listed_cases}
     with suppress(Error):
         table = open_table(config.data, columns)
@@ -159,7 +161,7 @@ def _cases_of_run(run: Path, config: Config) -> list[Case]:
             for part in parts
             if part.paths and (split := splits.get(part.paths[0].resolve()))
         ]
-        found += clustered(config, columns, table, used)
+        found += clustered(config, columns, table, used, read_files=read_files)
     return found
 
 
