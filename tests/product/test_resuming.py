@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from gigatrain.config.files import load_config
+from gigatrain.data.inputs import read_inputs
 from gigatrain.errors import Error
 from gigatrain.runs.inference.cohort import all_cases, config_for
-from gigatrain.runs.inference.finding import find_inputs
 from gigatrain.runs.processes.job import Job
 from gigatrain.runs.saved import checkpoint, folder, migrate
 from gigatrain.runs.train.fit import check
@@ -157,7 +157,9 @@ def test_a_run_of_format_1_reads_tables_as_it_did(format1):
     cases = all_cases(config_for(run, Path("t.csv").absolute(), ()), by_split=True)
     assert [c.labels[:2] for c in cases] == [("unknown", "1.25"), ("a", "9.5"), ("a.", "ignore")]
     assert {case.split for case in cases} == {"train"}
-    assert find_inputs([Path("t.csv")], run, Path("out"))[0].covariates == {"age": "1.250"}
+    assert read_inputs(folder.read_config(run, ["data.table=t.csv"]).data)[0].covariates == (
+        "1.250",
+    )
     config = load_config(run / "config.yaml")
     assert not config.data.literal
     assert migrate.resumed(run, checkpoint.read(run).notes).config(config).data.literal
