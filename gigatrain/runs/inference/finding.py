@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from gigatrain.config.files import load_config
 from gigatrain.config.schema import Data
 from gigatrain.data.inputs import read_inputs
 from gigatrain.data.layouts import by_channel, total_segmentator
@@ -15,7 +14,7 @@ from gigatrain.features.files import SUFFIXES
 from gigatrain.images.formats import looks_like_image
 from gigatrain.images.opening import Spacing
 from gigatrain.runs.inference.results import read_journal
-from gigatrain.runs.saved.folder import read_card
+from gigatrain.runs.saved.folder import read_card, read_config
 from gigatrain.text import natural
 
 TABLES = ".csv", ".tsv", ".xlsx"
@@ -70,7 +69,7 @@ def find_inputs(given: Sequence[Path], run: Path | None, output: Path) -> list[I
         if path.suffix.lower() in TABLES:
             data = Data(table=path)
             if run:
-                data = load_config(run / "config.yaml", [f"data.table={path}"]).data
+                data = read_config(run, [f"data.table={path}"]).data
             found += _inputs_of(data)
         elif path.is_dir() and run and read_card(run).preprocessing.of_features:
             found += map(Input, _feature_files_in(path))
