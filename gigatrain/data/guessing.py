@@ -25,6 +25,7 @@ def _id_column(nouns: str) -> str:
 # "patient age" is no id. A bare noun may head ids, or categories such as case and control.
 _ID_COLUMN = _id_column(f"{_PERSON}|dog|pig|case|medical record|nhs")
 _ID_COLUMN += rf"|(pat|pt|u?subj)[ .#-]*({_ID})\.?|pid|mrn|empi( anon)?"
+_ID_COLUMN += "|rid|eid"  # the participants of ADNI and of the UK Biobank
 _NOUN_COLUMN = rf"({_PERSON}|subj|case)s? ?#?"
 _PART_COLUMN = _id_column(_PART)
 _FEW = 10  # distinct values. With no more, study_id names cohorts, and lesion_id counts from 1.

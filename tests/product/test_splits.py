@@ -78,6 +78,8 @@ def clusters(cases):
         {"patient_id": "H{p}"},
         {"Subject": "{p}"},
         {"Mouse no.": "m{p}"},
+        {"RID": "{p}"},
+        {"eid": "100{p}"},
         {"case_id": "c{p}"},
         {"id_patient": "{p}"},
         {"#Patient Identifier": "{p}"},
