@@ -57,10 +57,8 @@ s2.tiff,mask2.png,target2.png,b,3,1,val,y,train
 
 
 @pytest.fixture
-def study(run, monkeypatch):
+def study(run):
     """As `run`, with three small slides that serve every task, two volumes and two encoders."""
-    monkeypatch.setattr("gigatrain.runs.inference.evaluate._RESAMPLES", 2)
-    monkeypatch.setattr("gigatrain.runs.report.page.draw", lambda chart: None)
     for i in range(3):
         pixels = np.full((70, 80 + 4 * i, 3), 242, np.uint8)
         pixels[4:60, 6:56] = (150 - 30 * i, 60, 140) + noise(56, 50, 3, seed=i) // 4

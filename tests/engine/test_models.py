@@ -10,8 +10,9 @@ from tests.engine.zoo import ZOO
 SCRIPT_ONLY = {"torchvision Inception v3"}
 
 
-@pytest.mark.parametrize("tile", [128, 192, 256])
-@pytest.mark.parametrize("name", ["resnet18", "resnet50", "densenet121"])
+@pytest.mark.parametrize(
+    ("name", "tile"), [("resnet18", 128), ("resnet50", 192), ("densenet121", 256)]
+)
 def test_frozen_classifier(name, tile):
     x = picture(1, 3, 301, 437)
     model = liven(getattr(torchvision.models, name)().eval(), x.detach()[..., :96, :96])

@@ -44,8 +44,11 @@ def volumes(in_channels):
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
+def run(tmp_path, monkeypatch, capsys, request):
     """Runs a command in a folder with six slides and a config. Returns its stdout, or stderr."""
+    if not request.node.get_closest_marker("in_full"):  # these two take most of a small run's time
+        monkeypatch.setattr("gigatrain.runs.inference.evaluate._RESAMPLES", 5)
+        monkeypatch.setattr("gigatrain.runs.report.page.draw", lambda chart: None)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))  # a factory's folder is added to it
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
@@ -76,11 +79,8 @@ def run(tmp_path, monkeypatch, capsys):
 
 
 @pytest.fixture
-def cohort(run, monkeypatch):
+def cohort(run):
     """As `run`, with cohort.yaml of 12 patients, and outside.csv of 6 others."""
-    monkeypatch.setattr("gigatrain.runs.inference.evaluate._RESAMPLES", 5)
-    # Each fold's own report is tested with ordinary runs, and drawing it takes most of a fit.
-    monkeypatch.setattr("gigatrain.runs.report.page.draw", lambda chart: None)
     cohorts.write_cohort("cohort.csv", 12)
     cohorts.write_cohort("outside.csv", 6, first=12)
     Path("small.py").write_text(cohorts.NET)

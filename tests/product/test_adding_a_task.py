@@ -76,11 +76,11 @@ TASK = Counting
 """
 
 
+@pytest.mark.in_full
 def test_a_new_task_goes_through_every_command(run, monkeypatch, request):
     Path("more").mkdir()
     Path("more/counting.py").write_text(COUNTING)
     monkeypatch.setattr(tasks, "__path__", [*tasks.__path__, str(Path("more").absolute())])
-    monkeypatch.setattr("gigatrain.runs.inference.evaluate._RESAMPLES", 5)
     request.addfinalizer(lambda: sys.modules.pop("gigatrain.tasks.counting", None))
     Path("slides.csv").write_text(
         "image,label\n" + "".join(f"{i}.tiff,{i % 2}\n" for i in range(6))

@@ -38,9 +38,7 @@ def normed(in_channels, num_classes):
 
 @pytest.fixture
 def command(run, monkeypatch):
-    monkeypatch.setattr("gigatrain.runs.report.page.draw", lambda chart: None)
     monkeypatch.setattr("gigatrain.runs.report.findings.draw", lambda chart: None)
-    monkeypatch.setattr("gigatrain.runs.inference.evaluate._RESAMPLES", 2)
     Path("own.py").write_text(NETS)
     return run
 

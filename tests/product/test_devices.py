@@ -91,6 +91,7 @@ def test_devices_do_not_change_a_run_and_may_change_within_one(devices, per_imag
     assert_same_run("one", "many")
 
 
+@pytest.mark.in_full
 def test_devices_do_not_change_muon_on_batches_of_crops_or_the_surface_metrics(run):
     write_volumes(Path(), count=5)
     Path("seg.yaml").write_text(

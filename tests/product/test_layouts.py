@@ -22,9 +22,8 @@ SMALL = "train.epochs=1 model.args.widths=[4,8]"
 
 
 @pytest.fixture
-def scans(run, monkeypatch):
+def scans(run):
     """Four pairs of a volume and its mask."""
-    monkeypatch.setattr("gigatrain.runs.report.page.draw", lambda chart: None)
     write_volumes(Path())
     return [[np.asarray(nibabel.load(f"{k}{i}.nii.gz").dataobj) for k in "vm"] for i in range(4)]
 

@@ -49,10 +49,8 @@ def picture(name, seed):
 
 
 @pytest.fixture
-def project(run, monkeypatch):
+def project(run):
     """Four pictures with one name, and a network in a package."""
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr("gigatrain.runs.inference.evaluate._RESAMPLES", 5)
     for seed, patient in enumerate("abcd"):
         picture(f"{patient}/x.bmp", seed)
     lines = "a/x.bmp,0,A,train", "b/x.bmp,1,B,train", "c/x.bmp,0,C,val", "d/x.bmp,1,D,val"

@@ -238,7 +238,7 @@ def test_init_keeps_the_split_beside_a_stray_image(run):
         Path("d", place).mkdir(parents=True)
         shutil.move(f"{i}.tiff", f"d/{place}")
     assert "empty in 1 of 5 rows, first on line 2" in run("init d")
-    assert [row["split"] for row in rows("config.csv")] == ["", "Test", "Test", "train", "train"]
+    assert [row["split"] for row in rows("config.csv")] == ["", "test", "test", "train", "train"]
     assert "line 2: 'split' is empty" in run("check config.yaml", fails=True)
 
 

@@ -95,6 +95,7 @@ def test_a_gradient_that_is_not_finite_names_its_image(run):
     assert ".tiff: the gradient is not finite" in run(line, fails=True)
 
 
+@pytest.mark.in_full
 def test_the_report_stands_alone_and_keeps_text_as_text(run):
     label = "<script>alert(1)</script>"
     Path("slides.csv").write_text(Path("slides.csv").read_text().replace(",b", f",{label}"))

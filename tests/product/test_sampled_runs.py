@@ -20,6 +20,7 @@ def small_cells(monkeypatch):
     monkeypatch.setattr(sampling, "_CELL", {2: 64, 3: 8})
 
 
+@pytest.mark.in_full
 def test_the_error_is_reported_and_a_resumed_run_draws_alike(run, monkeypatch):
     line = f"fit {SAMPLED} train.epochs=2 train.checkpoint_minutes=0"
     run(f"{line} output=whole")

@@ -65,9 +65,7 @@ MULTIPLES = {"resenc": [2, 4, 4], "segresnet": [2, 2, 2], "dynunet": [4, 4, 4]}
 
 
 @pytest.fixture
-def configure(run, monkeypatch):
-    monkeypatch.setattr("gigatrain.runs.report.page.draw", lambda chart: None)
-    monkeypatch.setattr("gigatrain.runs.inference.evaluate._RESAMPLES", 5)
+def configure(run):
     write_volumes(Path())
     mask = nibabel.load("m0.nii.gz")
     (values := np.asarray(mask.dataobj).copy())[:, :2] = 255

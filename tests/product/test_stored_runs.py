@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -21,11 +20,8 @@ PLANS = {
 
 
 @pytest.fixture
-def stored(name, run, monkeypatch):
+def stored(name, run):
     """The run's folder, in a copy of its project."""
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr("gigatrain.runs.inference.evaluate._RESAMPLES", 5)
-    monkeypatch.setattr("gigatrain.runs.report.page.draw", lambda chart: None)
     shutil.copytree((STORED / name).parent, ".", dirs_exist_ok=True)
     if name == "format1/segmentation":
         for i in range(6):

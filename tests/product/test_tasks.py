@@ -71,6 +71,7 @@ def test_slides_are_segmented_alike_at_any_tile_size(run):
 
 
 @pytest.mark.parametrize("spacing", ["", "data.spacing=[1,1.3,1.5]"])
+@pytest.mark.in_full
 def test_volumes_come_back_on_their_own_grid(spacing, run):
     write_volumes(Path())
     run(f"fit run.yaml {UNET} data.table=volumes.csv train.epochs=12 data.augment=false {spacing}")
@@ -156,6 +157,7 @@ def test_thick_slices_are_not_halved_at_first():
 
 
 @pytest.mark.parametrize("kind", ["paired", "reconstruction"])
+@pytest.mark.in_full
 def test_depth_and_channels_survive_translation(kind, run):
     for i in range(6):
         values = 300 + 10 * gigatrain.open(f"{i}.tiff")[:2].astype(np.uint16)
@@ -214,6 +216,7 @@ def test_kappa_with_absent_fractional_and_constant_grades(truth, grades, kappa):
     assert found == pytest.approx(kappa, nan_ok=True)
 
 
+@pytest.mark.in_full
 def test_regression_learns_in_the_tables_units(run):
     Path("slides.csv").write_text(
         "image,label\n" + "".join(f"{i}.tiff,{100.5 + 50 * (i % 2)}\n" for i in range(6))
