@@ -31,9 +31,7 @@ class Layout:
     modalities: list[str] = field(default_factory=list)  # of each channel, where they are stated
     labels: dict[str, str] = field(default_factory=dict)  # as in a config
     regions: dict[str, list[int]] = field(default_factory=dict)
-    intensity: list[Any] = field(
-        default_factory=list
-    )  # each channel's rule, or None if it has none
+    intensity: list[Any] = field(default_factory=list)  # each channel's rule, or None
     alpha_is_channel: bool = False
 
 

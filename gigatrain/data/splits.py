@@ -115,13 +115,11 @@ def possible_splits(data: Data, table: Table, cases: Sequence[Case]) -> list[set
 
 
 def _drawn(groups: Sequence[Sequence[str]], fraction: float, barred: Collection[str]) -> set[str]:
-    return {
-        patient
-        for group in groups
-        for patient in [p for p in group if p not in barred][
-            : _held_out_count(fraction, len(group))
-        ]
-    }
+    drawn: set[str] = set()
+    for group in groups:
+        allowed = [patient for patient in group if patient not in barred]
+        drawn.update(allowed[: _held_out_count(fraction, len(group))])
+    return drawn
 
 
 def _folds_of(

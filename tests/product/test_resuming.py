@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
@@ -87,8 +86,7 @@ def test_scores_of_an_earlier_model_are_set_aside(trained, monkeypatch):
 
 
 @pytest.fixture
-def format1(run, monkeypatch):
-    monkeypatch.setattr(sys, "path", list(sys.path))
+def format1(run):
     shutil.copytree(Path(__file__).parents[1] / "stored", ".", dirs_exist_ok=True)
     return run
 

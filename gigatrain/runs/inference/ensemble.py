@@ -21,7 +21,7 @@ from gigatrain.models.encoders import backbone_identity
 from gigatrain.runs.failures import errors_naming
 from gigatrain.runs.inference.model import LoadedModel, load_model
 from gigatrain.runs.saved import folder, folds
-from gigatrain.runs.study.frozen import ONLY_FOR_WARNINGS
+from gigatrain.runs.study.frozen import ONLY_FOR_CHECKS
 from gigatrain.tasks import Task, find_task
 from gigatrain.tasks.base.dense import dense_output
 from gigatrain.tasks.base.heatmaps import PooledPredictor
@@ -197,7 +197,7 @@ class _InTurn(_Joined):
 
 
 def _reading(preprocessing: Preprocessing) -> dict[str, Any]:
-    return preprocessing.model_dump(exclude=ONLY_FOR_WARNINGS)
+    return preprocessing.model_dump(exclude=ONLY_FOR_CHECKS)
 
 
 def _feature_facts(model: LoadedModel) -> tuple | None:

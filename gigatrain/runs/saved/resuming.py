@@ -44,12 +44,12 @@ def _pretrained(network: Network) -> dict[str, str] | None:
 
 
 def decisions(
-    config: Config, cases: Sequence[Case], study: Study, network: Network
+    config: Config, cases: Sequence[Case], digests: Sequence[str], study: Study, network: Network
 ) -> dict[str, Any]:
-    """What every checkpoint of a run stores, for `Resumed` to read."""
+    """What every checkpoint of a run stores, for `Resumed` to read. `digests` are the cases'."""
     return {
         "settings": _fixed_settings(config),
-        "cases": joint_digest(case_digests(cases, config.data.table.parent)),
+        "cases": joint_digest(digests),
         "literal_table": config.data.literal,
         "splits": [case.split for case in cases],
         "preprocessing": study.preprocessing.model_dump(mode="json"),

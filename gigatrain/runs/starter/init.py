@@ -25,6 +25,7 @@ from gigatrain.runs.starter.outcome import (
     are_classes,
     find_outcome,
     is_the_label,
+    on_one_line,
 )
 from gigatrain.runs.starter.volumes import Keys, choices
 from gigatrain.text import as_path, bare_name, write_csv, write_text
@@ -321,4 +322,4 @@ def _one_of(columns: list[str], key: str, note: str) -> tuple[str | None, str]:
     """The only column, or the one that is named as the key is. Otherwise the user has to choose."""
     if len(named := [name for name in columns if column_key(name) == key] or columns) == 1:
         return named[0], note
-    return None, "CHECK: name one of " + " ".join(", ".join(columns).split())
+    return None, f"CHECK: name one of {on_one_line(columns)}"

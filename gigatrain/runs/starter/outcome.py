@@ -52,11 +52,11 @@ def find_outcome(columns: Columns) -> tuple[str, Keys]:
     if not named and ((times and events) or any(_FOLLOW_UP.search(column_key(n)) for n in times)):
         return "survival", _survival_keys(known, times, events, usable)
     if len(candidates := named or usable) != 1:
-        note = f"name one of {_listed(candidates)}" if candidates else "name the label's column"
+        note = f"name one of {on_one_line(candidates)}" if candidates else "name the label's column"
         note = f"CHECK: {note}. For a number, set task: regression"
         return "classification", {"label": (None, note)}
     (label,) = candidates
-    rest = _listed([name for name in known if name != label])
+    rest = on_one_line([name for name in known if name != label])
     note = f"other columns: {rest}" if rest else ""
     if known[label] and label not in classes + measured:
         note = f"CHECK: it has {len(set(known[label]))} classes in {len(known[label])} rows"
@@ -67,14 +67,14 @@ def _survival_keys(known: Columns, times: list[str], events: list[str], usable: 
     others = [name for name in usable if name not in times + events]
     time: tuple[Any, str] = times[0], ""
     if others or times[1:]:
-        note = f"CHECK: name {_listed(times)}"
+        note = f"CHECK: name {on_one_line(times)}"
         if others:
-            note += f"; or change the task, and name one of {_listed(others)} in data.label"
+            note += f"; or change the task, and name one of {on_one_line(others)} in data.label"
         time = None, note
     if len(events) == 1 and (event := _event_keys(events[0], known[events[0]])):
         return {"time": time} | event
     note = "CHECK: name the column that is 1 after the event"
-    note += f" ({_listed(events)})" if events else ""
+    note += f" ({on_one_line(events)})" if events else ""
     return {"time": time, "event": (None, f"{note}, or in data.censored one that is 1 without it")}
 
 
@@ -96,7 +96,7 @@ def _is_time(name: str) -> bool:
     return bool(_TIME.search(column_key(name))) and not _NO_TIME.search(column_key(name))
 
 
-def _listed(names: list[str]) -> str:
+def on_one_line(names: list[str]) -> str:
     return ", ".join(" ".join(name.split()) for name in names)
 
 

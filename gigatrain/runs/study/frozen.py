@@ -38,7 +38,7 @@ log = logging.getLogger("gigatrain")
 
 _LAYOUT = 2  # raise this whenever an entry's bytes, or the pixels that it is made from, change
 # These fields of the preprocessing never change a pixel, and may differ between folds.
-ONLY_FOR_WARNINGS = {"usual_channels", "usual_spacing", "stated_spacing", "dtype", "expected"}
+ONLY_FOR_CHECKS = {"usual_channels", "usual_spacing", "stated_spacing", "dtype", "expected"}
 _LIBRARIES = "gigatrain", "timm", "torchvision", "transformers"  # that define backbones
 _USUAL_STRIDE = 16  # to guess the size of a CNN's bag for planning
 
@@ -187,7 +187,7 @@ class FrozenScorer(Scorer):
             backbone_identity(backbone, self._model),
             self._model.is_factory and computation_digest(backbone, *shape),
             foreground and (foreground.level, foreground.stride),
-            self.study.preprocessing.model_dump(mode="json", exclude=ONLY_FOR_WARNINGS),
+            self.study.preprocessing.model_dump(mode="json", exclude=ONLY_FOR_CHECKS),
             (self.job.device.type, str(self.dtype)),
         ]
 

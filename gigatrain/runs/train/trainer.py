@@ -86,8 +86,8 @@ class Trainer:
         self.scorer = make_scorer(study, self.runner, job, dtype, self.network.model, config.data)
         defaults = study.task.defaults(config)
         self.updater = Updater(self.network, config, defaults, job, dtype == torch.float16)
-        self._decisions = decisions(config, self.cases, study, self.network)
         self._digests = case_digests(self.cases, config.data.table.parent)
+        self._decisions = decisions(config, self.cases, self._digests, study, self.network)
         self.position, self._last_save = checkpoint.Position(), time.monotonic()
         self.position.best = resumed.best if resumed else []
         self._next_report = 0.0  # the earliest time for it
