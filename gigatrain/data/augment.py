@@ -13,7 +13,7 @@ from gigatrain.data.crops import crop_start
 from gigatrain.data.preprocessing import Preprocessing
 from gigatrain.data.samples import Sample, ScaledImage
 from gigatrain.errors import Error
-from gigatrain.features.bags import Bag
+from gigatrain.features.vectors import Bag
 from gigatrain.images.image import Cropped, Image, Region, Turned
 from gigatrain.images.intensity import Jitter
 from gigatrain.images.masks.labels import IGNORED

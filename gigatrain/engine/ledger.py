@@ -63,9 +63,8 @@ class Lease:
 
 
 class Ledger:
-    def __init__(self, limits: Limits, ranks: Ranks, reserved: int = 0) -> None:
-        """`reserved` device bytes are left to the caller, as for an optimizer's state."""
-        self.limits, self.ranks, self.reserved = limits, ranks, reserved
+    def __init__(self, limits: Limits, ranks: Ranks) -> None:
+        self.limits, self.ranks = limits, ranks
         self.budgets: dict[torch.device, Budget] = {}
         self.leases: weakref.WeakSet[Lease] = weakref.WeakSet()
 
@@ -76,10 +75,10 @@ class Ledger:
             self.budgets[device] = self.limits.budget(module, device, self.ranks.size)
         return self.budgets[device]
 
-    def free(self, module: nn.Module, device: torch.device) -> Budget:
-        """What a new call may use, on every rank."""
+    def free(self, module: nn.Module, device: torch.device, reserved: int) -> Budget:
+        """What a new call may use on every rank, besides `reserved` bytes on the device."""
         leases = list(self.leases)
-        on_device = self.reserved + sum(lease.device for lease in leases)
+        on_device = reserved + sum(lease.device for lease in leases)
         free = self.budget(module, device).without(on_device)
         host = max(free.host - sum(lease.host for lease in leases), 0)
         return rank_checks.least(self.ranks, replace(free, host=host))

@@ -47,7 +47,7 @@ def warn_if_wasteful(plan: Plan, extent: tuple[int, ...], budget: Budget) -> boo
 
 
 class Runner:
-    """What `stream` wraps, and what the commands use."""
+    """Makes the calls of one module, for `stream` and for a `Session`."""
 
     def __init__(
         self,
@@ -57,8 +57,9 @@ class Runner:
         reserved: int = 0,
         backward_samples: int | None = None,
     ) -> None:
-        self.module, self.ranks = module, ranks or Ranks()
-        self.ledger = Ledger(limits, self.ranks, reserved)
+        """`reserved` device bytes are left to the caller, as for an optimizer's state."""
+        self.module, self.ranks, self.reserved = module, ranks or Ranks(), reserved
+        self.ledger = Ledger(limits, self.ranks)
         self.planner, self.decoded = Planner(module, backward_samples), DecodeCache()
         self._sampling_error = SamplingError()
         self.size_limit = TileSizeLimit()
@@ -70,7 +71,7 @@ class Runner:
     def __reduce__(self) -> tuple:
         """A copy starts afresh, without budgets or plans."""
         ledger, samples = self.ledger, self.planner.backward_samples
-        return Runner, (self.module, ledger.limits, self.ranks, ledger.reserved, samples)
+        return Runner, (self.module, ledger.limits, self.ranks, self.reserved, samples)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.run(args, kwargs)
@@ -111,7 +112,7 @@ class Runner:
         return self.ledger.budget(self.module, device)
 
     def free_budget(self, device: torch.device) -> Budget:
-        return self.ledger.free(self.module, device)
+        return self.ledger.free(self.module, device, self.reserved)
 
     def decide(self, *args: Any) -> Whole | Tiled:
         """How a call would be run now. The planner remembers it."""

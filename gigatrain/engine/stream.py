@@ -5,14 +5,11 @@ from typing import Any
 
 from torch import nn
 
-from gigatrain.engine import old_pickles
 from gigatrain.engine.backend import internals, trees
 from gigatrain.engine.backend.ranks import Ranks
 from gigatrain.engine.ledger import Limits
 from gigatrain.engine.runner import Runner
 from gigatrain.errors import Error
-
-Whole = old_pickles.Discarded  # old pickles look for it here
 
 
 def stream(
@@ -84,9 +81,6 @@ class Streamed(nn.Module):
         own = name in vars(self) or name in ("module", "_runner") or hasattr(type(self), name)
         private = name.startswith(("__", "_torchdynamo", "_compiled"))
         return not (own or private) and "_runner" in vars(self) and hasattr(self.module, name)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state if "_runner" in state else old_pickles.migrated(state))
 
     def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
         """The plain module's keys are taken too."""

@@ -16,8 +16,8 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from gigatrain.features.bags import FLOAT
 from gigatrain.features.spool import Spool
+from gigatrain.features.vectors import FLOAT
 from gigatrain.images.storage import cache
 from gigatrain.units import format_bytes
 

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from gigatrain.errors import Error
-from gigatrain.features.bags import Bag
+from gigatrain.features.vectors import Bag
 from gigatrain.images.levels.pyramid import Pyramid
 from gigatrain.images.storage.blocks import Level, damaged
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gigatrain.errors import Error
-from gigatrain.features.bags import FLOAT
+from gigatrain.features.vectors import FLOAT
 from gigatrain.images.regions import Region, lengths
 from gigatrain.images.storage.arrays import read_box
 

@@ -27,7 +27,7 @@ from gigatrain.patchwise import Patchwise, encoded
 
 
 @dataclass(frozen=True)
-class Need:
+class NetworkRequirements:
     """What the data and the task require of a network."""
 
     channels: int
@@ -62,7 +62,9 @@ class Built:
     misfit: str | None = None  # a sentence on how the weights that were loaded fail to fit
 
 
-def build(model: Model, need: Need, weights: bool = True, library: str | None = None) -> Built:
+def build(
+    model: Model, need: NetworkRequirements, weights: bool = True, library: str | None = None
+) -> Built:
     """Without `weights`, none are downloaded or read. `library` is that of a stored run."""
     backbone = None
     kept: set[Any] = set()  # BatchNorm layers that a factory froze
@@ -102,7 +104,9 @@ def is_stock(model: Model) -> bool:
     return model.pretrained is True and not model.args and not from_hub
 
 
-def _prepare_batchnorm(built: Built, model: Model, need: Need, kept: set, weights: bool) -> None:
+def _prepare_batchnorm(
+    built: Built, model: Model, need: NetworkRequirements, kept: set, weights: bool
+) -> None:
     """New layers learn their statistics from batches. Without batches, they get fixed ones."""
     net: Any = built.module
     size = [128] * 2 if need.rank == 2 else [64] * need.rank
@@ -119,7 +123,7 @@ def _prepare_batchnorm(built: Built, model: Model, need: Need, kept: set, weight
         batchnorm.calibrate(net, layers, [built.channels, *size])
 
 
-def _pad(built: Built, model: Model, need: Need) -> None:
+def _pad(built: Built, model: Model, need: NetworkRequirements) -> None:
     """Make a factory's network take images of any size."""
     given = (model.multiple,) * need.rank if isinstance(model.multiple, int) else model.multiple
     if given and len(given) != need.rank:
@@ -131,7 +135,9 @@ def _pad(built: Built, model: Model, need: Need) -> None:
         built.offline["multiple"] = multiple
 
 
-def _from_factory(model: Model, need: Need, weights: bool, **offered: int) -> tuple[nn.Module, int]:
+def _from_factory(
+    model: Model, need: NetworkRequirements, weights: bool, **offered: int
+) -> tuple[nn.Module, int]:
     """The user's network, and the channels that it takes."""
     module = call_factory(model.name, model.args, in_channels=need.channels, **offered)
     if weights and isinstance(model.pretrained, Path):
@@ -141,7 +147,7 @@ def _from_factory(model: Model, need: Need, weights: bool, **offered: int) -> tu
     return module, 3 if takes_rgb else need.channels
 
 
-def _built_in(model: Model, need: Need) -> nn.Module:
+def _built_in(model: Model, need: NetworkRequirements) -> nn.Module:
     if not need.dense:
         raise Error(f"{model.name} gives an image. Choose tiny, or a CNN such as resnet18.")
     first = need.channels, need.outputs, model.norm or "none"
@@ -156,7 +162,9 @@ def _built_in(model: Model, need: Need) -> nn.Module:
         raise Error(f"model.args do not suit {model.name} ({error}). It takes {known}.") from None
 
 
-def _backbone(model: Model, need: Need, weights: bool, library: str | None) -> tuple[Backbone, int]:
+def _backbone(
+    model: Model, need: NetworkRequirements, weights: bool, library: str | None
+) -> tuple[Backbone, int]:
     """And the channels that it takes."""
     if model.backbone:
         net, channels = _from_factory(model, need, weights)
@@ -179,7 +187,7 @@ def _backbone(model: Model, need: Need, weights: bool, library: str | None) -> t
     return backbone, channels
 
 
-def _unet(model: Model, need: Need, backbone: Backbone, channels: int) -> Built:
+def _unet(model: Model, need: NetworkRequirements, backbone: Backbone, channels: int) -> Built:
     net: Any = backbone.net
     steps = itertools.pairwise([1, *net.feature_info.reduction()])
     strides, norm = [[b // a] * 2 for a, b in steps], model.norm or "none"
@@ -187,7 +195,9 @@ def _unet(model: Model, need: Need, backbone: Backbone, channels: int) -> Built:
     return Built(module, channels, backbone.library, backbone.statistics, backbone.offline)
 
 
-def _classifier(model: Model, need: Need, backbone: Backbone, channels: int) -> Built:
+def _classifier(
+    model: Model, need: NetworkRequirements, backbone: Backbone, channels: int
+) -> Built:
     net, offline = backbone.for_images(), backbone.offline
     found = "takes one size" if net is None else feature_map(net, channels, need.rank)
     if net is not None and isinstance(found, tuple) and not (model.patch or need.patch):
@@ -212,7 +222,11 @@ def _classifier(model: Model, need: Need, backbone: Backbone, channels: int) -> 
 
 
 def _pooled(
-    model: Model, need: Need, net: nn.Module, features: int, foreground: Foreground | None
+    model: Model,
+    need: NetworkRequirements,
+    net: nn.Module,
+    features: int,
+    foreground: Foreground | None,
 ) -> Classifier:
     heads = model.heads if model.pooling == "attention" else 1
     if features % heads:

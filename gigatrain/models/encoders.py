@@ -10,7 +10,7 @@ from torch import nn
 from gigatrain.config.presets import find_preset
 from gigatrain.config.schema import Model
 from gigatrain.errors import Error
-from gigatrain.models.build import Need, build
+from gigatrain.models.build import NetworkRequirements, build
 from gigatrain.models.classifier import Classifier
 from gigatrain.models.factories import code_digest
 from gigatrain.models.tracing import computation_digest, tensor_bytes
@@ -38,7 +38,7 @@ def load_encoder(model: Model, channels: int = 3) -> Encoder:
         raise Error(f"{model.name} is a whole network. Give an encoder as model.backbone.")
     model = model.model_copy(update={"tune": "all", "batchnorm": "frozen", "heads": 1})
     with torch.random.fork_rng([]):
-        built = build(model, Need(channels, 1, patch=CNN_PATCH))
+        built = build(model, NetworkRequirements(channels, 1, patch=CNN_PATCH))
     refuse_misfit(built.misfit, model, model.name)
     classifier = built.module.eval().requires_grad_(False)
     assert isinstance(classifier, Classifier) and isinstance(classifier.backbone, Patchwise)

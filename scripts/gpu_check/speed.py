@@ -14,7 +14,7 @@ from torchvision import models
 import gigatrain
 from gigatrain.engine import oracle
 from gigatrain.engine.backend.devices import CHANNELS_LAST
-from gigatrain.engine.plan.forecast import plain_need
+from gigatrain.engine.forecast import plain_need
 from gigatrain.engine.stream import runner_of
 from gigatrain.images.intensity import Jitter, Normalized
 from gigatrain.models.unet import unet

@@ -16,8 +16,8 @@ from torch.testing import assert_close
 import gigatrain
 from gigatrain.engine.capture import fake_results, untiled
 from gigatrain.engine.execute import call
+from gigatrain.engine.forecast import plain_need
 from gigatrain.engine.plan import planner
-from gigatrain.engine.plan.forecast import plain_need
 from gigatrain.engine.plan.planner import Tiled
 from gigatrain.engine.plan.whole import Whole
 from gigatrain.engine.stream import runner_of

@@ -12,9 +12,9 @@ import gigatrain
 from gigatrain.engine.backend.devices import Budget
 from gigatrain.engine.capture.capture import capture
 from gigatrain.engine.capture.ops.table import rule
+from gigatrain.engine.forecast import forecast
 from gigatrain.engine.ir.inputs import find_arguments
 from gigatrain.engine.plan import search
-from gigatrain.engine.plan.forecast import forecast
 from gigatrain.engine.plan.grids import GridsCache
 from gigatrain.engine.plan.lifetimes import freed_after, lifetimes, stored_bytes
 from gigatrain.engine.plan.placement import place

@@ -2,7 +2,6 @@
 
 import copy
 import io
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -48,13 +47,6 @@ def test_copies_and_pickles():
     for other in (copy.deepcopy(wrapped), torch.load(file, weights_only=False)):
         assert other.module is not wrapped.module is runner_of(wrapped).module
         assert torch.equal(other(image()), expected) and runner_of(other).last_plan
-
-
-def test_a_pickle_of_the_first_release():
-    stored = Path(__file__).parents[1] / "stored" / "streamed1.pt"
-    wrapped, x, expected = torch.load(stored, weights_only=False)
-    assert_close(wrapped(x), expected)
-    assert runner_of(wrapped).ledger.limits.device == 2**30
 
 
 def test_compiling_leaves_the_engine_untraced():

@@ -10,7 +10,7 @@ from torch import nn
 import gigatrain
 from gigatrain.engine.backend import checksums
 from gigatrain.engine.backend.devices import Budget
-from gigatrain.engine.plan.forecast import forecast
+from gigatrain.engine.forecast import forecast
 from tests.engine.programs import (
     assert_as_plain,
     assert_exact_or_refused,

@@ -6,7 +6,7 @@ from torch import nn
 
 from gigatrain.config.schema import Model
 from gigatrain.models.batchnorm import batchnorms
-from gigatrain.models.build import Need, build
+from gigatrain.models.build import NetworkRequirements, build
 from gigatrain.models.tuning import set_training
 
 RESNET = {"name": "resnet10t", "args": {"channels": [8] * 4}}
@@ -23,7 +23,7 @@ def four_kinds(num_classes=2):
 
 def in_training(settings, weights=True, **need):
     model = Model(**settings)
-    net = build(model, Need(3, 2, is_new=True, **need), weights).module
+    net = build(model, NetworkRequirements(3, 2, is_new=True, **need), weights).module
     set_training(net, model)
     return net
 

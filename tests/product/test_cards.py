@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 import gigatrain
-from gigatrain.runs import precision
+from gigatrain.engine import precision
 from gigatrain.runs.inference import evaluate
 from gigatrain.runs.inference import model as loaded
 from gigatrain.runs.processes import job

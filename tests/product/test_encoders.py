@@ -17,7 +17,7 @@ from gigatrain.config.presets import PRESETS, find_preset
 from gigatrain.config.schema import Model
 from gigatrain.engine import oracle
 from gigatrain.models import tuning
-from gigatrain.models.build import Need, build
+from gigatrain.models.build import NetworkRequirements, build
 from gigatrain.models.classifier import Classifier, Standardize
 from gigatrain.models.encoders import load_encoder
 from gigatrain.models.factories import code_files
@@ -34,13 +34,13 @@ from tests.product.encoders import (
     save_transformers,
 )
 
-NEED = Need(channels=3, outputs=2)
+NEED = NetworkRequirements(channels=3, outputs=2)
 
 
 def vit(**settings):
     args = VIT | settings.pop("args", {})
     model = Model(name="vit_tiny_patch16_224", args=args, pretrained=False, **settings)
-    return build(model, Need(3, 2, background=1)).module, model
+    return build(model, NetworkRequirements(3, 2, background=1)).module, model
 
 
 def vectors(encoder, x):

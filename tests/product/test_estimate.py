@@ -11,7 +11,7 @@ from torch import nn
 
 from gigatrain.engine.backend import devices
 from gigatrain.engine.backend.cuda_autocast import cuda_autocast
-from gigatrain.engine.plan.forecast import plain_need
+from gigatrain.engine.forecast import plain_need
 from gigatrain.runs.inspect.estimate import timing
 
 LARGE = "--model tiny --size 30000x30000"

@@ -10,9 +10,9 @@ import torch
 from torch.testing import assert_close
 
 from gigatrain.config.files import load_config
-from gigatrain.features.bags import RawBag
 from gigatrain.features.cache import FeatureCache
 from gigatrain.features.spool import Spool
+from gigatrain.features.vectors import RawBag
 from gigatrain.runs.processes.job import Job
 from gigatrain.runs.study import frozen
 from gigatrain.runs.study.scoring import Scorer

@@ -14,11 +14,11 @@ from torch.testing import assert_close
 import gigatrain
 from gigatrain.config.schema import Model
 from gigatrain.models import backbones
-from gigatrain.models.build import Need, build
+from gigatrain.models.build import NetworkRequirements, build
 from gigatrain.models.tuning import transfer
 from tests.product.conftest import weights
 
-NEED = Need(channels=3, outputs=2)
+NEED = NetworkRequirements(channels=3, outputs=2)
 
 
 def own(prefix=None, skip=()):
@@ -93,7 +93,9 @@ def test_published_weights_that_fit_only_in_part(hub):
 
 def test_a_hub_model_predicts_without_the_hub(hub, run):
     run("fit run.yaml model.name=hf-hub:lab/net data.mpp=2")
-    online = build(Model(name="hf-hub:lab/net"), Need(3, 2, background=1)).module.eval()
+    online = build(
+        Model(name="hf-hub:lab/net"), NetworkRequirements(3, 2, background=1)
+    ).module.eval()
     online.load_state_dict(weights("runs/run"))
     hub.rename("gone")
     offline, x = gigatrain.load("runs/run").module.cpu(), torch.rand(1, 3, 64, 64)

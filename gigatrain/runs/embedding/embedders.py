@@ -16,10 +16,11 @@ from gigatrain.config.schema import Config
 from gigatrain.data.preprocessing import Preprocessing
 from gigatrain.data.resolution import settled_spacing
 from gigatrain.engine.execute.progress import OnTile
+from gigatrain.engine.precision import autocast, autocast_dtype, inference_dtype
 from gigatrain.engine.runner import Runner
 from gigatrain.errors import Error
-from gigatrain.features.bags import RawBag
 from gigatrain.features.cache import unnamed
+from gigatrain.features.vectors import RawBag
 from gigatrain.features.writing import Embedding, read_record
 from gigatrain.images.image import Cropped, Image
 from gigatrain.images.levels.pyramid import Approximate
@@ -34,7 +35,6 @@ from gigatrain.runs.budgets import limits_of
 from gigatrain.runs.failures import errors_naming
 from gigatrain.runs.inference.model import load_model
 from gigatrain.runs.inference.staleness import Request, model_digest
-from gigatrain.runs.precision import autocast, autocast_dtype, inference_dtype
 from gigatrain.runs.processes.job import Job
 from gigatrain.runs.saved.folder import CARD
 from gigatrain.runs.study.encoding import FeatureMap, encode, without_backbone

@@ -12,6 +12,7 @@ from gigatrain.config.schema import Config
 from gigatrain.data.cases import Case
 from gigatrain.data.dataset import Dataset
 from gigatrain.data.problems import Problems
+from gigatrain.engine.precision import inference_dtype
 from gigatrain.engine.runner import Runner
 from gigatrain.errors import Error
 from gigatrain.images.image import Image
@@ -21,7 +22,6 @@ from gigatrain.runs.inference.cohort import Cohort
 from gigatrain.runs.inference.ensemble import joined_task, load_models
 from gigatrain.runs.inference.flags import MaskFlags
 from gigatrain.runs.inference.model import LoadedModel, load_model
-from gigatrain.runs.precision import inference_dtype
 from gigatrain.runs.processes.garbage import short_collections
 from gigatrain.runs.processes.job import Job
 from gigatrain.runs.processes.progress import Progress

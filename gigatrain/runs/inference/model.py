@@ -14,6 +14,7 @@ from gigatrain.data.covariates import encode
 from gigatrain.data.samples import ScaledImage
 from gigatrain.engine.backend.devices import default_device, scratch_folder
 from gigatrain.engine.backend.ranks import Ranks
+from gigatrain.engine.precision import autocast, inference_dtype
 from gigatrain.engine.runner import Runner
 from gigatrain.errors import Error
 from gigatrain.features.files import FeatureFile, open_features
@@ -26,7 +27,6 @@ from gigatrain.images.storage.arrays import OnDisk
 from gigatrain.models.classifier import Classifier
 from gigatrain.runs.budgets import limits_of
 from gigatrain.runs.failures import errors_naming
-from gigatrain.runs.precision import autocast, inference_dtype
 from gigatrain.runs.saved import folder
 from gigatrain.tasks.base.prediction import OpenedImage, Prediction, Writer
 

@@ -15,16 +15,16 @@ from gigatrain.data.samples import Sample
 from gigatrain.engine import oracle
 from gigatrain.engine.backend.devices import default_device
 from gigatrain.engine.backend.ranks import Ranks
+from gigatrain.engine.forecast import forecast
 from gigatrain.engine.ledger import Limits
-from gigatrain.engine.plan.forecast import forecast
 from gigatrain.engine.plan.plan import Plan
+from gigatrain.engine.precision import autocast, autocast_dtype
 from gigatrain.errors import Error
 from gigatrain.images.image import Image
 from gigatrain.models.tuning import set_training
 from gigatrain.runs.budgets import limits_of, optimizer_bytes
 from gigatrain.runs.failures import errors_naming
 from gigatrain.runs.inspect.crops import Crop, background_value, crops
-from gigatrain.runs.precision import autocast, autocast_dtype
 from gigatrain.runs.study.network import with_network
 from gigatrain.runs.study.opening import open_study
 from gigatrain.runs.study.study import Study

@@ -21,8 +21,8 @@ import torch.distributed as dist
 from gigatrain.engine.backend import cards
 from gigatrain.engine.backend.devices import default_device
 from gigatrain.engine.backend.ranks import Ranks
+from gigatrain.engine.precision import without_tf32
 from gigatrain.errors import Error
-from gigatrain.runs.precision import without_tf32
 
 # A rank may wait for hours while another has a large slide. Heartbeats detect dead ranks instead.
 _COLLECTIVE_TIMEOUT = timedelta(days=30)

@@ -6,7 +6,7 @@ import psutil
 from torch import nn
 
 from gigatrain.engine.execute.feed import PINNED_BYTES
-from gigatrain.engine.plan.forecast import Forecast, statistics
+from gigatrain.engine.forecast import Forecast, statistics
 from gigatrain.images.image import Image
 
 Report = dict[str, Any]

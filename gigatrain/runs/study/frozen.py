@@ -20,8 +20,8 @@ from gigatrain.config.schema import Data, Model
 from gigatrain.data.cases import ImageFiles
 from gigatrain.data.samples import Batch
 from gigatrain.engine.runner import Runner
-from gigatrain.features.bags import Bag, RawBag
 from gigatrain.features.cache import Entry, FeatureCache, unnamed
+from gigatrain.features.vectors import Bag, RawBag
 from gigatrain.images.identity import Stamp, stamp
 from gigatrain.images.image import Image
 from gigatrain.models.classifier import Classifier
@@ -83,7 +83,7 @@ class FrozenScorer(Scorer):
         weights = sum(t.nbytes for t in (*backbone.parameters(), *backbone.buffers()))
         gradients = sum(p.nbytes for p in classifier.parameters() if p.requires_grad)
         self._encoder, self._pooling = (
-            Runner(half, ledger.limits, job.team, ledger.reserved + other)
+            Runner(half, ledger.limits, job.team, runner.reserved + other)
             for half, other in (
                 (FeatureMap(classifier), gradients),
                 (without_backbone(classifier), weights),

@@ -11,7 +11,7 @@ from gigatrain.config.presets import find_preset
 from gigatrain.config.schema import Config, Model
 from gigatrain.data.preprocessing import Preprocessing
 from gigatrain.errors import Error
-from gigatrain.models.build import Frozen, Need, build, is_stock
+from gigatrain.models.build import Frozen, NetworkRequirements, build, is_stock
 from gigatrain.models.encoders import CNN_PATCH
 from gigatrain.models.layers import Repeated
 from gigatrain.models.weights import refuse_misfit
@@ -41,12 +41,14 @@ class Network:
         return self.frozen.parameters if self.frozen else set()
 
 
-def network_need(task: Task, preprocessing: Preprocessing) -> Need:
+def network_need(task: Task, preprocessing: Preprocessing) -> NetworkRequirements:
     # Z-scores put the background's constant at another value in each image.
     skipped = None if any(r.statistics for r in preprocessing.rules) else preprocessing.background
     constant = skipped.constant if skipped else None
     shape = preprocessing.channels, task.outputs, preprocessing.rank, task.per_pixel
-    need = Need(*shape, preprocessing.usual_spacing, constant, preprocessing.normalisation)
+    need = NetworkRequirements(
+        *shape, preprocessing.usual_spacing, constant, preprocessing.normalisation
+    )
     return replace(need, covariates=sum(covariate.width for covariate in task.used_covariates))
 
 

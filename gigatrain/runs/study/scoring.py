@@ -15,12 +15,12 @@ from gigatrain.data.covariates import encode
 from gigatrain.data.samples import Batch
 from gigatrain.engine.backend.devices import scratch_folder
 from gigatrain.engine.execute.progress import OnTile
+from gigatrain.engine.precision import autocast
 from gigatrain.engine.runner import Runner
 from gigatrain.errors import Error
 from gigatrain.images.storage.arrays import OnDisk
 from gigatrain.models.bags import BagMember, case_logits
 from gigatrain.runs.failures import errors_naming
-from gigatrain.runs.precision import autocast
 from gigatrain.runs.processes.job import Job
 from gigatrain.runs.processes.progress import Progress
 from gigatrain.runs.study.bags import summaries
@@ -45,7 +45,7 @@ class Scorer:
         """Run a wrapper of the network as `predict` does, within the budget of this run."""
         ledger = self.runner.ledger
         if not (runner := self._streamed.get(type(module))):
-            runner = Runner(module, ledger.limits, self.job.team, ledger.reserved)
+            runner = Runner(module, ledger.limits, self.job.team, self.runner.reserved)
             runner.ledger.budgets, self._streamed[type(module)] = ledger.budgets, runner
         sink = partial(OnDisk, folder=scratch_folder(None)) if self.study.task.per_pixel else None
 

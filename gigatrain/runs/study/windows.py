@@ -9,8 +9,8 @@ from torch import nn
 
 from gigatrain.config.schema import Config
 from gigatrain.engine.capture.capture import capture
+from gigatrain.engine.forecast import statistics
 from gigatrain.engine.ir.inputs import find_arguments
-from gigatrain.engine.plan.forecast import statistics
 from gigatrain.errors import UnsupportedModel
 from gigatrain.images.storage.arrays import InMemory
 from gigatrain.runs.failures import errors_naming

@@ -7,8 +7,8 @@ from pathlib import Path
 from gigatrain.config.schema import Config
 from gigatrain.data.cases import Case
 from gigatrain.data.problems import Problems
+from gigatrain.engine.precision import without_tf32
 from gigatrain.errors import Error
-from gigatrain.runs.precision import without_tf32
 from gigatrain.runs.processes.garbage import short_collections
 from gigatrain.runs.processes.job import Job
 from gigatrain.runs.processes.stopping import stoppable

@@ -12,12 +12,12 @@ from gigatrain.config.schema import Config
 from gigatrain.data.cases import Case, parts_of
 from gigatrain.data.samples import Batch
 from gigatrain.engine.capture.module_state import buffers_restored
-from gigatrain.engine.plan.forecast import Forecast, forecast
+from gigatrain.engine.forecast import Forecast, forecast
 from gigatrain.engine.plan.planner import SIMILAR
+from gigatrain.engine.precision import autocast
 from gigatrain.images.image import Image
 from gigatrain.models.tuning import set_training
 from gigatrain.runs.failures import errors_naming
-from gigatrain.runs.precision import autocast
 from gigatrain.runs.study.scoring import Scorer
 from gigatrain.runs.study.study import computed_pixels
 from gigatrain.runs.train.sampler import Sampler

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from gigatrain.config.schema import Config
 from gigatrain.data.cases import Case, parts_of
+from gigatrain.engine.precision import autocast
 from gigatrain.engine.runner import Runner
 from gigatrain.errors import Error
 from gigatrain.models.classifier import Classifier, Standardize
@@ -16,7 +17,6 @@ from gigatrain.models.tuning import transfer
 from gigatrain.models.weights import refuse_misfit, stay_random
 from gigatrain.runs.budgets import limits_of
 from gigatrain.runs.failures import errors_naming
-from gigatrain.runs.precision import autocast
 from gigatrain.runs.saved import folder
 from gigatrain.runs.study.network import Network
 from gigatrain.runs.study.scoring import Scorer
@@ -74,7 +74,7 @@ def measure_features(
     @cache
     def measuring(runner: Runner) -> Runner:
         assert isinstance(runner.module, Classifier)
-        limits, reserved = limits_of(config.memory), runner.ledger.reserved
+        limits, reserved = limits_of(config.memory), runner.reserved
         return Runner(_Moments(runner.module).eval(), limits, job.team, reserved)
 
     def moments(number: int) -> Tensor:

@@ -3,7 +3,7 @@
 import logging
 
 from gigatrain.data.cases import parts_of
-from gigatrain.engine.plan.forecast import Forecast
+from gigatrain.engine.forecast import Forecast
 from gigatrain.images.image import Image
 from gigatrain.runs.processes.job import Job
 from gigatrain.runs.study.study import Study, computed_pixels

@@ -16,12 +16,12 @@ from gigatrain.data.problems import Problems
 from gigatrain.data.samples import Batch
 from gigatrain.engine.capture.module_state import buffers_restored, large_buffers
 from gigatrain.engine.execute.sweep import SamplingError
+from gigatrain.engine.precision import autocast_dtype
 from gigatrain.engine.runner import Runner
 from gigatrain.models.tuning import backbone_of, set_training
 from gigatrain.models.weights import refuse_misfit
 from gigatrain.runs.budgets import limits_of, optimizer_bytes
 from gigatrain.runs.failures import errors_naming
-from gigatrain.runs.precision import autocast_dtype
 from gigatrain.runs.processes.job import Job
 from gigatrain.runs.processes.progress import Progress
 from gigatrain.runs.report.figures import figures

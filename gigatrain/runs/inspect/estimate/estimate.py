@@ -14,7 +14,8 @@ from gigatrain.config.files import validate
 from gigatrain.config.schema import Memory
 from gigatrain.engine.backend import devices
 from gigatrain.engine.backend.cuda_autocast import cuda_autocast
-from gigatrain.engine.plan.forecast import forecast, plain_need
+from gigatrain.engine.forecast import forecast, plain_need
+from gigatrain.engine.precision import autocast, autocast_dtype
 from gigatrain.engine.runner import warn_if_wasteful
 from gigatrain.errors import Error
 from gigatrain.models.tuning import set_training
@@ -24,7 +25,6 @@ from gigatrain.runs.inspect.estimate import timing
 from gigatrain.runs.inspect.estimate.gpu_specs import GpuSpec
 from gigatrain.runs.inspect.estimate.request import Request
 from gigatrain.runs.inspect.estimate.workload import Workload, make_workload
-from gigatrain.runs.precision import autocast, autocast_dtype
 from gigatrain.runs.report.figures import Report, figures
 from gigatrain.units import parse_bytes
 

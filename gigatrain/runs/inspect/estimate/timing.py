@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 import torch
 
 from gigatrain.engine.backend import devices, trees
-from gigatrain.engine.plan.forecast import Forecast
+from gigatrain.engine.forecast import Forecast
+from gigatrain.engine.precision import autocast, without_tf32
 from gigatrain.engine.runner import Runner
 from gigatrain.runs.budgets import limits_of
 from gigatrain.runs.inspect.estimate.gpu_specs import GpuSpec
 from gigatrain.runs.inspect.estimate.workload import EpochImage, Workload
-from gigatrain.runs.precision import autocast, without_tf32
 from gigatrain.runs.report.figures import Report
 
 # Shares of a card's peak rates that a network's operators reach.
