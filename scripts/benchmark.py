@@ -27,7 +27,7 @@ from gigatrain.engine.backend import allocator
 from gigatrain.engine.stream import runner_of
 from gigatrain.models.unet import unet
 from gigatrain.units import format_bytes
-from tests.engine.exact import Fn
+from tests.support.exact import Fn
 
 PLAIN, OURS, HUGE = "plain PyTorch", "gigatrain", ", huge pages"
 LAST = f"{PLAIN}{HUGE}, channels last"

@@ -1,6 +1,6 @@
 """Compare streamed networks with plain PyTorch in float64, and print a Markdown table.
 
-python scripts/exactness.py          the networks of tests/engine/zoo.py, at full width
+python scripts/exactness.py          the networks of tests/support/zoo.py, at full width
 python scripts/exactness.py --timm   one small member of each of many timm families
 """
 
@@ -14,7 +14,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from gigatrain import UnsupportedModel
 from gigatrain.engine import oracle
-from tests.engine.zoo import ZOO, Entry, timm_model
+from tests.support.zoo import ZOO, Entry, timm_model
 
 TIMM = """
 resnet10t seresnet18 ecaresnet26t resnetblur18 resnest14d res2net50_48w_2s skresnet18 resnetv2_18

@@ -32,9 +32,9 @@ from gigatrain.engine.stream import runner_of
 from gigatrain.models.classifier import Classifier
 from gigatrain.models.tiny import tiny
 from gigatrain.units import format_bytes, format_shape, parse_bytes
-from tests.engine.exact import Fn
 from tests.engine.test_memory import measured
-from tests.engine.zoo import ZOO, UNet3d, cycle_gan, dice_and_cross_entropy
+from tests.support.exact import Fn
+from tests.support.zoo import ZOO, UNet3d, cycle_gan, dice_and_cross_entropy
 
 GiB = 2**30
 _COMMAND = [sys.executable, "-m", "gigatrain"]

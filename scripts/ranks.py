@@ -24,8 +24,8 @@ import gigatrain
 from gigatrain.engine.execute.stores import Space
 from gigatrain.engine.stream import runner_of
 from gigatrain.units import format_bytes, parse_bytes
-from tests.engine.exact import Fn
-from tests.engine.zoo import UNet3d, dice_and_cross_entropy
+from tests.support.exact import Fn
+from tests.support.zoo import UNet3d, dice_and_cross_entropy
 
 _ROUNDS = 3
 CASES = {

@@ -27,9 +27,9 @@ from gigatrain.engine.stream import runner_of
 from gigatrain.images.views.masked import Masked
 from gigatrain.models.classifier import Classifier
 from gigatrain.units import format_bytes
-from tests.engine.exact import Fn
-from tests.engine.zoo import UNet3d, cycle_gan, dice_and_cross_entropy
-from tests.slides import InMemory
+from tests.support.exact import Fn
+from tests.support.slides import InMemory
+from tests.support.zoo import UNet3d, cycle_gan, dice_and_cross_entropy
 
 GiB, _PATCH = 2**30, 224
 

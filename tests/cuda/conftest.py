@@ -3,8 +3,8 @@ import os
 import pytest
 import torch
 
-from tests.cuda.sanitizer import sanitized
 from tests.product.conftest import run  # noqa: F401
+from tests.support.sanitizer import sanitized
 
 
 @pytest.fixture(autouse=True, scope="session")

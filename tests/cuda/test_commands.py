@@ -16,9 +16,9 @@ from gigatrain.engine.backend.internals import without_dispatch_modes
 from gigatrain.engine.runner import Runner
 from tests.cuda.test_streams import keep_stores_in_ram
 from tests.product.conftest import rows
-from tests.product.encoders import VIT, save_timm, save_transformers
-from tests.product.files import write_volumes
-from tests.slides import noise, write_slide
+from tests.support.encoders import VIT, save_timm, save_transformers
+from tests.support.files import write_volumes
+from tests.support.slides import noise, write_slide
 
 TILE = 48
 # A norm makes a second sweep, which reads a store. A U-Net takes a minute on the mock.

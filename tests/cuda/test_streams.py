@@ -16,7 +16,7 @@ from gigatrain.engine.stream import runner_of
 from gigatrain.images.storage.arrays import InMemory, OnDisk
 from gigatrain.images.views.masked import Masked
 from gigatrain.images.views.spatial import Resampled
-from tests.engine.exact import Fn
+from tests.support.exact import Fn
 
 
 @pytest.fixture(autouse=True)

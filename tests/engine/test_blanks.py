@@ -18,10 +18,10 @@ from gigatrain.images.image import Turned
 from gigatrain.images.views.masked import Masked
 from gigatrain.models.classifier import Classifier, Foreground
 from gigatrain.models.tiny import tiny
-from tests.engine.exact import Fn, liven, normalised_chain
 from tests.engine.test_generated import layer
-from tests.engine.zoo import generator
-from tests.slides import InMemory
+from tests.support.exact import Fn, liven, normalised_chain
+from tests.support.slides import InMemory
+from tests.support.zoo import generator
 
 
 def with_islands(height, width, channels=3):

@@ -18,7 +18,7 @@ import gigatrain
 from gigatrain.engine import oracle
 from gigatrain.engine.execute.stores import Store
 from gigatrain.engine.stream import runner_of
-from tests.engine.exact import Fn, assert_exact, liven, picture
+from tests.support.exact import Fn, assert_exact, liven, picture
 
 EXACT = {"rtol": 1e-9, "atol": 1e-12}
 

@@ -22,11 +22,11 @@ from gigatrain.engine.plan.planner import Tiled
 from gigatrain.engine.plan.whole import Whole
 from gigatrain.engine.stream import runner_of
 from gigatrain.images.storage.arrays import InMemory
-from tests.engine.exact import Fn, normalised_chain, picture
 from tests.engine.test_calls import small_net
 from tests.engine.test_feeding import planned_for_a_gpu
-from tests.engine.zoo import generator, resnet
-from tests.slides import noise
+from tests.support.exact import Fn, normalised_chain, picture
+from tests.support.slides import noise
+from tests.support.zoo import generator, resnet
 
 MiB = 2**20
 

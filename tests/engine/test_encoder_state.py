@@ -12,8 +12,8 @@ from torch import nn
 
 import gigatrain
 from gigatrain.engine.capture.patches import trial
-from tests.engine.exact import Fn, picture
-from tests.engine.programs import assert_as_plain, assert_exact_or_refused, outcome
+from tests.support.exact import Fn, picture
+from tests.support.programs import assert_as_plain, assert_exact_or_refused, outcome
 
 SETTINGS = {}
 WEIGHTS = []

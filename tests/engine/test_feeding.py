@@ -22,9 +22,9 @@ from gigatrain.images.storage.arrays import InMemory
 from gigatrain.images.storage.blocks import BlockImage
 from gigatrain.images.views.masked import Masked
 from gigatrain.images.views.spatial import Resampled, Warped
-from tests.engine.exact import Fn
 from tests.images.test_views import JITTER, VIEWS, matrix, resampled
-from tests.slides import noise, write_slide
+from tests.support.exact import Fn
+from tests.support.slides import noise, write_slide
 
 CPU = torch.device("cpu")
 AS_IT_IS = Tones((0,), (1,), clip=False)

@@ -15,9 +15,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import gigatrain
-from tests.engine.exact import picture
-from tests.engine.real_size import assert_streams
-from tests.slides import noise
+from tests.support.exact import picture
+from tests.support.real_size import assert_streams
+from tests.support.slides import noise
 
 PAGE = Path(__file__).parents[2] / "docs" / "frameworks.md"
 LIGHTNING, DDP, MONAI = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)

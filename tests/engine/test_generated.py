@@ -11,7 +11,7 @@ from gigatrain.engine import oracle
 from gigatrain.engine.capture.ops.resample import Taps
 from gigatrain.engine.execute.tiles import TileProgram
 from gigatrain.engine.ir import geometry
-from tests.engine.exact import Fn, assert_exact, liven, picture
+from tests.support.exact import Fn, assert_exact, liven, picture
 
 C = 2
 

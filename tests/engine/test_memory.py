@@ -18,9 +18,9 @@ from gigatrain.engine import oracle
 from gigatrain.engine.backend import devices, internals, trees
 from gigatrain.engine.backend.tracker import Tracker
 from gigatrain.engine.stream import runner_of
-from tests.engine.exact import Fn, assert_exact, normalised_chain, picture
 from tests.engine.test_blanks import with_islands
-from tests.engine.zoo import ZOO, UNet3d, cycle_gan, dice_and_cross_entropy, resnet
+from tests.support.exact import Fn, assert_exact, normalised_chain, picture
+from tests.support.zoo import ZOO, UNet3d, cycle_gan, dice_and_cross_entropy, resnet
 
 MiB = 2**20
 

@@ -3,8 +3,8 @@
 import pytest
 import torchvision
 
-from tests.engine.exact import assert_exact, liven, picture
-from tests.engine.zoo import ZOO
+from tests.support.exact import assert_exact, liven, picture
+from tests.support.zoo import ZOO
 
 # No narrow version exists, and the full one takes minutes.
 SCRIPT_ONLY = {"torchvision Inception v3"}

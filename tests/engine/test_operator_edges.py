@@ -14,9 +14,9 @@ from gigatrain.engine import oracle
 from gigatrain.engine.capture.ops import apart, ranking, table
 from gigatrain.engine.stream import runner_of
 from tests.engine import test_blanks
-from tests.engine.exact import Fn, assert_exact, newest_torch, picture
-from tests.engine.real_size import BUDGET, assert_streams
 from tests.engine.test_memory import MiB, measured
+from tests.support.exact import Fn, assert_exact, newest_torch, picture
+from tests.support.real_size import BUDGET, assert_streams
 
 
 def after_conv(function):

@@ -10,8 +10,8 @@ from torch.nn.utils import parametrizations
 
 from gigatrain.engine.capture.ops import apart, ranking, table
 from gigatrain.errors import Error, UnsupportedModel
-from tests.engine.exact import Fn, assert_exact, liven, picture
-from tests.engine.real_size import assert_streams
+from tests.support.exact import Fn, assert_exact, liven, picture
+from tests.support.real_size import assert_streams
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*weight_norm.*deprecated", "ignore:Using padding='same'"

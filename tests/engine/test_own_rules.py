@@ -8,7 +8,7 @@ from torch import nn
 import gigatrain
 from gigatrain.engine import oracle
 from gigatrain.engine.capture.ops.resample import Taps
-from tests.engine.exact import Fn, assert_exact, picture
+from tests.support.exact import Fn, assert_exact, picture
 
 
 @pytest.mark.parametrize("noise", [nn.Dropout(0.3), Fn(lambda m, x: x * torch.randn_like(x))])

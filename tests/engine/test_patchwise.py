@@ -21,9 +21,9 @@ from gigatrain.engine import oracle
 from gigatrain.engine.capture.patches.encoder import Encoder
 from gigatrain.engine.stream import runner_of
 from gigatrain.models.classifier import Classifier
-from tests.engine.exact import Fn, assert_exact, liven, picture
 from tests.engine.test_blanks import compare, with_islands
 from tests.engine.test_memory import measured
+from tests.support.exact import Fn, assert_exact, liven, picture
 
 SIZE, WIDTH = 16, 16
 

@@ -20,7 +20,7 @@ from gigatrain.engine.plan.lifetimes import freed_after, lifetimes, stored_bytes
 from gigatrain.engine.plan.placement import place
 from gigatrain.engine.plan.schedule import Schedule
 from gigatrain.engine.plan.store_search import StoreSearch
-from tests.engine.exact import Fn, normalised_chain
+from tests.support.exact import Fn, normalised_chain
 
 MiB, GiB = 2**20, 2**30
 

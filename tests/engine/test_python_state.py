@@ -15,8 +15,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gigatrain
-from tests.engine.exact import newest_torch
-from tests.engine.programs import assert_as_plain, assert_trains_as_plain, image, net, trained
+from tests.support.exact import newest_torch
+from tests.support.programs import assert_as_plain, assert_trains_as_plain, image, net, trained
 
 WAYS = {"tiled": {"tile": 12}, "whole": {"memory": "1GB"}, "tried whole": {"memory": "300KB"}}
 CALLS = 0

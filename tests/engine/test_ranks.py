@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.engine.ranks_worker import CASES
+from tests.support.ranks_worker import CASES
 
 
 @pytest.mark.parametrize("count", [2, 3])
@@ -15,7 +15,7 @@ def test_ranks_share_calls(count):
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     done = subprocess.run(
-        [*command, "-m", "tests.engine.ranks_worker"],
+        [*command, "-m", "tests.support.ranks_worker"],
         cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,

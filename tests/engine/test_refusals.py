@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import gigatrain
-from tests.engine.exact import Fn
+from tests.support.exact import Fn
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
 

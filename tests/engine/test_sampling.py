@@ -14,9 +14,9 @@ from gigatrain.engine.execute import sampled as sampled_pass
 from gigatrain.engine.plan import sampling
 from gigatrain.engine.stream import runner_of
 from gigatrain.models.classifier import Classifier
-from tests.engine.exact import Fn, liven, picture
 from tests.engine.test_blanks import with_islands
 from tests.engine.test_memory import Failing, measured
+from tests.support.exact import Fn, liven, picture
 
 
 def cnn(conv):

@@ -12,10 +12,10 @@ import gigatrain
 from gigatrain.engine.backend import allocator, devices, internals, transfer
 from gigatrain.engine.capture.ops import window
 from gigatrain.engine.stream import runner_of
-from tests.engine.exact import Fn, assert_exact, liven, normalised_chain, picture
 from tests.engine.test_blanks import with_islands
 from tests.engine.test_side_effects import Canvas
-from tests.engine.zoo import UNet3d, dice_and_cross_entropy, resnet
+from tests.support.exact import Fn, assert_exact, liven, normalised_chain, picture
+from tests.support.zoo import UNet3d, dice_and_cross_entropy, resnet
 
 aten = torch.ops.aten
 

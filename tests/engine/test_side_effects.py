@@ -10,8 +10,8 @@ from torch.testing import assert_close
 
 import gigatrain
 from gigatrain.engine.stream import runner_of
-from tests.engine.exact import Fn, assert_exact, picture
 from tests.engine.test_calls import EXACT, small_net
+from tests.support.exact import Fn, assert_exact, picture
 
 
 def test_a_feature_map_kept_in_an_attribute_raises_when_used():

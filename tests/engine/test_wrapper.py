@@ -12,9 +12,9 @@ from torch.testing import assert_close
 
 import gigatrain
 from gigatrain.engine.stream import runner_of
-from tests.engine.exact import Fn
-from tests.engine.programs import assert_as_plain, image, net, trained
 from tests.engine.test_calls import Array, small_net
+from tests.support.exact import Fn
+from tests.support.programs import assert_as_plain, image, net, trained
 
 
 def test_attributes_are_those_of_the_module():

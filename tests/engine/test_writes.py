@@ -11,7 +11,7 @@ import gigatrain
 from gigatrain.engine.backend import checksums
 from gigatrain.engine.backend.devices import Budget
 from gigatrain.engine.forecast import forecast
-from tests.engine.programs import (
+from tests.support.programs import (
     assert_as_plain,
     assert_exact_or_refused,
     assert_trains_as_plain,

@@ -19,7 +19,7 @@ from gigatrain.images.masks.annotations import (
     read_annotations,
 )
 from gigatrain.images.masks.options import MaskOptions
-from tests.slides import noise, sample, write_slide
+from tests.support.slides import noise, sample, write_slide
 
 
 def square(x0, y0, x1, y1):

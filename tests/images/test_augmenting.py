@@ -10,7 +10,7 @@ from torch import nn
 import gigatrain
 from gigatrain.engine.stream import runner_of
 from gigatrain.images.formats._tiff_tiles import TiffLevel
-from tests.slides import noise, write_slide
+from tests.support.slides import noise, write_slide
 
 BOX = np.s_[..., 9:109, 30:171]
 # Each as a change of an image, and of an array whose last axes are spatial.

@@ -9,7 +9,7 @@ import gigatrain
 from gigatrain.images.masks.background import Detector
 from gigatrain.images.opening import open_pyramid, without_background
 from gigatrain.images.storage.arrays import InMemory
-from tests.slides import noise, sample, write_dicom, write_nifti, write_slide
+from tests.support.slides import noise, sample, write_dicom, write_nifti, write_slide
 
 
 def glass(level=242):

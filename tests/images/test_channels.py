@@ -9,8 +9,8 @@ from numpy.testing import assert_array_equal
 from gigatrain.errors import Error
 from gigatrain.images.intensity import Intensity, Normalized, measure_channels
 from gigatrain.images.opening import open_channels
-from tests.product.files import OBLIQUE
-from tests.slides import noise, write_nifti, write_slide
+from tests.support.files import OBLIQUE
+from tests.support.slides import noise, write_nifti, write_slide
 
 CT = noise(20, 24, 16).astype(np.int16) * 8 - 1000
 

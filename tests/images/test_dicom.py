@@ -12,7 +12,7 @@ from pydicom import uid
 import gigatrain
 from gigatrain.images.formats import read_pyramid
 from tests.images.test_formats import RGB, VOLUME, last
-from tests.slides import item, write_dicom, write_series
+from tests.support.slides import item, write_dicom, write_series
 
 
 def test_unused_dicom_bits_are_dropped_and_the_sign_extended(tmp_path):

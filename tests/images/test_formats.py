@@ -26,7 +26,7 @@ import gigatrain
 from gigatrain.images.formats import looks_like_image, png, read_pyramid, tiff
 from gigatrain.images.storage import stored
 from tests.images.test_views import VIEWS, regions
-from tests.slides import noise, sample, write_dicom, write_nifti, write_series
+from tests.support.slides import noise, sample, write_dicom, write_nifti, write_series
 
 GREY, COLOUR = noise(1, 45, 52, dtype=np.uint16), noise(3, 45, 52, dtype=np.uint16)
 VOLUME, BYTES = noise(1, 11, 45, 52, dtype=np.int16), noise(3, 45, 52)

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import gigatrain
 from gigatrain.images.formats import read_pyramid
 from tests.images.test_formats import VOLUME, metaimage
-from tests.slides import noise
+from tests.support.slides import noise
 
 
 def write_turned(path, picture, orientation):

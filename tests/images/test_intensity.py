@@ -11,7 +11,7 @@ from gigatrain.images import intensity
 from gigatrain.images.formats import read_pyramid
 from gigatrain.images.intensity import Intensity, Jitter, Normalized, Tones, default_intensity
 from gigatrain.images.storage.arrays import InMemory
-from tests.slides import noise, sample, write_dicom, write_nifti
+from tests.support.slides import noise, sample, write_dicom, write_nifti
 
 RULES = [Intensity("display"), Intensity("percentiles"), Intensity("zscore")]
 

@@ -11,7 +11,7 @@ import gigatrain
 from gigatrain.images.formats import read_pyramid
 from gigatrain.images.masks.labels import Relabelled, label_counts, open_labels
 from gigatrain.images.storage.arrays import InMemory
-from tests.slides import noise, sample, write_nifti, write_slide
+from tests.support.slides import noise, sample, write_nifti, write_slide
 
 COARSE = noise(20, 25) % 2 * 2
 MASK = COARSE.repeat(4, 0).repeat(4, 1)

@@ -14,7 +14,7 @@ import gigatrain
 from gigatrain.images.formats import read_pyramid
 from gigatrain.images.formats._tiff_tiles import OpenTiff, TiffLevel
 from gigatrain.images.storage.blocks import File
-from tests.slides import item, noise, write_dicom, write_slide
+from tests.support.slides import item, noise, write_dicom, write_slide
 
 STAIN, GLASS = (190, 110, 170), 243
 

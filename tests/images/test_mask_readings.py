@@ -20,7 +20,7 @@ from gigatrain.images.masks.options import MaskOptions
 from tests.images.test_annotations import feature, halo, square
 from tests.images.test_geometry import write_turned
 from tests.images.test_masks import classes_of, picture, png
-from tests.slides import noise, write_nifti
+from tests.support.slides import noise, write_nifti
 
 STORED = np.zeros((12, 40), np.uint8)
 STORED[2:5, 25:35] = 1

@@ -17,7 +17,7 @@ from gigatrain.images.formats import read_pyramid
 from gigatrain.images.masks.background import given_mask
 from gigatrain.images.masks.options import MaskOptions
 from tests.images.test_annotations import ndpa, ndpa_outline, square
-from tests.slides import noise, sample, write_dicom, write_nifti, write_series
+from tests.support.slides import noise, sample, write_dicom, write_nifti, write_series
 
 ITK = np.diag([-1, -1, 1, 1])
 

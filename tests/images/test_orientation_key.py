@@ -16,7 +16,7 @@ from gigatrain.images.masks.background import given_mask
 from gigatrain.images.masks.labels import open_labels
 from gigatrain.images.masks.options import MaskOptions
 from tests.images.test_geometry import write_turned
-from tests.slides import noise
+from tests.support.slides import noise
 
 
 def test_a_model_keeps_the_orientation_that_it_was_trained_in(tmp_path, monkeypatch):

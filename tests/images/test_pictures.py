@@ -11,7 +11,7 @@ import tifffile
 from numpy.testing import assert_array_equal
 
 import gigatrain
-from tests.slides import noise
+from tests.support.slides import noise
 
 # The first row and column of each pass of an interlaced PNG, and its steps.
 PASSES = [

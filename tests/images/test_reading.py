@@ -18,7 +18,7 @@ import gigatrain
 from gigatrain.images.formats import openslide as openslide_format
 from gigatrain.images.formats import read_pyramid
 from gigatrain.images.image import Turned
-from tests.slides import noise, sample, write_slide
+from tests.support.slides import noise, sample, write_slide
 
 SLIDES = """CMU-1-Small-Region.svs hamamatsu_dapi.ndpi small.svs boxes.tiff cmu_ycbcr_bogus_mpp.tiff
 cmu_webp.tiff grey_pyramid_lzw.tif qupath_export_ki67.ome.tif bfconvert_j2k.ome.tiff dicom_boxes

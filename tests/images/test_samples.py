@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import gigatrain
 from gigatrain.images.formats import looks_like_image, read_pyramid
-from tests.slides import sample
+from tests.support.slides import sample
 
 XRAYS = """RG1_J2KI.dcm RG3_J2KR.dcm CR-MONO1-10-chest JPEG-LL.dcm JPGExtended.dcm
 JLSL_16_15_1_1F.dcm mlut_18.dcm vlut_04.dcm""".split()

@@ -13,8 +13,8 @@ from gigatrain.images.masks.options import MaskOptions
 from gigatrain.images.opening import open_pyramid
 from gigatrain.images.storage.arrays import InMemory
 from gigatrain.images.writers import write_dicom_seg
-from tests.series import TURNS, to_patient, write_ct, write_rtstruct, write_seg
-from tests.slides import item, noise, write_dicom, write_nifti
+from tests.support.series import TURNS, to_patient, write_ct, write_rtstruct, write_seg
+from tests.support.slides import item, noise, write_dicom, write_nifti
 
 SHAPE = 9, 21, 27  # a frame is no whole number of bytes
 NUMBERS = {"liver": 1, "tumour": 2}

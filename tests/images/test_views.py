@@ -17,7 +17,7 @@ from gigatrain.images.reading import reader
 from gigatrain.images.storage.arrays import InMemory, OnDisk
 from gigatrain.images.views.masked import Masked
 from gigatrain.images.views.spatial import Resampled, Warped
-from tests.slides import noise, write_nifti, write_slide
+from tests.support.slides import noise, write_nifti, write_slide
 
 EXTENTS = {2: (97, 120), 3: (41, 36, 45)}
 

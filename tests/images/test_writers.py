@@ -27,7 +27,7 @@ from gigatrain.images.writers import (
     write_ome_tiff,
     write_seg_nrrd,
 )
-from tests.slides import InMemory, noise
+from tests.support.slides import InMemory, noise
 
 CLASSES = ["background", "tumour", "stroma", "absent"]
 AWKWARD = 'a "b" <c> &amp; é\n肿瘤'

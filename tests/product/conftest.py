@@ -10,8 +10,8 @@ import pytest
 import safetensors.torch
 
 from gigatrain import cli
-from tests.product import cohorts
-from tests.slides import noise, write_slide
+from tests.support import cohorts
+from tests.support.slides import noise, write_slide
 
 NETS = """
 import torch

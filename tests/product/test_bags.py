@@ -18,9 +18,9 @@ from gigatrain.engine.stream import runner_of
 from gigatrain.models.bags import BagMember, case_logits
 from gigatrain.models.classifier import Classifier
 from gigatrain.runs.study.bags import summaries
-from tests.engine.exact import liven, picture
-from tests.product.cohorts import column
 from tests.product.conftest import rows
+from tests.support.cohorts import column
+from tests.support.exact import liven, picture
 
 
 def classifier(pooling, heads=1, last=None):

@@ -20,7 +20,7 @@ import gigatrain
 from gigatrain.engine.ir import geometry
 from gigatrain.runs.starter import demo, synthetic
 from tests.product.conftest import rows, weights
-from tests.slides import noise, sample, write_slide
+from tests.support.slides import noise, sample, write_slide
 
 
 def test_help_does_not_import_torch():

@@ -18,7 +18,7 @@ from gigatrain.tasks.base import mask_metrics
 from gigatrain.tasks.base.pixel_classes import Exclusive, Overlapping
 from gigatrain.tasks.segmentation import _label_values
 from tests.product.conftest import rows
-from tests.slides import noise, write_slide
+from tests.support.slides import noise, write_slide
 
 NETS = """import torch
 from torch import nn

@@ -16,7 +16,7 @@ from torch.testing import assert_close
 from gigatrain.runs.processes import launch
 from gigatrain.runs.saved import checkpoint
 from tests.product.conftest import rows, weights
-from tests.product.files import write_volumes
+from tests.support.files import write_volumes
 
 GIGATRAIN = [sys.executable, "-m", "gigatrain"]
 SETTINGS = "run.yaml model.name=nets.py:Net model.batchnorm=frozen train.images_per_step=3 train.balance=true"

@@ -15,8 +15,8 @@ from numpy.testing import assert_allclose
 from gigatrain.runs.embedding import embedders
 from gigatrain.runs.inference.model import load_model
 from gigatrain.runs.processes.job import Job
-from tests.product.encoders import MEAN, STD, save_timm
-from tests.product.files import write_volumes
+from tests.support.encoders import MEAN, STD, save_timm
+from tests.support.files import write_volumes
 
 
 def read(path):

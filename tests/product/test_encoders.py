@@ -23,7 +23,7 @@ from gigatrain.models.encoders import load_encoder
 from gigatrain.models.factories import code_files
 from gigatrain.models.patch_encoders import TimmEncoder
 from gigatrain.models.tiny import tiny
-from tests.product.encoders import (
+from tests.support.encoders import (
     MEAN,
     STD,
     SWIN,

@@ -10,8 +10,8 @@ import pytest
 import yaml
 
 from tests.product.conftest import rows
-from tests.product.files import write_volumes, write_xray
-from tests.slides import noise, write_slide
+from tests.support.files import write_volumes, write_xray
+from tests.support.slides import noise, write_slide
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 

@@ -13,7 +13,7 @@ from gigatrain.images.intensity import Intensity
 from gigatrain.images.opening import open_channels, open_pyramid
 from gigatrain.images.views.spatial import Warped
 from tests.product.test_resolution import settled
-from tests.slides import noise, write_dicom, write_nifti, write_series
+from tests.support.slides import noise, write_dicom, write_nifti, write_series
 
 WINDOW, ZSCORE = Intensity("window", (-1000, 1000)), Intensity("zscore")
 NORMAL = np.random.default_rng(0).normal(size=(12, 12, 12))

@@ -18,7 +18,7 @@ from gigatrain.runs.study import frozen
 from gigatrain.runs.study.scoring import Scorer
 from gigatrain.runs.train.trainer import Trainer
 from tests.product.conftest import weights
-from tests.product.encoders import save_timm
+from tests.support.encoders import save_timm
 
 FROZEN = "model.tune=none data.mpp=1"
 

@@ -20,7 +20,7 @@ from gigatrain.runs.processes.job import Job
 from gigatrain.runs.train.sampler import Draw
 from gigatrain.runs.train.trainer import Trainer
 from tests.product.conftest import rows
-from tests.product.encoders import save_timm
+from tests.support.encoders import save_timm
 
 CORNERS = np.array([(x, y) for y in (0, 32) for x in (32, 64, 96)] + [(0, 96)])
 FILES = "trident.h5", "clam.h5", "stamp.h5", "old_stamp.h5", "clam.pt", "legacy.pt"

@@ -12,8 +12,8 @@ from gigatrain.data.cases import Case, ImageFiles
 from gigatrain.runs.study.scores import Scores, differences, with_intervals
 from gigatrain.tasks.base.metrics import youden_threshold
 from gigatrain.tasks.classification import Classification
-from tests.product.cohorts import column
 from tests.product.conftest import rows
+from tests.support.cohorts import column
 
 
 def of_class(cases, name, truth, called):

@@ -12,8 +12,8 @@ from torch.testing import assert_close
 import gigatrain
 from gigatrain.config.files import load_config
 from gigatrain.runs.saved import folds
-from tests.product.cohorts import column
 from tests.product.conftest import rows, weights
+from tests.support.cohorts import column
 
 FIT = "fit cohort.yaml data.folds=3 data.fold=all"
 

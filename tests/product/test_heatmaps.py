@@ -14,7 +14,7 @@ from torch import nn
 from gigatrain.models.classifier import Classifier
 from gigatrain.runs.inference.model import load_model
 from tests.product.conftest import rows
-from tests.product.files import write_volumes, write_xray
+from tests.support.files import write_volumes, write_xray
 
 # Its one feature is the brightness of each block of pixels.
 BRIGHTNESS = """from torch import nn

@@ -14,9 +14,9 @@ import gigatrain
 from gigatrain.data.brats import read_brats
 from gigatrain.runs.starter import volumes
 from tests.product.conftest import rows
-from tests.product.files import OBLIQUE, write_volumes
-from tests.series import write_ct, write_rtstruct
-from tests.slides import write_nifti
+from tests.support.files import OBLIQUE, write_volumes
+from tests.support.series import write_ct, write_rtstruct
+from tests.support.slides import write_nifti
 
 SMALL = "train.epochs=1 model.args.widths=[4,8]"
 

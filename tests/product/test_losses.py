@@ -12,8 +12,8 @@ from monai import losses as monai
 from gigatrain.tasks.base import losses
 from gigatrain.tasks.base.pixel_classes import Exclusive
 from gigatrain.tasks.base.pixel_losses import PIXEL_LOSSES
-from tests.product.cohorts import column
 from tests.product.conftest import rows
+from tests.support.cohorts import column
 
 OWN = """import json, pathlib
 from torch import nn

@@ -16,7 +16,7 @@ from gigatrain.errors import Error
 from gigatrain.runs.study.opening import open_study
 from tests.images.test_annotations import feature, square
 from tests.images.test_masks import NAMED, ORGANS, SWAPPED, classes_of, png, slicer
-from tests.slides import noise
+from tests.support.slides import noise
 
 TRUTH = noise(20, 20) % 3
 BLACK, RED, GREEN, BLUE = [0, 0, 0], [255, 0, 0], [0, 255, 0], [0, 0, 255]

@@ -17,7 +17,7 @@ from gigatrain.runs.inference.model import load_model
 from tests.images.test_annotations import feature, square
 from tests.images.test_masks import NAMED, ORGANS, SWAPPED, slicer
 from tests.product.conftest import rows
-from tests.slides import noise, write_nifti, write_slide
+from tests.support.slides import noise, write_nifti, write_slide
 
 SEGMENT = "task=segmentation model.name=unet model.args.widths=[4,8]"
 BRIGHT = """import torch

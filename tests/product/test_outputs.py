@@ -26,7 +26,7 @@ from gigatrain.runs.saved import checkpoint, folder, trust
 from gigatrain.runs.starter import synthetic
 from gigatrain.tasks.base import heatmap_files
 from tests.product.conftest import rows, weights
-from tests.product.files import write_volumes
+from tests.support.files import write_volumes
 
 TABLE = "predictions/predictions.csv"
 NET = """from torch import nn

@@ -18,9 +18,9 @@ from gigatrain.data.samples import Sample, ScaledImage
 from gigatrain.images.intensity import Tones
 from gigatrain.images.storage.arrays import InMemory
 from tests.product.conftest import rows
-from tests.product.files import write_volumes, write_xray
 from tests.product.test_commands import damage
-from tests.slides import noise
+from tests.support.files import write_volumes, write_xray
+from tests.support.slides import noise
 
 
 def test_check_lists_every_problem_with_its_row(run):

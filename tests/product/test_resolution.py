@@ -12,7 +12,7 @@ from gigatrain.config.schema import Config
 from gigatrain.data.preprocessing import Preprocessing
 from gigatrain.errors import Error
 from gigatrain.images.opening import open_pyramid
-from tests.slides import noise, write_dicom, write_nifti, write_slide
+from tests.support.slides import noise, write_dicom, write_nifti, write_slide
 
 
 def settled(pyramids, **data):

@@ -16,7 +16,7 @@ import gigatrain
 from gigatrain.runs.saved import checkpoint, folder
 from tests.product.conftest import rows, weights
 from tests.product.test_devices import GIGATRAIN, ranks_once_training, started
-from tests.slides import noise, write_slide
+from tests.support.slides import noise, write_slide
 
 ROOT = Path(__file__).parents[2]
 LONG = "fit run.yaml model.name=nets.py:Net model.batchnorm=train train.images_per_step=2 memory.tile=64"

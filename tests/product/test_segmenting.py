@@ -31,8 +31,8 @@ from gigatrain.tasks.base.averaging import averaged
 from gigatrain.tasks.base.pixel_classes import Overlapping
 from gigatrain.tasks.base.prediction import Inference
 from tests.product.conftest import rows, weights
-from tests.product.files import write_volumes
-from tests.slides import noise
+from tests.support.files import write_volumes
+from tests.support.slides import noise
 
 NETS = """
 from torch import nn

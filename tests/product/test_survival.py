@@ -11,8 +11,8 @@ from sklearn.metrics import mean_absolute_error, roc_auc_score
 
 import gigatrain
 from gigatrain.tasks.survival import Survival
-from tests.product.cohorts import column
 from tests.product.conftest import rows
+from tests.support.cohorts import column
 
 FIT = "fit cohort.yaml data.table=times.csv data.time=months"
 

@@ -25,8 +25,8 @@ from gigatrain.tasks.base import mask_predictor
 from gigatrain.tasks.base.pixel_classes import Exclusive
 from gigatrain.tasks.classification import Classification
 from tests.product.conftest import rows, weights
-from tests.product.files import OBLIQUE, write_volumes
-from tests.slides import noise, write_slide
+from tests.support.files import OBLIQUE, write_volumes
+from tests.support.slides import noise, write_slide
 
 UNET = "task=segmentation model=unet model.args.widths=[4,8] train.lr=0.02"
 GENERATOR = "task=translation model=generator model.args.width=2 model.args.blocks=1"

@@ -8,7 +8,7 @@ import pytest
 
 from gigatrain.runs.inspect import crops
 from gigatrain.tasks.base.pooled import Pooled
-from tests.slides import noise, write_slide
+from tests.support.slides import noise, write_slide
 
 SORTING = """
 from torch import nn

@@ -17,7 +17,7 @@ from gigatrain.data.problems import Problems
 from gigatrain.engine.backend.ranks import Ranks
 from gigatrain.runs.study.opening import open_study
 from tests.images.test_masks import slicer
-from tests.slides import noise
+from tests.support.slides import noise
 
 SIDES = ["train"] * 4 + ["val"] * 2
 UNET = "task=segmentation model=unet model.args.widths=[4,8]"

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torchvision import models as tv
 
-from tests.engine.exact import Fn, liven, picture
+from tests.support.exact import Fn, liven, picture
 
 
 @dataclass

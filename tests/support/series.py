@@ -7,7 +7,7 @@ from pydicom import uid
 from pydicom.sr.coding import Code
 from scipy.spatial.transform import Rotation
 
-from tests.slides import item, write_dicom
+from tests.support.slides import item, write_dicom
 
 SPACING = 2.5, 0.5, 0.75  # between slices, rows and columns
 TURNS = {

@@ -7,7 +7,7 @@ from hypothesis import given
 from torch import nn
 
 import gigatrain
-from tests.engine.exact import Fn, picture
+from tests.support.exact import Fn, picture
 
 
 def net(function, **parts):

@@ -8,7 +8,7 @@ from gigatrain.engine.backend.devices import Budget
 from gigatrain.engine.backend.ranks import Ranks
 from gigatrain.engine.ir.inputs import find_arguments
 from gigatrain.engine.plan.planner import Planner
-from tests.engine.exact import Fn
+from tests.support.exact import Fn
 
 BUDGET = Budget(device=2**31, host=2**31, scratch=2**42)
 

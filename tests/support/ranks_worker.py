@@ -30,11 +30,11 @@ from tests.engine import (
     test_patchwise,
     test_sampling,
 )
-from tests.engine.exact import Fn, assert_exact, liven, normalised_chain, picture
 from tests.engine.test_calls import small_net
 from tests.engine.test_memory import MiB
 from tests.engine.test_side_effects import Canvas
-from tests.engine.zoo import UNet3d, dice_and_cross_entropy
+from tests.support.exact import Fn, assert_exact, liven, normalised_chain, picture
+from tests.support.zoo import UNet3d, dice_and_cross_entropy
 
 
 def exact(model, *inputs, **options):
