@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gigatrain.config.presets import IMAGENET, Preset, Statistics, find_preset, repository_of
+from gigatrain.config.model_names import BuiltIn, PresetName, TimmRepository, parse_model_name
+from gigatrain.config.presets import IMAGENET, Preset, Statistics
 from gigatrain.errors import Error
 from gigatrain.models import from_transformers, hub
 from gigatrain.models.inflating import inflate
@@ -69,7 +70,8 @@ def make_backbone(
     With `all_maps`, it gives a map for each resolution, as a U-Net needs.
     `pretrained` says that it is meant to have weights, even if none are loaded now.
     """
-    if rank != 2 and (all_maps or find_preset(name)) and name != "tiny":
+    parsed = parse_model_name(name)
+    if rank != 2 and (all_maps or isinstance(parsed, PresetName)) and parsed != BuiltIn("tiny"):
         raise Error(
             f"{name} takes 2D images. For volumes, set model.name to "
             f"{'unet' if all_maps else 'a ResNet'}, or to a 3D network of your own, as "
@@ -97,7 +99,9 @@ def make_backbone(
         fix = "Check model.name and model.args."
         if download:
             fix = f"{fix[:-1]}, and the connection; or set model.pretrained to a weights file, or "
-            fix += f"false. {hub.download_advice(repository_of(name))}" if ":" in name else "false."
+            fix += "false."
+            if isinstance(parsed, TimmRepository):
+                fix += f" {hub.download_advice(parsed.repository)}"
         elif folder and not source.preset:
             fix += " For a copy of a preset, name that, with the folder as model.pretrained."
         raise Error(f"Cannot make the model {name}: {hub.first_line(error)}. {fix}") from None
@@ -131,7 +135,7 @@ def _timm(
     settings = net.pretrained_cfg
     settings.pop("state_dict", None)
     offline = {}
-    if ":" in source.name:
+    if isinstance(parse_model_name(source.name), TimmRepository):
         offline = _without_hub(source.name, args)
     elif source.folder and not source.preset:
         offline = {"name": source.name, "args": args}

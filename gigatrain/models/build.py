@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gigatrain.config.features import POOLING
-from gigatrain.config.model_names import BUILT_IN
-from gigatrain.config.presets import IMAGENET, find_preset
+from gigatrain.config.model_names import POOLING, Architecture, BuiltIn, Factory, parse_model_name
+from gigatrain.config.presets import IMAGENET
 from gigatrain.config.schema import Model
 from gigatrain.errors import Error
 from gigatrain.models import batchnorm
@@ -69,20 +68,22 @@ def build(
     backbone = None
     kept: set[Any] = set()  # BatchNorm layers that a factory froze
     with recorded_loads() as loads:
-        if model.is_factory and not model.backbone:
-            built = Built(*_from_factory(model, need, weights, num_classes=need.outputs))
-            kept = batchnorm.frozen_layers(built.module)
-            _pad(built, model, need)
-        elif model.name in ("unet", "generator"):
-            built = Built(_built_in(model, need), need.channels)
-            if weights and isinstance(model.pretrained, Path):
-                load_weights(built.module, model.pretrained)
-        elif model.name == POOLING:
-            built = Built(_pooled(model, need, nn.Identity(), need.channels, None), need.channels)
-        else:
-            backbone, channels = _backbone(model, need, weights, library)
-            kept = batchnorm.frozen_layers(backbone.net) if model.backbone else kept
-            built = (_unet if need.dense else _classifier)(model, need, backbone, channels)
+        match parse_model_name(model.name):
+            case Factory() if not model.backbone:
+                built = Built(*_from_factory(model, need, weights, num_classes=need.outputs))
+                kept = batchnorm.frozen_layers(built.module)
+                _pad(built, model, need)
+            case BuiltIn("unet" | "generator"):
+                built = Built(_built_in(model, need), need.channels)
+                if weights and isinstance(model.pretrained, Path):
+                    load_weights(built.module, model.pretrained)
+            case BuiltIn(name) if name == POOLING:
+                classifier = _pooled(model, need, nn.Identity(), need.channels, None)
+                built = Built(classifier, need.channels)
+            case _:
+                backbone, channels = _backbone(model, need, weights, library)
+                kept = batchnorm.frozen_layers(backbone.net) if model.backbone else kept
+                built = (_unet if need.dense else _classifier)(model, need, backbone, channels)
     built.misfit = (backbone and backbone.misfit) or loads.left_random(built.module)
     if not is_stock(model):  # timm itself leaves out layers, as for a U-Net's encoder
         built.misfit = built.misfit or loads.left_over()
@@ -100,8 +101,8 @@ def build(
 
 def is_stock(model: Model) -> bool:
     """Whether it is a library's own network, unchanged, with the library's own weights."""
-    from_hub = ":" in model.name or "/" in model.name or find_preset(model.name)
-    return model.pretrained is True and not model.args and not from_hub
+    is_architecture = isinstance(parse_model_name(model.name), Architecture)
+    return is_architecture and model.pretrained is True and not model.args
 
 
 def _prepare_batchnorm(
@@ -176,7 +177,8 @@ def _backbone(
         if weights and isinstance(model.pretrained, Path):
             backbone.weights = model.pretrained
         return backbone, channels
-    channels = 3 if need.channels == 1 and model.name not in BUILT_IN else need.channels
+    is_built_in = isinstance(parse_model_name(model.name), BuiltIn)
+    channels = 3 if need.channels == 1 and not is_built_in else need.channels
     given = (model.pretrained or False) if weights else False
     pretrained = bool(model.pretrained)
     backbone = make_backbone(

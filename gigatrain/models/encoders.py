@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from gigatrain.config.model_names import Factory, parse_model_name
 from gigatrain.config.presets import find_preset
 from gigatrain.config.schema import Model
 from gigatrain.errors import Error
@@ -34,7 +35,7 @@ class Encoder:
 
 def load_encoder(model: Model, channels: int = 3) -> Encoder:
     """As in `load_encoder(Model(name="uni2-h"))`. Only the backbone's settings are used."""
-    if model.is_factory and not model.backbone:
+    if isinstance(parse_model_name(model.name), Factory) and not model.backbone:
         raise Error(f"{model.name} is a whole network. Give an encoder as model.backbone.")
     model = model.model_copy(update={"tune": "all", "batchnorm": "frozen", "heads": 1})
     with torch.random.fork_rng([]):
@@ -44,7 +45,7 @@ def load_encoder(model: Model, channels: int = 3) -> Encoder:
     assert isinstance(classifier, Classifier) and isinstance(classifier.backbone, Patchwise)
     net, preset, (mean, std) = classifier.backbone, find_preset(model.name), built.statistics
     identity = backbone_identity(net, model.model_copy(update=built.offline))
-    if model.is_factory:
+    if model.backbone:
         identity += computation_digest(net, built.channels, 2)
     width, mpp = classifier.head.in_features, preset.mpp if preset else None
     return Encoder(net, built.channels, width, net.size, mpp, mean, std, identity)
@@ -56,8 +57,8 @@ def backbone_identity(backbone: nn.Module, model: Model) -> str:
     `model` is as a run stores it, with `Built.offline` applied. Paths and devices do not matter.
     """
     name = model.name
-    if model.is_factory:
-        name = f"{code_digest(name)}:{name.rpartition(':')[2]}"
+    if isinstance(factory := parse_model_name(name), Factory):
+        name = f"{code_digest(name)}:{factory.function}"
     args = model.model_dump(mode="json")["args"]
     digest = hashlib.sha256(json.dumps([name, args, model.patch], sort_keys=True).encode())
     for key, value in backbone.state_dict().items():

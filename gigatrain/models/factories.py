@@ -16,14 +16,14 @@ from typing import Any
 
 from torch import nn
 
+from gigatrain.config.model_names import Factory, parse_code
 from gigatrain.errors import Error
 
 
-def _import(source: str) -> ModuleType:
-    if not source.endswith(".py"):
+def _import(factory: Factory) -> ModuleType:
+    if (path := factory.path) is None:
         sys.path.append(str(Path.cwd()))  # a console script does not look there by itself
-        return importlib.import_module(source)
-    path = Path(source)
+        return importlib.import_module(factory.module)
     if not path.is_file():
         raise Error(f"{path} does not exist. Check its path in the config.")
     sys.path.append(str(path.parent))  # for the files beside it
@@ -35,12 +35,13 @@ def _import(source: str) -> ModuleType:
 
 def import_roots(name: str) -> list[Path]:
     """The folders that a factory's module would be imported from. Nothing is imported."""
-    source = name.rpartition(":")[0]
-    if source.endswith(".py"):
-        return [Path(source).parent.resolve()]
+    if (factory := parse_code(name)) is None:
+        return []
+    if factory.path:
+        return [factory.path.parent.resolve()]
     sys.path.append(str(Path.cwd()))
     try:
-        spec = importlib.util.find_spec(source.partition(".")[0])
+        spec = importlib.util.find_spec(factory.module.partition(".")[0])
         places = spec.submodule_search_locations if spec else None
         if places is None:
             places = [spec.origin] if spec and spec.has_location and spec.origin else []
@@ -76,11 +77,13 @@ def _imported_files(file: Path, roots: list[Path]) -> Iterator[Path]:
 
 def code_files(name: str) -> list[Path]:
     """A factory's file and, unless it is installed, all local files that it imports."""
-    source, roots = name.rpartition(":")[0], import_roots(name)
-    if source.endswith(".py"):
-        files = [Path(source).absolute()] if Path(source).is_file() else []
+    if (factory := parse_code(name)) is None:
+        return []
+    roots = import_roots(name)
+    if factory.path:
+        files = [factory.path.absolute()] if factory.path.is_file() else []
     else:
-        files = [file for root in roots for file in _module_files(root, source)]
+        files = [file for root in roots for file in _module_files(root, factory.module)]
     own = [root for root in roots if not root.name.endswith("-packages")]
     for file in files if own else ():  # the list grows
         files += [f for f in dict.fromkeys(_imported_files(file, own)) if f not in files]
@@ -107,13 +110,16 @@ def describe_failure(error: BaseException) -> str:
 
 def call_code(name: str, args: dict[str, Any], args_key: str, **offered: Any) -> Any:
     """Call it with `args`, from the setting `args_key`, and those of `offered` that it names."""
-    source, _, function = name.rpartition(":")
+    factory = parse_code(name)
+    assert factory, name
     try:
-        factory = getattr(_import(source), function, None)
-        if not callable(factory):
-            raise Error(f"{source} has no function or class '{function}'. Check the name.")
-        named = inspect.signature(factory).parameters
-        return factory(**{key: value for key, value in offered.items() if key in named} | args)
+        function = getattr(_import(factory), factory.function, None)
+        if not callable(function):
+            raise Error(
+                f"{factory.module} has no function or class '{factory.function}'. Check the name."
+            )
+        named = inspect.signature(function).parameters
+        return function(**{key: value for key, value in offered.items() if key in named} | args)
     except Error:
         raise
     except Exception as error:

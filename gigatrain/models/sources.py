@@ -5,7 +5,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from gigatrain.config.presets import PRESETS, Preset, find_preset, repository_of
+from gigatrain.config.model_names import (
+    BuiltIn,
+    HubRepository,
+    LocalFolder,
+    PresetName,
+    TimmRepository,
+    parse_model_name,
+)
+from gigatrain.config.presets import PRESETS, Preset
 from gigatrain.errors import Error
 from gigatrain.models import hub
 
@@ -31,31 +39,34 @@ def find_source(
     `folder` is a local copy of it. `library` is given for a stored run, whose name and `args`
     describe the whole architecture.
     """
-    if preset := find_preset(name):
-        repository = repository_of(name) if "/" in name else preset.repository
-        source = Source(preset.library, preset.architecture, args, folder, preset=preset)
-        if download and not folder:
-            return replace(source, folder=hub.download(repository, True), repository=repository)
-        return source
-    if library:
-        return Source(library, name, args, folder)
-    if Path(name).is_absolute():
-        return _from_folder(Path(name), args)
-    if "/" in name and folder and (folder / "config.json").is_file():
-        return _from_folder(folder, args)
-    if "/" in name and ":" not in name:
-        found = _from_folder(hub.download(name, download and not folder), args)
-        return replace(found, folder=folder) if folder else replace(found, repository=name)
-    return Source(_library(name), name, args, folder)
+    match parse_model_name(name):
+        case PresetName(preset, repository):
+            source = Source(preset.library, preset.architecture, args, folder, preset=preset)
+            if download and not folder:
+                return replace(source, folder=hub.download(repository, True), repository=repository)
+            return source
+        case _ if library:
+            return Source(library, name, args, folder)
+        case LocalFolder(path):
+            return _from_folder(path, args)
+        case HubRepository() | TimmRepository() if folder and (folder / "config.json").is_file():
+            return _from_folder(folder, args)
+        case HubRepository(repository):
+            source = _from_folder(hub.download(repository, download and not folder), args)
+            return replace(source, folder=folder) if folder else replace(source, repository=name)
+        case TimmRepository():
+            return Source("timm", name, args, folder)
+        case BuiltIn():
+            return Source("gigatrain", name, args, folder)
+        case _:
+            return Source(_library(name), name, args, folder)
 
 
 def _library(name: str) -> str:
-    if name == "tiny":
-        return "gigatrain"
     import timm
     import torchvision
 
-    if timm.is_model(name) or ":" in name:
+    if timm.is_model(name):
         return "timm"
     others = torchvision.models.list_models(torchvision.models)
     if name in others:
