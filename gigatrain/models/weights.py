@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import safetensors.torch
 import torch
@@ -90,8 +89,11 @@ def recorded_loads() -> Iterator[Loads]:
         loads.add(module, result.missing_keys, result.unexpected_keys)
         return result
 
-    with mock.patch.object(nn.Module, "load_state_dict", load_state_dict):
+    nn.Module.load_state_dict = load_state_dict  # type: ignore[method-assign, assignment]
+    try:
         yield loads
+    finally:
+        nn.Module.load_state_dict = original  # type: ignore[method-assign]
 
 
 def read_state(path: Path) -> dict[str, Tensor]:
