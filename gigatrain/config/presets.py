@@ -1,13 +1,13 @@
-"""Pathology foundation models by a short name, with what their model cards prescribe.
+"""Presets: short names for pathology foundation models, with their published settings.
 
-A stored run names its preset, so a row must not change once it is released. Only the `args` of a
-transformers model may, since a run stores its whole config.
+A stored run refers to its preset by name, so a released preset must not change. The exception is
+the `args` of a transformers model, since a run stores that model's whole config.
 """
 
 from dataclasses import dataclass
 from typing import Any, Literal
 
-Statistics = tuple[tuple[float, ...], tuple[float, ...]]  # the mean and deviation of each channel
+Statistics = tuple[tuple[float, ...], tuple[float, ...]]  # channel means, standard deviations
 
 IMAGENET: Statistics = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _OPTIMUS: Statistics = (0.707223, 0.578729, 0.703617), (0.211883, 0.230117, 0.177517)
@@ -17,15 +17,15 @@ _SWIGLU = {"mlp_layer": "SwiGLUPacked", "act_layer": "silu"}
 @dataclass(frozen=True)
 class Preset:
     repository: str
-    architecture: str  # timm's name, or transformers' model type
-    args: dict[str, Any]  # for transformers, only used where there is no config.json
+    architecture: str  # the model name in timm, or the model type in transformers
+    args: dict[str, Any]  # with transformers, these are used only if there is no config.json
     library: Literal["timm", "transformers"] = "timm"
-    patch: int = 224  # pixels of the slide, at `mpp`
+    patch: int = 224  # the side of a patch, in pixels at the resolution `mpp`
     mpp: float = 0.5
-    size: int = 224  # a patch is resized to this
-    crop: int | None = None  # and then cropped to its centre
+    size: int = 224  # the side that a patch is resized to
+    crop: int | None = None  # the side of the centre crop that follows resizing
     statistics: Statistics = IMAGENET
-    with_mean: bool = False  # whether the mean of the patch tokens joins the class token
+    with_mean: bool = False  # whether the mean patch token is appended to the class token
 
 
 PRESETS = {
@@ -76,12 +76,12 @@ PRESETS = {
 
 
 def repository_of(name: str) -> str:
-    """`owner/name`, with its `@revision` if it has one."""
+    """The name without its `hf-hub:` prefix. Any `@revision` is kept."""
     return name.removeprefix("hf-hub:").removeprefix("hf_hub:")
 
 
 def find_preset(name: str) -> Preset | None:
-    """By its short name, or by its repository, which the library alone would build wrongly."""
+    """The preset with this short name or repository. Its library alone would build it wrongly."""
     wanted = repository_of(name).partition("@")[0].lower()
     rows = (row for key, row in PRESETS.items() if wanted in (key, row.repository.lower()))
     return next(rows, None)

@@ -1,1 +1,1 @@
-"""Ordinary `nn.Module`s that know nothing of tiles."""
+"""The networks. They are ordinary `nn.Module`s that know nothing of tiles."""

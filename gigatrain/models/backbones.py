@@ -1,4 +1,4 @@
-"""Backbones by name, from timm, torchvision or transformers."""
+"""Building a backbone from timm, torchvision or transformers."""
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
@@ -21,18 +21,18 @@ from gigatrain.models.weights import HEADS, load_weights, read_state, recorded_l
 
 @dataclass
 class Backbone:
-    net: nn.Module  # the library's own network, without its classifier
+    net: nn.Module  # the library's network, without its classifier
     library: str | None
-    statistics: Statistics = IMAGENET  # of its training images
-    size: int | None = None  # of its training images, in pixels
-    offline: dict[str, Any] = field(default_factory=dict)  # a name and args that need no hub
+    statistics: Statistics = IMAGENET  # the mean and standard deviation of its training images
+    size: int | None = None  # the side of its training images, in pixels
+    offline: dict[str, Any] = field(default_factory=dict)  # name and args to rebuild it offline
     preset: Preset | None = None
-    weights: Path | None = None  # the file or folder that gave every one of its weights
-    repository: str | None = None  # if that folder is in the hub's cache
-    misfit: str | None = None  # how its weights fail to fit, if its library tells
+    weights: Path | None = None  # the file or folder that all of its weights came from
+    repository: str | None = None  # the hub repository, if that folder is in the hub's cache
+    misfit: str | None = None  # any mismatch of weights that the library reported
 
     def for_images(self) -> nn.Module | None:
-        """The network as one that may give a feature map for an image of any size."""
+        """The module that computes its feature map, or None if it can only run on patches."""
         if self.preset or self.library == "transformers":
             return None
         return _TimmFeatures(self.net) if self.library == "timm" else self.net
@@ -64,11 +64,11 @@ def make_backbone(
     all_maps: bool = False,
     pretrained: bool = False,
 ) -> Backbone:
-    """`weights` is true for the published ones, or a file or folder with others.
+    """Build the named backbone. `weights` is True for the published weights, or a file or folder.
 
-    `library` pins a stored model to where its name was first found.
-    With `all_maps`, it gives a map for each resolution, as a U-Net needs.
-    `pretrained` says that it is meant to have weights, even if none are loaded now.
+    `library` is the one that a stored run was built with, so that the name keeps its meaning.
+    With `all_maps`, the backbone returns a feature map at each resolution, as a U-Net needs.
+    `pretrained` selects the published input normalisation, even if no weights are loaded now.
     """
     parsed = parse_model_name(name)
     if rank != 2 and (all_maps or isinstance(parsed, PresetName)) and parsed != BuiltIn("tiny"):
@@ -95,11 +95,11 @@ def make_backbone(
             backbone = Backbone(tiny(channels, rank, **args), source.library)
     except Error:
         raise
-    except Exception as error:  # of the network, the hub or the arguments
+    except Exception as error:  # a failed download and bad arguments raise many types
         fix = "Check model.name and model.args."
         if download:
-            fix = f"{fix[:-1]}, and the connection; or set model.pretrained to a weights file, or "
-            fix += "false."
+            fix = f"{fix[:-1]}, and the connection; or set model.pretrained to a weights file, "
+            fix += "or false."
             if isinstance(parsed, TimmRepository):
                 fix += f" {hub.download_advice(parsed.repository)}"
         elif folder and not source.preset:
@@ -123,11 +123,11 @@ def _timm(
     args = _preset_args(source.preset) | source.args if source.preset else source.args
     options: dict[str, Any] = {"features_only": True} if all_maps else {"num_classes": 0}
     if folder:
-        # timm would unpickle a file without restriction, so it only reads safetensors itself.
+        # timm would unpickle a file without restriction, so it gets only safetensors as a path.
         file = hub.require_weights(folder)[0]
         is_safe = file.suffix == ".safetensors"
-        given = {"file": str(file)} if is_safe else {"state_dict": read_state(file)}
-        options["pretrained_cfg_overlay"] = given | {"custom_load": False, "source": None}
+        overlay = {"file": str(file)} if is_safe else {"state_dict": read_state(file)}
+        options["pretrained_cfg_overlay"] = overlay | {"custom_load": False, "source": None}
     with recorded_loads() as loads:
         net: Any = timm.create_model(
             source.name, download or bool(folder), in_chans=channels, **args | options
@@ -136,7 +136,7 @@ def _timm(
     settings.pop("state_dict", None)
     offline = {}
     if isinstance(parse_model_name(source.name), TimmRepository):
-        offline = _without_hub(source.name, args)
+        offline = _offline_settings(source.name, args)
     elif source.folder and not source.preset:
         offline = {"name": source.name, "args": args}
     size = offline.get("args", args).get("img_size") or settings["input_size"]
@@ -169,8 +169,8 @@ def _preset_args(preset: Preset) -> dict[str, Any]:
     return args | {"pretrained_cfg": settings}
 
 
-def _without_hub(name: str, args: dict[str, Any]) -> dict[str, Any]:
-    """What timm reads from a hub model's config.json, as a name and arguments of its own."""
+def _offline_settings(name: str, args: dict[str, Any]) -> dict[str, Any]:
+    """The timm architecture and arguments that rebuild a hub model without its config.json."""
     import timm
 
     repository = timm.models.parse_model_name(name)[1]
@@ -204,8 +204,8 @@ def _torchvision(name: str, args: dict[str, Any], download: bool, pretrained: bo
 def _torchvision_statistics(name: str, net: nn.Module, args: dict[str, Any]) -> Statistics:
     import torchvision
 
-    # With weights, a network that has this option rescales its input to [−1, 1] in `forward`,
-    # which a backbone made of its children does not run.
+    # With `transform_input`, a pretrained network rescales its input to [−1, 1] in `forward`.
+    # The backbone runs only the child modules, so the normalisation has to do that instead.
     if args.get("transform_input", hasattr(net, "transform_input")):
         return (0.5,) * 3, (0.5,) * 3
     transform = torchvision.models.get_model_weights(name)["DEFAULT"].transforms()
@@ -214,7 +214,7 @@ def _torchvision_statistics(name: str, net: nn.Module, args: dict[str, Any]) -> 
 
 @torch.no_grad()
 def feature_map(backbone: nn.Module, channels: int, rank: int) -> tuple[int, int] | str:
-    """The channels and the stride of its feature map, or why it has none for every size."""
+    """The channels and stride of the backbone's feature map, or the reason why it has none."""
     sizes = [(1, channels, *[128 if rank == 2 else 32] * (rank - 1), side) for side in (128, 256)]
     try:
         short, long = (backbone.eval()(torch.zeros(size)).shape for size in sizes)

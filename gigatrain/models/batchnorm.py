@@ -1,4 +1,4 @@
-"""Which BatchNorm layers learn their statistics in training, and what the others normalise by.
+"""Choosing which BatchNorm layers update their statistics in training, and calibrating the rest.
 
 In train mode, one image is normalised by its own statistics. That hides what sets it apart from
 other images, such as its brightness, and prediction then uses other statistics than training did.
@@ -15,7 +15,7 @@ from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from gigatrain.config.schema import Model
 from gigatrain.models.unet import UNet
 
-_LEARNS = "gigatrain_learns_statistics"  # an attribute of such a layer, which copies keep
+_LEARNS = "gigatrain_learns_statistics"  # an attribute on the layer, so that copies keep it
 
 
 def batchnorms(module: nn.Module) -> list[BatchNorm]:
@@ -32,7 +32,7 @@ def frozen_layers(module: nn.Module) -> set[BatchNorm]:
 
 
 def _in_new_decoders(module: nn.Module) -> list[BatchNorm]:
-    """The layers that a U-Net adds to a published backbone."""
+    """The BatchNorm layers in the decoder that a U-Net adds to a published backbone."""
     nets = (net for net in module.modules() if isinstance(net, UNet) and net.from_image)
     return [layer for net in nets for layer in batchnorms(net.blocks)]
 
@@ -57,11 +57,11 @@ def let_learn(layers: Sequence[BatchNorm]) -> None:
 
 @torch.no_grad()
 def calibrate(net: nn.Module, layers: Sequence[BatchNorm], shape: Sequence[int]) -> None:
-    """Set each layer's variance so that it gives values of size 1 when `net` gets noise.
+    """Set each layer's running variance so that it scales its input to an RMS of 1, on noise.
 
     With the initial variance of 1, the signal of a random EfficientNet shrinks to 1e-14 by its last
-    layer, and that of a ResNet-101 grows a hundredfold. No mean is taken off: statistics for each
-    channel, measured on training images, learnt no better.
+    layer, and that of a ResNet-101 grows a hundredfold. No mean is subtracted, since per-channel
+    statistics from the training images gave no better results.
     """
 
     def measure(layer: BatchNorm, inputs: tuple[Tensor, ...]) -> None:
@@ -72,8 +72,8 @@ def calibrate(net: nn.Module, layers: Sequence[BatchNorm], shape: Sequence[int])
         return
     hooks = [layer.register_forward_pre_hook(measure) for layer in layers]
     noise = torch.randn(1, *shape, generator=torch.Generator().manual_seed(0))
-    # A network may refuse this size, mostly in its head. The layers before that are then done, and
-    # a real mistake is reported when it meets an image.
+    # A network may reject this input size, usually in its head. The earlier layers are calibrated
+    # by then, and a real error shows up with the first image.
     with torch.random.fork_rng([]), suppress(Exception):
         net.eval()(noise)
     for hook in hooks:
@@ -81,10 +81,10 @@ def calibrate(net: nn.Module, layers: Sequence[BatchNorm], shape: Sequence[int])
 
 
 def freeze_statistics(module: nn.Module, model: Model) -> None:
-    """Put the layers that do not learn into eval mode."""
+    """Put the BatchNorm layers that do not update their statistics into eval mode."""
     if model.batchnorm == "train":
         return
-    # `frozen` is about stored statistics, and a new decoder has none.
+    # `batchnorm: frozen` keeps pretrained statistics, and a new decoder has none.
     decoders = _in_new_decoders(module) if model.batchnorm == "frozen" else []
     for layer in batchnorms(module):
         if not getattr(layer, _LEARNS, False) and layer not in decoders:

@@ -1,4 +1,4 @@
-"""The network that a config asks for."""
+"""Building the network that a config describes."""
 
 import itertools
 from dataclasses import dataclass, field
@@ -32,19 +32,19 @@ class NetworkRequirements:
     channels: int
     outputs: int
     rank: int = 2
-    dense: bool = False  # an output for each pixel
+    dense: bool = False  # whether there is an output for each pixel
     spacing: tuple[float, ...] | None = None
-    background: float | None = None  # the constant to leave out of pooling: 0 black, 1 white
-    statistics: tuple[tuple[float, ...], ...] | None = None  # a stored run's mean and deviation
-    patch: int | None = None  # run even a CNN on patches, by default of this size
-    covariates: int = 0  # numbers that join the pooled vector
+    background: float | None = None  # the pixel value to leave out of pooling: 0 black, 1 white
+    statistics: tuple[tuple[float, ...], ...] | None = None  # a stored run's mean and std
+    patch: int | None = None  # if set, even a CNN runs on patches; this is their default size
+    covariates: int = 0  # how many values are appended to the pooled vector
     batches: bool = False  # whether several crops go through the network together
-    is_new: bool = False  # a stored run's network is built as it was, without trials
+    is_new: bool = False  # false for a stored run, which skips calibration and the padding search
 
 
 @dataclass
 class Frozen:
-    """Parameters that stay as they are in pretrained files, so that a run need not store them."""
+    """Frozen pretrained parameters and their files. A run does not have to store them."""
 
     files: WeightFiles
     parameters: set[Tensor]
@@ -53,70 +53,71 @@ class Frozen:
 @dataclass
 class Built:
     module: nn.Module
-    channels: int  # a grey image is repeated to fill them
-    library: str | None = None  # of the backbone
-    statistics: tuple[tuple[float, ...], ...] = IMAGENET  # its usual mean and deviation
-    offline: dict[str, Any] = field(default_factory=dict)  # settings that rebuild it without a hub
+    channels: int  # input channels; a grey image is repeated to fill them
+    library: str | None = None  # the backbone's library
+    statistics: tuple[tuple[float, ...], ...] = IMAGENET  # input mean and standard deviation
+    offline: dict[str, Any] = field(default_factory=dict)  # settings that rebuild it offline
     frozen: Frozen | None = None
-    misfit: str | None = None  # a sentence on how the weights that were loaded fail to fit
+    misfit: str | None = None  # a sentence on any mismatch between the weights and the network
 
 
 def build(
-    model: Model, need: NetworkRequirements, weights: bool = True, library: str | None = None
+    model: Model, required: NetworkRequirements, weights: bool = True, library: str | None = None
 ) -> Built:
-    """Without `weights`, none are downloaded or read. `library` is that of a stored run."""
+    """Build the network, and load its weights if `weights` is true. `library` is a stored run's."""
     backbone = None
-    kept: set[Any] = set()  # BatchNorm layers that a factory froze
+    frozen_norms: set[Any] = set()  # BatchNorm layers that a factory froze
     with recorded_loads() as loads:
         match parse_model_name(model.name):
             case Factory() if not model.backbone:
-                built = Built(*_from_factory(model, need, weights, num_classes=need.outputs))
-                kept = batchnorm.frozen_layers(built.module)
-                _pad(built, model, need)
+                net, channels = _from_factory(model, required, weights)
+                built, frozen_norms = Built(net, channels), batchnorm.frozen_layers(net)
+                _pad(built, model, required)
             case BuiltIn("unet" | "generator"):
-                built = Built(_built_in(model, need), need.channels)
+                built = Built(_built_in(model, required), required.channels)
                 if weights and isinstance(model.pretrained, Path):
                     load_weights(built.module, model.pretrained)
             case BuiltIn(name) if name == POOLING:
-                classifier = _pooled(model, need, nn.Identity(), need.channels, None)
-                built = Built(classifier, need.channels)
+                classifier = _pooled(model, required, nn.Identity(), required.channels, None)
+                built = Built(classifier, required.channels)
             case _:
-                backbone, channels = _backbone(model, need, weights, library)
-                kept = batchnorm.frozen_layers(backbone.net) if model.backbone else kept
-                built = (_unet if need.dense else _classifier)(model, need, backbone, channels)
+                backbone, channels = _backbone(model, required, weights, library)
+                frozen_norms = batchnorm.frozen_layers(backbone.net) if model.backbone else set()
+                add_head = _unet if required.dense else _classifier
+                built = add_head(model, required, backbone, channels)
     built.misfit = (backbone and backbone.misfit) or loads.left_random(built.module)
-    if not is_stock(model):  # timm itself leaves out layers, as for a U-Net's encoder
+    if not is_stock(model):  # timm drops layers on purpose, as for a U-Net's encoder
         built.misfit = built.misfit or loads.left_over()
     if model.tune != "all":
         tune(part := backbone_of(built.module, model, "model.tune"), model)
-        # For a stored run, the files are known already.
+        # A stored run has already recorded its weight files.
         if backbone and backbone.weights and not library:
             frozen: set[Tensor] = {p for p in part.parameters() if not p.requires_grad}
             built.frozen = Frozen(WeightFiles.of(backbone.weights, backbone.repository), frozen)
-    if need.is_new and model.batchnorm is None:
-        _prepare_batchnorm(built, model, need, kept, weights)
-    built.statistics = tuple(_per_channel(need.statistics or built.statistics, built.channels))
+    if required.is_new and model.batchnorm is None:
+        _prepare_batchnorm(built, model, required, frozen_norms, weights)
+    built.statistics = tuple(_per_channel(required.statistics or built.statistics, built.channels))
     return built
 
 
 def is_stock(model: Model) -> bool:
-    """Whether it is a library's own network, unchanged, with the library's own weights."""
+    """Whether the model is an unmodified timm or torchvision network with its default weights."""
     is_architecture = isinstance(parse_model_name(model.name), Architecture)
     return is_architecture and model.pretrained is True and not model.args
 
 
 def _prepare_batchnorm(
-    built: Built, model: Model, need: NetworkRequirements, kept: set, weights: bool
+    built: Built, model: Model, required: NetworkRequirements, frozen_norms: set, weights: bool
 ) -> None:
-    """New layers learn their statistics from batches. Without batches, they get fixed ones."""
+    """Let new BatchNorm layers learn their statistics from batches, or else calibrate them."""
     net: Any = built.module
-    size = [128] * 2 if need.rank == 2 else [64] * need.rank
-    layers = batchnorm.new_layers(net, model, kept)
+    size = [128] * 2 if required.rank == 2 else [64] * required.rank
+    layers = batchnorm.new_layers(net, model, frozen_norms)
     if isinstance(net, Classifier):
         net = net.backbone
     if isinstance(net, Patchwise):
         net, size = net.encoder, [net.size] * 2
-    elif need.batches and not model.start_from:
+    elif required.batches and not model.start_from:
         trained = [part for part in layers if not part.affine or part.weight.requires_grad]
         batchnorm.let_learn(trained)
         layers = [part for part in layers if part not in trained]
@@ -124,38 +125,40 @@ def _prepare_batchnorm(
         batchnorm.calibrate(net, layers, [built.channels, *size])
 
 
-def _pad(built: Built, model: Model, need: NetworkRequirements) -> None:
+def _pad(built: Built, model: Model, required: NetworkRequirements) -> None:
     """Make a factory's network take images of any size."""
-    given = (model.multiple,) * need.rank if isinstance(model.multiple, int) else model.multiple
-    if given and len(given) != need.rank:
-        raise Error(f"model.multiple: give one number, or one for each of the {need.rank} axes.")
-    if need.dense and need.is_new:
-        given = given or find_multiple(built.module, built.channels, need.rank)
-    if need.dense and (multiple := given):
+    rank = required.rank
+    multiple = (model.multiple,) * rank if isinstance(model.multiple, int) else model.multiple
+    if multiple and len(multiple) != rank:
+        raise Error(f"model.multiple: give one number, or one for each of the {rank} axes.")
+    if required.dense and required.is_new:
+        multiple = multiple or find_multiple(built.module, built.channels, rank)
+    if required.dense and multiple:
         pad_inputs(built.module, multiple)
         built.offline["multiple"] = multiple
 
 
 def _from_factory(
-    model: Model, need: NetworkRequirements, weights: bool, **offered: int
+    model: Model, required: NetworkRequirements, weights: bool
 ) -> tuple[nn.Module, int]:
-    """The user's network, and the channels that it takes."""
-    module = call_factory(model.name, model.args, in_channels=need.channels, **offered)
+    """The network that the user's factory returns, and its number of input channels."""
+    offered = {} if model.backbone else {"num_classes": required.outputs}
+    module = call_factory(model.name, model.args, in_channels=required.channels, **offered)
     if weights and isinstance(model.pretrained, Path):
         load_weights(module, model.pretrained)
-    first = next((p for p in module.parameters() if p.ndim == need.rank + 2), None)
-    takes_rgb = need.channels == 1 and first is not None and first.shape[1] == 3
-    return module, 3 if takes_rgb else need.channels
+    first = next((p for p in module.parameters() if p.ndim == required.rank + 2), None)
+    takes_rgb = required.channels == 1 and first is not None and first.shape[1] == 3
+    return module, 3 if takes_rgb else required.channels
 
 
-def _built_in(model: Model, need: NetworkRequirements) -> nn.Module:
-    if not need.dense:
+def _built_in(model: Model, required: NetworkRequirements) -> nn.Module:
+    if not required.dense:
         raise Error(f"{model.name} gives an image. Choose tiny, or a CNN such as resnet18.")
-    first = need.channels, need.outputs, model.norm or "none"
+    common = required.channels, required.outputs, model.norm or "none"
     try:
         if model.name == "unet":
-            return unet(*first, need.spacing or [1] * need.rank, **model.args)
-        return Generator(*first, need.rank, **model.args)
+            return unet(*common, required.spacing or [1] * required.rank, **model.args)
+        return Generator(*common, required.rank, **model.args)
     except (TypeError, ValueError, IndexError, RuntimeError) as error:
         known = "width, blocks and bottleneck"
         if model.name == "unet":
@@ -164,11 +167,11 @@ def _built_in(model: Model, need: NetworkRequirements) -> nn.Module:
 
 
 def _backbone(
-    model: Model, need: NetworkRequirements, weights: bool, library: str | None
+    model: Model, required: NetworkRequirements, weights: bool, library: str | None
 ) -> tuple[Backbone, int]:
-    """And the channels that it takes."""
+    """The backbone and its number of input channels."""
     if model.backbone:
-        net, channels = _from_factory(model, need, weights)
+        net, channels = _from_factory(model, required, weights)
         backbone = Backbone(net, None)
         if settings := getattr(net, "pretrained_cfg", None):  # the factory returns a timm model
             backbone.statistics = tuple(settings["mean"]), tuple(settings["std"])
@@ -178,54 +181,55 @@ def _backbone(
             backbone.weights = model.pretrained
         return backbone, channels
     is_built_in = isinstance(parse_model_name(model.name), BuiltIn)
-    channels = 3 if need.channels == 1 and not is_built_in else need.channels
-    given = (model.pretrained or False) if weights else False
-    pretrained = bool(model.pretrained)
+    channels = 3 if required.channels == 1 and not is_built_in else required.channels
+    to_load = (model.pretrained or False) if weights else False
+    rank, pretrained = required.rank, bool(model.pretrained)
     backbone = make_backbone(
-        model.name, model.args, channels, need.rank, given, library, need.dense, pretrained
+        model.name, model.args, channels, rank, to_load, library, required.dense, pretrained
     )
-    if need.channels == 1 and backbone.library == "transformers":
+    if required.channels == 1 and backbone.library == "transformers":
         channels = backbone.offline["args"].get("num_channels", channels)
     return backbone, channels
 
 
-def _unet(model: Model, need: NetworkRequirements, backbone: Backbone, channels: int) -> Built:
+def _unet(model: Model, required: NetworkRequirements, backbone: Backbone, channels: int) -> Built:
     net: Any = backbone.net
     steps = itertools.pairwise([1, *net.feature_info.reduction()])
     strides, norm = [[b // a] * 2 for a, b in steps], model.norm or "none"
-    module = UNet(net, channels, net.feature_info.channels(), strides, need.outputs, norm)
+    module = UNet(net, channels, net.feature_info.channels(), strides, required.outputs, norm)
     return Built(module, channels, backbone.library, backbone.statistics, backbone.offline)
 
 
 def _classifier(
-    model: Model, need: NetworkRequirements, backbone: Backbone, channels: int
+    model: Model, required: NetworkRequirements, backbone: Backbone, channels: int
 ) -> Built:
     net, offline = backbone.for_images(), backbone.offline
-    found = "takes one size" if net is None else feature_map(net, channels, need.rank)
-    if net is not None and isinstance(found, tuple) and not (model.patch or need.patch):
-        features, stride = found
+    probe = "takes one size" if net is None else feature_map(net, channels, required.rank)
+    if net is not None and isinstance(probe, tuple) and not (model.patch or required.patch):
+        features, stride = probe
     else:
-        own = backbone.preset.patch if backbone.preset else backbone.size
-        stride = model.patch or own or need.patch or 0
-        if not stride or need.rank != 2:
+        native_size = backbone.preset.patch if backbone.preset else backbone.size
+        stride = model.patch or native_size or required.patch or 0
+        if not stride or required.rank != 2:
             fix = "Choose a convolutional network"
-            if need.rank == 2:
+            if required.rank == 2:
                 fix += " or a transformer from timm; for a patch encoder, set model.patch"
-            fact = "cannot run on patches of a volume" if model.patch else found
+            fact = "cannot run on patches of a volume" if model.patch else probe
             raise Error(f"The model {model.name} {fact}. {fix}.")
-        net = Patchwise(backbone.for_patches(resize=isinstance(found, str)), stride)
+        net = Patchwise(backbone.for_patches(resize=isinstance(probe, str)), stride)
         features, offline = _patch_features(net, model, channels), offline | {"patch": stride}
     foreground = None
-    if need.background is not None and not model.pool_background:
-        pairs = zip(*_per_channel(need.statistics or backbone.statistics, channels), strict=True)
-        foreground = Foreground([(need.background - m) / s for m, s in pairs], stride)
-    module = _pooled(model, need, net, features, foreground)
+    if required.background is not None and not model.pool_background:
+        means, stds = _per_channel(required.statistics or backbone.statistics, channels)
+        pairs = zip(means, stds, strict=True)
+        foreground = Foreground([(required.background - m) / s for m, s in pairs], stride)
+    module = _pooled(model, required, net, features, foreground)
     return Built(module, channels, backbone.library, backbone.statistics, offline)
 
 
 def _pooled(
     model: Model,
-    need: NetworkRequirements,
+    required: NetworkRequirements,
     net: nn.Module,
     features: int,
     foreground: Foreground | None,
@@ -236,19 +240,19 @@ def _pooled(
     return Classifier(
         net,
         features,
-        need.outputs,
+        required.outputs,
         model.pooling,
         foreground,
-        need.rank,
+        required.rank,
         heads,
         model.standardize,
-        need.covariates,
+        required.covariates,
     )
 
 
 @torch.no_grad()
 def _patch_features(net: Patchwise, model: Model, channels: int) -> int:
-    """The length of a patch's vector. Refuses an encoder that cannot be trained on patches."""
+    """The number of features per patch. Raises if the encoder cannot be trained on patches."""
     if batchnorm.batchnorms(net) and model.batchnorm == "train" and model.tune != "none":
         raise Error(
             f"{model.name} has BatchNorm layers, which would make its patches depend on each "

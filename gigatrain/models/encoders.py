@@ -1,4 +1,4 @@
-"""A frozen patch encoder by name, with all that is needed to feed it and to key its features."""
+"""Frozen patch encoders, with their preprocessing and a hash that identifies their features."""
 
 import hashlib
 import json
@@ -18,23 +18,23 @@ from gigatrain.models.tracing import computation_digest, tensor_bytes
 from gigatrain.models.weights import refuse_misfit
 from gigatrain.patchwise import Patchwise
 
-CNN_PATCH = 224  # for a network that takes any size
+CNN_PATCH = 224  # the default patch size for a network that takes any size
 
 
 @dataclass(frozen=True)
 class Encoder:
     module: Patchwise  # in eval mode; it takes normalised images
-    channels: int  # that it takes
-    width: int  # of a patch's vector
+    channels: int  # the number of input channels
+    width: int  # the number of features per patch
     patch: int
-    mpp: float | None  # that it was trained at, if known
+    mpp: float | None  # the resolution that it was trained at, if known
     mean: tuple[float, ...]
     std: tuple[float, ...]
-    identity: str  # a digest of all that its vectors depend on
+    identity: str  # a hash of its architecture, patch size and weights
 
 
 def load_encoder(model: Model, channels: int = 3) -> Encoder:
-    """As in `load_encoder(Model(name="uni2-h"))`. Only the backbone's settings are used."""
+    """The model's backbone as a frozen patch encoder: `load_encoder(Model(name="uni2-h"))`."""
     if isinstance(parse_model_name(model.name), Factory) and not model.backbone:
         raise Error(f"{model.name} is a whole network. Give an encoder as model.backbone.")
     model = model.model_copy(update={"tune": "all", "batchnorm": "frozen", "heads": 1})
@@ -52,9 +52,9 @@ def load_encoder(model: Model, channels: int = 3) -> Encoder:
 
 
 def backbone_identity(backbone: nn.Module, model: Model) -> str:
-    """A hash of its architecture, patch size and weights, but not of its input's preprocessing.
+    """A hash of the backbone's architecture, patch size and weights, but not its preprocessing.
 
-    `model` is as a run stores it, with `Built.offline` applied. Paths and devices do not matter.
+    Pass `model` as a run stores it, with `Built.offline` applied. Paths and devices are ignored.
     """
     name = model.name
     if isinstance(factory := parse_model_name(name), Factory):

@@ -1,4 +1,4 @@
-"""The user's own network, from `file.py:factory` or `package.module:factory`."""
+"""Importing, calling and hashing the user's code: `file.py:factory` or `package.module:factory`."""
 
 import ast
 import hashlib
@@ -26,7 +26,7 @@ def _import(factory: Factory) -> ModuleType:
         return importlib.import_module(factory.module)
     if not path.is_file():
         raise Error(f"{path} does not exist. Check its path in the config.")
-    sys.path.append(str(path.parent))  # for the files beside it
+    sys.path.append(str(path.parent))  # so that it can import the files beside it
     spec: Any = importlib.util.spec_from_file_location(f"gigatrain_user_{path.stem}", path)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
@@ -46,7 +46,7 @@ def import_roots(name: str) -> list[Path]:
         if places is None:
             places = [spec.origin] if spec and spec.has_location and spec.origin else []
         return list(dict.fromkeys(Path(place).parent.resolve() for place in places))
-    except (ImportError, ValueError):  # importing it will say what is wrong
+    except (ImportError, ValueError):  # the real import will report the problem
         return []
     finally:
         sys.path.pop()
@@ -61,7 +61,7 @@ def _module_files(root: Path, module: str) -> Iterator[Path]:
 
 @lru_cache(maxsize=256)
 def _imports(code: bytes) -> tuple[ast.Import | ast.ImportFrom, ...]:
-    """Parsing is most of the cost of `code_files`. Cached by the text, so an edit is seen."""
+    """The import statements in `code`. Parsing is slow, so they are cached by the file's text."""
     nodes = ast.walk(ast.parse(code))
     return tuple(node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom))
 
@@ -84,9 +84,9 @@ def code_files(name: str) -> list[Path]:
         files = [factory.path.absolute()] if factory.path.is_file() else []
     else:
         files = [file for root in roots for file in _module_files(root, factory.module)]
-    own = [root for root in roots if not root.name.endswith("-packages")]
-    for file in files if own else ():  # the list grows
-        files += [f for f in dict.fromkeys(_imported_files(file, own)) if f not in files]
+    local_roots = [root for root in roots if not root.name.endswith("-packages")]
+    for file in files if local_roots else ():  # also visits the files that are appended
+        files += [f for f in dict.fromkeys(_imported_files(file, local_roots)) if f not in files]
     return files
 
 
@@ -97,19 +97,19 @@ def code_digest(name: str) -> str:
 
 
 def describe_failure(error: BaseException) -> str:
-    """An exception from the user's code in one line, with the last place outside libraries."""
-    own = str(Path(__file__).parents[1])
+    """A one-line description of an exception, with the innermost line of the user's code."""
+    package = str(Path(__file__).parents[1])
     frames = [
         f" at {frame.filename}, line {frame.lineno}"
         for frame in traceback.extract_tb(error.__traceback__)
         if "-packages" not in frame.filename
-        and not frame.filename.startswith(("<", own, sys.prefix, sys.base_prefix))
+        and not frame.filename.startswith(("<", package, sys.prefix, sys.base_prefix))
     ]
     return f"{type(error).__name__}{frames[-1] if frames else ''}: {error}"
 
 
 def call_code(name: str, args: dict[str, Any], args_key: str, **offered: Any) -> Any:
-    """Call it with `args`, from the setting `args_key`, and those of `offered` that it names."""
+    """Call a factory with `args` (from the config key `args_key`) and any `offered` it accepts."""
     factory = parse_code(name)
     assert factory, name
     try:
@@ -118,8 +118,8 @@ def call_code(name: str, args: dict[str, Any], args_key: str, **offered: Any) ->
             raise Error(
                 f"{factory.module} has no function or class '{factory.function}'. Check the name."
             )
-        named = inspect.signature(function).parameters
-        return function(**{key: value for key, value in offered.items() if key in named} | args)
+        accepted = inspect.signature(function).parameters
+        return function(**{key: value for key, value in offered.items() if key in accepted} | args)
     except Error:
         raise
     except Exception as error:

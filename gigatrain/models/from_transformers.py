@@ -1,4 +1,4 @@
-"""Image models of the transformers library, which is an extra."""
+"""Image models from the transformers library, which is an optional dependency."""
 
 import json
 import logging
@@ -19,13 +19,13 @@ from gigatrain.models.weights import read_state, stay_random
 log = logging.getLogger("gigatrain")
 
 _LABELS = "id2label", "label2id"
-# A stored run is data. These keys would make transformers fetch or choose code to run.
+# These keys make transformers fetch or select code to run, which a stored run must not do.
 _CODE = "auto_map", "attn_implementation", "experts_implementation", "quantization_config"
 
 
 @contextmanager
 def _transformers(name: str) -> Iterator[Any]:
-    """The library, without its progress bars and its report of the classifier that we drop."""
+    """Import transformers, and silence its progress bars and its warnings of unused weights."""
     try:
         import transformers
     except ImportError:
@@ -54,7 +54,7 @@ def _architecture_only(settings: dict[str, Any]) -> dict[str, Any]:
 
 def _config(transformers: Any, source: Source) -> Any:
     args = {key: value for key, value in source.args.items() if key != "input_size"}
-    if "model_type" in args:  # of a stored run
+    if "model_type" in args:  # a stored run holds the whole config
         return transformers.AutoConfig.for_model(**_architecture_only(args))
     if source.preset and not (source.folder and (source.folder / "config.json").is_file()):
         settings = {"model_type": source.name} | source.preset.args
@@ -67,16 +67,16 @@ def _config(transformers: Any, source: Source) -> Any:
             f"{transformers.__version__} lacks. Upgrade it, or load the model in a file of your "
             "own, and set model.backbone to file.py:factory."
         )
-    known = transformers.AutoConfig.for_model(**_architecture_only(settings))
-    if unknown := [key for key in args if not hasattr(known, key)]:
+    published = transformers.AutoConfig.for_model(**_architecture_only(settings))
+    if unknown := [key for key in args if not hasattr(published, key)]:
         raise Error(f"model.args: {source.name} has no setting '{unknown[0]}'. Check the name.")
-    if hasattr(known, "mask_ratio"):  # a masked autoencoder would hide most of each patch
+    if hasattr(published, "mask_ratio"):  # a masked autoencoder would hide most of each patch
         settings["mask_ratio"] = 0.0
     return transformers.AutoConfig.for_model(**_architecture_only(settings | args))
 
 
 def make_network(source: Source, weights: Path | None) -> tuple[Any, dict[str, Any], str | None]:
-    """The network, its whole config, and a sentence on any tensors that `weights` lacks."""
+    """The network, its whole config, and a sentence on any tensors missing from `weights`."""
     with _transformers(source.repository or source.name) as transformers:
         config = _config(transformers, source)
         kind = transformers.MODEL_MAPPING[type(config)]
@@ -92,13 +92,13 @@ def make_network(source: Source, weights: Path | None) -> tuple[Any, dict[str, A
                 config=config,
                 dtype=torch.float32,
                 output_loading_info=True,
-                use_kernels=False,  # or on a GPU it fetches code from the hub for some layers
+                use_kernels=False,  # otherwise some layers fetch GPU kernels from the hub
             )
             missing = set(report["missing_keys"])
-    net = getattr(whole, "vision_model", whole)  # of a model for images and text
+    net = getattr(whole, "vision_model", whole)  # the image tower of a vision-language model
     if getattr(net, "main_input_name", "pixel_values") != "pixel_values":
         raise Error(f"{source.repository or source.name} takes no images. Check model.name.")
-    # Such a pooler is untrained in published ViTs, whose classifiers read the class token.
+    # A linear pooler is untrained in published ViTs, whose classifiers read the class token.
     if isinstance(getattr(getattr(net, "pooler", None), "dense", None), nn.Linear):
         net.pooler = None
     used = set(net.parameters())
@@ -110,7 +110,7 @@ def make_network(source: Source, weights: Path | None) -> tuple[Any, dict[str, A
 
 
 def preprocessing(source: Source, config: dict[str, Any], warn: bool) -> tuple[int, Statistics]:
-    """The input size, and the mean and deviation, from the settings of its image processor."""
+    """The input size, mean and standard deviation, from the model's image processor settings."""
     if source.preset:
         return source.args.get("input_size", source.preset.size), source.preset.statistics
     path = source.folder / "preprocessor_config.json" if source.folder else None

@@ -1,4 +1,4 @@
-"""The generator and the critic of image translation."""
+"""The generator and the discriminator for image translation."""
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ class Generator(nn.Module):
     """Residual blocks between two downsamplings and two upsamplings, after Johnson et al. (2016).
 
     Normalisation removes an image's overall colour, so a 1×1 skip connection restores it.
-    With a `bottleneck` of so many channels there is no skip connection: it is an autoencoder.
+    With `bottleneck`, a number of channels, it is an autoencoder and has no skip connection.
     """
 
     def __init__(
@@ -57,7 +57,7 @@ class Generator(nn.Module):
 
 
 def patch_critic(channels: int, width: int, rank: int) -> nn.Module:
-    """The PatchGAN discriminator of Isola et al. (2017): a score for each patch."""
+    """The PatchGAN discriminator of Isola et al. (2017), which scores each patch."""
     conv = layer("Conv", rank)
     layers = [conv(channels, width, 4, 2, 1), nn.LeakyReLU(0.2, inplace=True)]
     for n, kernel, stride in ((width, 4, 2), (2 * width, 4, 2), (4 * width, 3, 1)):

@@ -1,4 +1,4 @@
-"""Pretrained weights as files: on the Hugging Face hub, in its cache, or in a folder like it."""
+"""Finding pretrained weight files on the Hugging Face hub, in its cache, or in a local folder."""
 
 import hashlib
 import json
@@ -13,7 +13,7 @@ import pydantic
 from gigatrain.errors import Error
 from gigatrain.text import read_text
 
-# In the order that timm and transformers prefer. A large model has several, and an index.
+# timm and transformers prefer them in this order. A large model has shards and an index instead.
 _WEIGHTS = "model.safetensors", "pytorch_model.bin"
 
 
@@ -32,7 +32,7 @@ def download_advice(repository: str) -> str:
 
 
 def download(repository: str, weights: bool) -> Path:
-    """The folder in the hub's cache that has its settings, and its weights if they are wanted."""
+    """Download a model's config files, and optionally its weights. Returns the cache folder."""
     import huggingface_hub
 
     name, _, revision = repository.partition("@")
@@ -48,7 +48,7 @@ def download(repository: str, weights: bool) -> Path:
             if not weights or weight_files(folder):
                 return folder
         cause = f"no {' or '.join(_WEIGHTS)} was found"
-    except Exception as error:  # the hub, its HTTP client and the disk each have their own
+    except Exception as error:  # the hub, its HTTP client and the disk raise different types
         cause = first_line(error)
     raise Error(
         f"Cannot download {repository}: {cause}. Check model.name. {download_advice(repository)}"
@@ -56,7 +56,7 @@ def download(repository: str, weights: bool) -> Path:
 
 
 def cached(repository: str) -> Path | None:
-    """The folder of weights that timm has just downloaded, if they have a usual name."""
+    """The cache folder with a repository's weights, or None if no file has a standard name."""
     import huggingface_hub
 
     name, _, revision = repository.partition("@")
@@ -75,7 +75,7 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """Those that a library would load. There may be none."""
+    """The weight files that timm or transformers would load from a folder. There may be none."""
     for name in _WEIGHTS:
         if (folder / name).is_file():
             return [folder / name]
@@ -95,46 +95,46 @@ def require_weights(folder: Path) -> list[Path]:
 
 
 def _checksums(source: Path) -> dict[str, str]:
-    found = {}
+    checksums = {}
     for path in weight_files(source) if source.is_dir() else [source]:
         with suppress(FileNotFoundError), path.open("rb") as file:
-            found[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
-    return found
+            checksums[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
+    return checksums
 
 
 class WeightFiles(pydantic.BaseModel):
-    """The exact identity of pretrained weights, and where to look for them."""
+    """The checksums of pretrained weight files, and the places to look for them."""
 
     sha256: dict[str, str]  # by file name
-    is_file: bool = False  # a state dict named by model.pretrained, not a model's folder
+    is_file: bool = False  # whether model.pretrained names a single file, not a folder
     repository: str | None = None
     revision: str | None = None
     folders: list[str] = []  # absolute, or relative to the run
 
     @classmethod
     def of(cls, source: Path, repository: str | None) -> Self:
-        """`source` is a file, a folder, or the folder of `repository` in the hub's cache."""
-        found = cls(sha256=_checksums(source), is_file=source.is_file())
+        """The record for `source`: a file, a folder, or `repository`'s folder in the hub cache."""
+        files = cls(sha256=_checksums(source), is_file=source.is_file())
         if repository:
-            found.repository, found.revision = repository.partition("@")[0], source.name
+            files.repository, files.revision = repository.partition("@")[0], source.name
         else:
-            found.folders = [str(source.parent if found.is_file else source)]
-        return found
+            files.folders = [str(source.parent if files.is_file else source)]
+        return files
 
     def relative_to(self, run: Path) -> Self:
-        """With both kinds of path, since a run may move with the weights or without them."""
-        near = [os.path.relpath(folder, run) for folder in self.folders]
-        return self.model_copy(update={"folders": near + self.folders})
+        """A copy with relative paths added, since a run may move with or without the weights."""
+        relative = [os.path.relpath(folder, run) for folder in self.folders]
+        return self.model_copy(update={"folders": relative + self.folders})
 
     def locate(self, run: Path, own_copy: Path) -> Path:
-        """The file or folder with these very weights. The network is the last resort."""
+        """The file or folder whose checksums match. A download is the last resort."""
         notes: list[str] = []
         for folder in self._candidates([own_copy, *(run / f for f in self.folders)], notes):
             source = folder / next(iter(self.sha256)) if self.is_file else folder
-            found = _checksums(source)
-            if found == self.sha256:
+            checksums = _checksums(source)
+            if checksums == self.sha256:
                 return source
-            if found:
+            if checksums:
                 notes.append(f"The weights in {folder} differ from those that it was trained with.")
         files = ", ".join(f"{name} (SHA-256 {sum_[:12]}…)" for name, sum_ in self.sha256.items())
         if self.repository:

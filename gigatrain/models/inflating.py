@@ -1,4 +1,4 @@
-"""A 2D CNN as a 3D one, after Carreira and Zisserman (2017)."""
+"""Inflating a 2D CNN into a 3D one, after Carreira and Zisserman (2017)."""
 
 from contextlib import ExitStack, suppress
 
@@ -8,7 +8,7 @@ from torch import nn
 from gigatrain.errors import Error
 from gigatrain.models.layers import layer
 
-_TRIAL = 32  # voxels a side
+_TRIAL = 32  # the side of the test volume, in voxels
 _POOLS = nn.MaxPool2d, nn.AvgPool2d
 
 
@@ -18,7 +18,7 @@ def _cube(size: int | tuple[int, ...]) -> int | tuple[int, ...]:
 
 @torch.no_grad()
 def _inflated(old: nn.Module) -> nn.Module:
-    """A kernel is spread evenly over its depth, so a volume of equal slices gives what one did."""
+    """The 3D form of a layer. Kernels are divided by their depth, which keeps the output scale."""
     if type(old) is nn.Conv2d and not isinstance(old.padding, str):
         sizes = map(_cube, (old.kernel_size, old.stride, old.padding, old.dilation))
         channels, depth = (old.in_channels, old.out_channels), old.kernel_size[0]
@@ -39,14 +39,14 @@ def _inflated(old: nn.Module) -> nn.Module:
 
 
 def _require_cube(module: nn.Module, inputs: tuple) -> None:
-    """Code between the layers may treat two axes apart, as squeeze-and-excitation does."""
+    """Raise unless the input is a cube. It is not after 2D-only code, as in an SE block."""
     if len(set(inputs[0].shape[-3:])) > 1:
         raise ValueError("it treats the axes differently")
 
 
 @torch.no_grad()
 def inflate(net: nn.Module, features: nn.Module | None, channels: int, name: str) -> None:
-    """Replace its layers in place. `features` runs it, and shows whether that was enough."""
+    """Make the layers of `net` 3D in place, and check the result by running `features`."""
     for owner in list(net.modules()):
         for key, child in owner.named_children():
             setattr(owner, key, _inflated(child))

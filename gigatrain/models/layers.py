@@ -11,12 +11,12 @@ _LEAK = 0.1
 
 
 def layer(name: str, rank: int) -> Any:
-    """As in `layer("Conv", 3)` for `nn.Conv3d`."""
+    """The layer class for a rank: `layer("Conv", 3)` is `nn.Conv3d`."""
     return getattr(nn, f"{name}{rank}d")
 
 
 def function(name: str, rank: int) -> Any:
-    """As in `function("max_pool", 2)` for `F.max_pool2d`."""
+    """The function for a rank: `function("max_pool", 2)` is `F.max_pool2d`."""
     return getattr(F, f"{name}{rank}d")
 
 
@@ -28,7 +28,7 @@ class ChannelNorm(nn.LayerNorm):
 
 
 class Repeated(nn.Module):
-    """Repeats a grey image in several channels."""
+    """A layer that repeats a grey image in several channels."""
 
     def __init__(self, channels: int) -> None:
         super().__init__()
@@ -39,7 +39,7 @@ class Repeated(nn.Module):
 
 
 class Averaged(nn.Module):
-    """Average pooling that rounds sizes up, as a padded convolution does. The edge adds zeros."""
+    """Average pooling that pads with zeros to round sizes up, as a padded convolution does."""
 
     def __init__(self, stride: Sequence[int]) -> None:
         super().__init__()
@@ -47,7 +47,7 @@ class Averaged(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = crop_or_pad(x, rounded_up(x.shape[2:], self.stride))
-        # A CPU has no 3D pooling in half precision.
+        # PyTorch has no half-precision 3D pooling on the CPU.
         wide = x.to(torch.promote_types(x.dtype, torch.float32))
         return function("avg_pool", len(self.stride))(wide, self.stride).to(x.dtype)
 
@@ -79,6 +79,6 @@ def block(before: int, after: int, norm: str, rank: int, kernel: Any = 3, **opti
 
 
 def crop_or_pad(x: Tensor, extent: Sequence[int]) -> Tensor:
-    """To `extent`, at the far end of each axis, which is where strides round."""
+    """Crop or zero-pad `x` to `extent` at the far end of each axis, where strides round."""
     changes = [want - have for want, have in zip(extent, x.shape[2:], strict=True)]
     return F.pad(x, [n for change in changes[::-1] for n in (0, change)]) if any(changes) else x

@@ -1,4 +1,4 @@
-"""Lets a network that takes only some sizes, as most U-Nets do, take any."""
+"""Padding for networks that accept only some input sizes, as most U-Nets do."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from gigatrain.models.layers import crop_or_pad, rounded_up
 
-_SIDE = 768  # which all the multiples divide. Nothing is computed, so it costs nothing.
+_SIDE = 768  # divisible by all the multiples below; on the meta device, size costs nothing
 _MULTIPLES = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256
 
 
@@ -20,9 +20,9 @@ def _first_tensor(output: Any) -> Any:
 
 
 def find_multiple(module: nn.Module, channels: int, rank: int) -> tuple[int, ...] | None:
-    """For each axis, what a size must be a multiple of for the output to have it too.
+    """The multiple that each input axis needs for the output to have the same size.
 
-    None if any size will do, or if a trial without values cannot tell.
+    Returns None if every size works, or if a trial on the meta device cannot tell.
     """
 
     def takes(extent: Sequence[int]) -> bool:
@@ -42,7 +42,7 @@ def find_multiple(module: nn.Module, channels: int, rank: int) -> tuple[int, ...
 
     try:
         trial = copy.deepcopy(module).to("meta").eval()
-    except Exception:  # it holds something that cannot be copied
+    except Exception:  # the module holds something that cannot be copied
         return None
     if all(takes([_SIDE + more] * rank) for more in (1, 2, 3)) or not takes([_SIDE] * rank):
         return None
@@ -65,8 +65,8 @@ class _Padded:
                 return list(map(cropped, output))
             if not isinstance(output, Tensor) or output.ndim < x.ndim:
                 return output
-            axes = zip(extent, output.shape[-rank:], padded, strict=True)  # it may be coarser
-            kept: list[Any] = [slice(-(-size * own // whole)) for size, own, whole in axes]
+            axes = zip(extent, output.shape[-rank:], padded, strict=True)  # outputs may be coarser
+            kept: list[Any] = [slice(-(-size * out // full)) for size, out, full in axes]
             return output[(..., *kept)]
 
         output = self.forward(crop_or_pad(x, padded))
@@ -74,5 +74,5 @@ class _Padded:
 
 
 def pad_inputs(module: nn.Module, multiple: Sequence[int]) -> None:
-    """Pad with zeros at the far ends, and crop back. It keeps its class and its weights' names."""
+    """Make a module zero-pad its input and crop its output. Its class and weight names stay."""
     module.forward = _Padded(module.forward, multiple)

@@ -1,4 +1,4 @@
-"""Networks that give one vector for a patch: each library's own output rule."""
+"""Wrappers that turn each library's network output into one feature vector per patch."""
 
 from typing import Any
 
@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 
 class PatchEncoder(nn.Module):
-    """From patches (n, C, s, s) to vectors (n, D). A feature map is averaged.
+    """An encoder from patches (n, C, s, s) to vectors (n, D). A feature map is averaged.
 
     Args:
-        size: patches are resized to this, for a network of fixed input size.
-        crop: and then cropped to this many pixels at their centre.
-        with_mean: the class token is joined with the mean of the patch tokens.
+        size: the side that patches are resized to, for a network of fixed input size.
+        crop: the side of the centre crop that follows resizing.
+        with_mean: whether the mean patch token is appended to the class token.
     """
 
     def __init__(
@@ -40,7 +40,7 @@ class PatchEncoder(nn.Module):
 
 
 class TimmEncoder(PatchEncoder):
-    """What the network would give to its classifier."""
+    """An encoder that returns the features that a timm network passes to its classifier."""
 
     def encode(self, x: Tensor) -> Tensor:
         features = self.net.forward_features(x) if self.with_mean else self.net(x)
@@ -53,7 +53,7 @@ class TimmEncoder(PatchEncoder):
 
 
 class TransformersEncoder(PatchEncoder):
-    """The network's pooled output; without one, its class token or its mean token."""
+    """An encoder that returns the pooled output, or else the class token or the mean token."""
 
     def encode(self, x: Tensor) -> Tensor:
         output = self.net(pixel_values=x, return_dict=True)

@@ -1,4 +1,4 @@
-"""What a model's name stands for: a library, an architecture, and where its weights are."""
+"""Resolving a model's name to a library, an architecture and the location of its weights."""
 
 import difflib
 from dataclasses import dataclass, field, replace
@@ -17,27 +17,27 @@ from gigatrain.config.presets import PRESETS, Preset
 from gigatrain.errors import Error
 from gigatrain.models import hub
 
-# What is kept of timm's `pretrained_cfg`: enough to build the network and load its weights.
+# The keys of timm's `pretrained_cfg` that are needed to build the network and load its weights.
 _TIMM_SETTINGS = "hf_hub_id input_size fixed_input_size mean std first_conv classifier num_classes"
 
 
 @dataclass(frozen=True)
 class Source:
     library: str  # gigatrain, timm, torchvision or transformers
-    name: str  # as that library takes it
+    name: str  # the model's name in that library
     args: dict[str, Any] = field(default_factory=dict)
-    folder: Path | None = None  # with config.json, the weights, or both
-    repository: str | None = None  # if `folder` is in the hub's cache
+    folder: Path | None = None  # holds config.json, the weights, or both
+    repository: str | None = None  # the hub repository, if `folder` is in the hub's cache
     preset: Preset | None = None
 
 
 def find_source(
     name: str, args: dict[str, Any], download: bool, folder: Path | None, library: str | None
 ) -> Source:
-    """Downloads a hub model's settings, and with `download` its weights.
+    """The source of a backbone. It may download a config, and with `download` the weights too.
 
-    `folder` is a local copy of it. `library` is given for a stored run, whose name and `args`
-    describe the whole architecture.
+    `folder` is a local copy of the model. `library` is given for a stored run, whose name and
+    `args` describe the whole architecture.
     """
     match parse_model_name(name):
         case PresetName(preset, repository):
@@ -68,11 +68,11 @@ def _library(name: str) -> str:
 
     if timm.is_model(name):
         return "timm"
-    others = torchvision.models.list_models(torchvision.models)
-    if name in others:
+    torchvision_names = torchvision.models.list_models(torchvision.models)
+    if name in torchvision_names:
         return "torchvision"
-    known = ["tiny", *PRESETS, *timm.list_models(), *others]
-    near = difflib.get_close_matches(name.lower(), known, 1, 0)
+    names = ["tiny", *PRESETS, *timm.list_models(), *torchvision_names]
+    near = difflib.get_close_matches(name.lower(), names, 1, 0)
     raise Error(
         f"model.name: neither timm nor torchvision has '{name}'. Did you mean '{near[0]}'? "
         "For a network of your own, write file.py:factory."
@@ -92,8 +92,8 @@ def _from_folder(folder: Path, args: dict[str, Any]) -> Source:
         settings = config.get("pretrained_cfg", config) | {
             key: config[key] for key in ("num_classes",) if key in config
         }
-        own_args = timm_args(settings, config.get("model_args", {}), args)
-        return Source("timm", config["architecture"], own_args, folder)
+        create_args = timm_args(settings, config.get("model_args", {}), args)
+        return Source("timm", config["architecture"], create_args, folder)
     if "model_type" in config:
         return Source("transformers", config["model_type"], args, folder)
     raise Error(
@@ -103,9 +103,9 @@ def _from_folder(folder: Path, args: dict[str, Any]) -> Source:
 
 
 def timm_args(
-    settings: dict[str, Any], published: dict[str, Any], given: dict[str, Any]
+    settings: dict[str, Any], published: dict[str, Any], overrides: dict[str, Any]
 ) -> dict[str, Any]:
-    """The contents of timm's config.json, as arguments of `create_model` that need no file."""
+    """The arguments of timm's `create_model` that replace a model's config.json."""
     kept = {key: settings[key] for key in _TIMM_SETTINGS.split() if key in settings}
     published = {key: value for key, value in published.items() if key != "in_chans"}
-    return published | given | {"pretrained_cfg": kept}
+    return published | overrides | {"pretrained_cfg": kept}

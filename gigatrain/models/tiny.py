@@ -6,7 +6,7 @@ from gigatrain.models.layers import layer
 
 
 def tiny(in_channels: int = 3, rank: int = 2) -> nn.Sequential:
-    """64 features at a stride of 8."""
+    """A five-layer CNN that gives 64 features at a stride of 8."""
     layers: list[nn.Module] = []
     for width, stride in ((16, 2), (32, 2), (32, 1), (64, 2), (64, 1)):
         convolution = layer("Conv", rank)(in_channels, width, 3, stride, padding=1)

@@ -1,8 +1,8 @@
-"""A digest of what a backbone computes, for code of the user's that no checksum of files covers.
+"""A hash of what a backbone computes, which detects changes that file checksums miss.
 
 A factory may import from anywhere, read settings from a file, or keep tensors outside its state
-dict. Whatever of that reaches the features shows in the PyTorch functions that the backbone calls,
-and in their arguments. Results are left out, since their rounding differs between machines.
+dict. If that affects the features, it shows in the PyTorch functions that the backbone calls, or
+in their arguments. Results are left out, since their rounding differs between machines.
 """
 
 import hashlib
@@ -33,7 +33,7 @@ class _Trace(TorchFunctionMode):
         self._origins = WeakIdKeyDictionary({image: "image"})
 
     def _described(self, value: Any) -> Any:
-        """An argument as JSON. A tensor goes by the call that made it, or else by its values."""
+        """The JSON form of an argument. A tensor is named by the call that made it, or hashed."""
         if isinstance(value, Tensor):
             if value not in self._origins:
                 content = hashlib.sha256(tensor_bytes(value)).hexdigest()
@@ -60,7 +60,7 @@ class _Trace(TorchFunctionMode):
 
 @torch.no_grad()
 def computation_digest(backbone: nn.Module, channels: int, rank: int) -> str:
-    """Runs the backbone, in eval mode, on one patch or on a small image."""
+    """A hash of the PyTorch calls that the backbone makes in eval mode, on a small blank image."""
     net, size = backbone, [128 if rank == 2 else 32] * (rank - 1) + [128]
     if isinstance(backbone, Patchwise):
         net, size = backbone.encoder, [backbone.size] * 2

@@ -1,4 +1,4 @@
-"""Which weights of a backbone are trained, and starting from those of another network."""
+"""Fine-tuning: freezing a backbone, adding LoRA adapters, and copying another run's weights."""
 
 import re
 from collections.abc import Iterator
@@ -12,9 +12,9 @@ from gigatrain.errors import Error
 from gigatrain.models.batchnorm import freeze_statistics
 from gigatrain.models.weights import last_layer
 
-_BACKBONES = "backbone", "encoder", "features"  # what networks call that part
+_BACKBONES = "backbone", "encoder", "features"  # the usual attribute names of a backbone
 _CONTAINERS = nn.Sequential, nn.ModuleList
-_LORA_SCALE = 2  # alpha over the rank. Stored adapters depend on it
+_LORA_SCALE = 2  # alpha / rank; stored adapters depend on this value
 _LORA_A, _LORA_B = ".lora_A.default.weight", ".lora_B.default.weight"
 
 
@@ -24,7 +24,7 @@ def _named_backbone(module: nn.Module) -> nn.Module | None:
 
 
 def backbone_of(module: nn.Module, model: Model, key: str) -> nn.Module:
-    """`key` is the setting that needs one."""
+    """The network's backbone. Without one, the error names `key`, the config key that needs it."""
     if (backbone := _named_backbone(module)) is None:
         raise Error(
             f"{key}: {model.name} has no part named {' or '.join(_BACKBONES)}. "
@@ -34,14 +34,14 @@ def backbone_of(module: nn.Module, model: Model, key: str) -> nn.Module:
 
 
 def backbones_in(module: nn.Module) -> list[nn.Module]:
-    """Of a network, or of the networks in a training objective."""
+    """The backbones of a network, or of all the networks in a training objective."""
     if (backbone := _named_backbone(module)) is not None:
         return [backbone]
     return [backbone for child in module.children() for backbone in backbones_in(child)]
 
 
 def set_training(module: nn.Module, model: Model) -> None:
-    """Train mode, except for frozen BatchNorm layers and a frozen backbone."""
+    """Switch to train mode, except for frozen BatchNorm layers and a frozen backbone."""
     module.train()
     if model.tune == "none":
         for backbone in backbones_in(module):
@@ -56,12 +56,12 @@ def tune(backbone: nn.Module, model: Model) -> None:
     elif model.tune == "lora":
         _add_lora(backbone, model)
     elif isinstance(model.tune, int):
-        found = blocks(backbone)
-        if model.tune > len(found):
+        all_blocks = blocks(backbone)
+        if model.tune > len(all_blocks):
             raise Error(
-                f"model.tune: {model.name} has only {len(found)} blocks. Lower it, or set all."
+                f"model.tune: {model.name} has only {len(all_blocks)} blocks. Lower it, or set all."
             )
-        first = next(found[-model.tune].parameters())
+        first = next(all_blocks[-model.tune].parameters())
         for parameter in backbone.parameters():
             if parameter is first:
                 break
@@ -73,7 +73,7 @@ def _has_weights(module: nn.Module) -> bool:
 
 
 def _units(container: nn.Module) -> list[nn.Module]:
-    """The entries of a Sequential or ModuleList that are more than one layer, and no list."""
+    """The entries of a Sequential or ModuleList that hold layers and are not such containers."""
     entries = container.children() if isinstance(container, _CONTAINERS) else ()
     return [
         entry
@@ -83,7 +83,7 @@ def _units(container: nn.Module) -> list[nn.Module]:
 
 
 def blocks(backbone: nn.Module) -> list[nn.Module]:
-    """Its repeated units in order, such as transformer or residual blocks; else its layers.
+    """The backbone's transformer or residual blocks in order, or its layers if it has none.
 
     A stage, which is a unit that holds a list of several units of one class, is not a block.
     """
@@ -107,7 +107,7 @@ def blocks(backbone: nn.Module) -> list[nn.Module]:
 
 
 def _add_lora(backbone: nn.Module, model: Model) -> None:
-    """To the linear layers of its blocks; in a network without any, to their convolutions."""
+    """Add adapters to the blocks' linear layers, or to their convolutions if there are none."""
     try:
         import peft
     except ImportError:
@@ -133,38 +133,38 @@ def _add_lora(backbone: nn.Module, model: Model) -> None:
 @dataclass
 class Transfer:
     taken: list[str] = field(default_factory=list)
-    left: list[str] = field(default_factory=list)  # parameters that keep their first values
+    left: list[str] = field(default_factory=list)  # parameters that keep their initial values
     changed: set[Tensor] = field(default_factory=set)
-    needed: list[str] = field(default_factory=list)  # those of `left` that no new task explains
+    needed: list[str] = field(default_factory=list)  # those in `left` that are not a new head
 
 
 def _plain_key(key: str) -> str:
-    """Without the wrappers that patches and adapters put around the same layers."""
+    """A state dict key without the parts that patch encoders and LoRA adapters add to it."""
     return re.sub(r"^backbone\.(encoder\.)?(net\.)?", "backbone.", key).replace(".base_layer.", ".")
 
 
 @torch.no_grad()
 def transfer(state: dict[str, Tensor], module: nn.Module) -> Transfer:
-    """Copy all of `state` whose names and shapes agree. Other adapters are merged into layers."""
-    given = {_plain_key(key): value for key, value in state.items()}
-    own = {_plain_key(key): value for key, value in module.state_dict(keep_vars=True).items()}
-    for layer in [key.removesuffix(_LORA_A) for key in given if key.endswith(_LORA_A)]:
+    """Copy the tensors whose names and shapes match. Unmatched LoRA adapters are merged first."""
+    source = {_plain_key(key): value for key, value in state.items()}
+    target = {_plain_key(key): value for key, value in module.state_dict(keep_vars=True).items()}
+    for layer in [key.removesuffix(_LORA_A) for key in source if key.endswith(_LORA_A)]:
         a, b, weight = layer + _LORA_A, layer + _LORA_B, f"{layer}.weight"
-        if a not in own or own[a].shape != given[a].shape:
-            update = _LORA_SCALE * given.pop(b).flatten(1) @ given.pop(a).flatten(1)
-            given[weight] = given[weight] + update.view_as(given[weight])
+        if a not in target or target[a].shape != source[a].shape:
+            update = _LORA_SCALE * source.pop(b).flatten(1) @ source.pop(a).flatten(1)
+            source[weight] = source[weight] + update.view_as(source[weight])
     result = Transfer()
-    for key, tensor in own.items():
-        if key in given and given[key].shape == tensor.shape:
+    for key, tensor in target.items():
+        if key in source and source[key].shape == tensor.shape:
             result.taken.append(key)
-            if not tensor.equal(given[key]):
-                result.changed.add(tensor.copy_(given[key]))
+            if not tensor.equal(source[key]):
+                result.changed.add(tensor.copy_(source[key]))
         elif isinstance(tensor, nn.Parameter) and not key.endswith((_LORA_A, _LORA_B)):
             result.left.append(key)
-    backbone, last = _named_backbone(module), last_layer(own)
+    backbone, last = _named_backbone(module), last_layer(target)
     if backbone is not None and _has_weights(backbone):
         inside = set(backbone.parameters())
-        result.needed = [key for key in result.left if own[key] in inside]
+        result.needed = [key for key in result.left if target[key] in inside]
     else:
         result.needed = [key for key in result.left if key.rpartition(".")[0] != last]
     return result

@@ -10,7 +10,7 @@ from gigatrain.models.layers import Averaged, block, crop_or_pad, layer
 
 
 class Residual(nn.Module):
-    """Two convolutions, added to their input. A stride averages the input, as in ResNet-D."""
+    """A residual block of two convolutions. A strided shortcut averages, as in ResNet-D."""
 
     def __init__(
         self, before: int, after: int, norm: str, kernel: Sequence[int], stride: Sequence[int]
@@ -32,9 +32,9 @@ class Residual(nn.Module):
 
 
 class Encoder(nn.Module):
-    """Gives a feature map for each width. Coarser axes, such as thick slices, are halved later.
+    """A U-Net encoder with a feature map for each width. Coarse axes are downsampled later.
 
-    With `blocks`, each stage has so many residual blocks, in place of two convolutions.
+    A stage has two convolutions, or the number of residual blocks that `blocks` gives for it.
     """
 
     def __init__(
@@ -74,9 +74,9 @@ class Encoder(nn.Module):
 
 
 class UNet(nn.Module):
-    """`backbone` gives maps with `channels`, each `strides` coarser than the one before.
+    """A U-Net on a backbone whose feature maps have these `channels` and relative `strides`.
 
-    With `deep_supervision` it returns, in training, logits at each scale, the finest first.
+    With `deep_supervision`, it returns logits at each scale in training, the finest first.
     """
 
     def __init__(

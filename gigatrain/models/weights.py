@@ -1,4 +1,4 @@
-"""Loading weights from files, and finding out where only some of them are used."""
+"""Loading weights from files, and detecting weights that match a network only in part."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from gigatrain.config.schema import Model
 from gigatrain.errors import Error
 
-# How the names of a classifier's layers start, as opposed to a backbone's.
+# Layers whose names start with one of these belong to the classifier, not the backbone.
 HEADS = ("avgpool", "classifier", "fc", "dropout", "aux", "head", "flatten")
 
 
 @dataclass
 class Loads:
-    """What calls of `load_state_dict` did. Tensors are kept, so that their `id`s stay unique."""
+    """A record of `load_state_dict` calls. It holds the tensors, so their `id`s stay unique."""
 
     missing: dict[int, Tensor] = field(default_factory=dict)
     loaded: dict[int, Tensor] = field(default_factory=dict)
@@ -32,14 +32,14 @@ class Loads:
         self.unexpected.append((module, list(unexpected)))
 
     def left_random(self, network: nn.Module) -> str | None:
-        """A sentence on the parameters that a load has missed, unless they are the last layer."""
+        """A sentence on the parameters that were not loaded, unless they are the last layer."""
         parameters, missed = dict(network.named_parameters()), self.missing.keys() - self.loaded
         random = [name for name, parameter in parameters.items() if id(parameter) in missed]
         is_last = {name.rpartition(".")[0] for name in random} == {last_layer(parameters)}
         return None if is_last and self.loaded else stay_random(random, len(parameters))
 
     def left_over(self) -> str | None:
-        """A sentence on weights of further layers in a part of the network, other than a head."""
+        """A sentence on unused weights that suggest a larger network. Heads are ignored."""
         for module, keys in self.unexpected:
             parts = {name.partition(".")[0] for name, _ in module.named_parameters()}
             unused = [
@@ -70,7 +70,7 @@ def stay_random(names: Sequence[str], count: int) -> str | None:
 
 
 def refuse_misfit(misfit: str | None, model: Model, source: object) -> None:
-    """Raise if there is a `misfit`, which says how weights from `source` fail to fit."""
+    """Raise if `misfit` reports mismatched weights, unless `model.partial_weights` is set."""
     if misfit and not model.partial_weights:
         raise Error(
             f"{source}: the weights do not fit the network. {misfit} Check model.name, model.args "
@@ -81,7 +81,8 @@ def refuse_misfit(misfit: str | None, model: Model, source: object) -> None:
 
 @contextmanager
 def recorded_loads() -> Iterator[Loads]:
-    """timm loads with `strict=False`, as factories often do. PyTorch has no global hook for it."""
+    """Record every call of `load_state_dict`, since timm and factories use `strict=False`."""
+    # PyTorch has no global hook for this, so the method is replaced for a while.
     loads, original = Loads(), nn.Module.load_state_dict
 
     def load_state_dict(module: nn.Module, *args: Any, **options: Any) -> Any:
@@ -97,7 +98,7 @@ def recorded_loads() -> Iterator[Loads]:
 
 
 def read_state(path: Path) -> dict[str, Tensor]:
-    """A safetensors file, or a pickle that holds only tensors."""
+    """The state dict in a safetensors file, or in a pickle that holds only tensors."""
     try:
         with path.open("rb") as file:
             is_safetensors = file.read(9)[8:] == b"{"
@@ -107,7 +108,7 @@ def read_state(path: Path) -> dict[str, Tensor]:
             else torch.load(path, "cpu", weights_only=True)
         )
         return dict(state.get("state_dict", state))
-    except Exception as error:  # each reader raises its own kinds
+    except Exception as error:  # the two readers raise different types
         cause = (
             error.strerror
             if isinstance(error, OSError)
@@ -119,7 +120,7 @@ def read_state(path: Path) -> dict[str, Tensor]:
 
 
 def load_weights(module: nn.Module, path: Path) -> None:
-    """Every weight of `module` must be in the file. Others, such as an old head's, are ignored."""
+    """Load all of a module's weights from a file. Extra ones, such as an old head, are ignored."""
     state = read_state(path)
     wanted = {k: v for k, v in module.state_dict().items() if not k.endswith("num_batches_tracked")}
     # Training wrappers put a prefix on every key, such as "module.".
@@ -134,5 +135,5 @@ def load_weights(module: nn.Module, path: Path) -> None:
                 f"{path} has no '{key}' of shape {tuple(value.shape)}, so it is for another "
                 "network. Check model.name and model.args."
             )
-    given = {key.removeprefix(prefix): v for key, v in state.items() if key.startswith(prefix)}
-    module.load_state_dict(given, strict=False)  # `recorded_loads` sees what is left over
+    state = {key.removeprefix(prefix): v for key, v in state.items() if key.startswith(prefix)}
+    module.load_state_dict(state, strict=False)  # `recorded_loads` notes the unused keys
