@@ -1,4 +1,4 @@
-"""Which files make up an image, whose it is, whether it is a copy, and whether it has changed."""
+"""An image's files, patient ID and digests, which reveal duplicates and changes."""
 
 import hashlib
 import itertools
@@ -22,7 +22,7 @@ _HASHED_WHOLE = 2**22  # values; of a larger image, only some windows are hashed
 _WINDOW, _TRIED, _HASHED = 64, 64, 4  # the side of a window, and how many are tried and hashed
 _DETAILED = 16  # distinct values in a window that shows more than background
 _DICOM_SLIDE = b"1.2.840.10008.5.1.4.1.1.77.1.6"  # the SOP class
-# By format, the lines of a header that name another file.
+# For each format, a pattern for the header lines that name another file.
 _DATA_FILE = {
     "nrrd": rb"(?mi)^data ?file: *(.+?)\s*$",
     "metaimage": rb"(?m)^ElementDataFile *= *(.+?)\s*$",
@@ -59,9 +59,9 @@ def files_of(path: Path) -> list[Path]:
 
 def _same_series(path: Path) -> list[Path]:
     """All files of the DICOM slide that `path` belongs to."""
-    own = _tag(path, "SeriesInstanceUID")
-    files = files_in(path.parent) if own else []
-    return [file for file in files if _tag(file, "SeriesInstanceUID") == own] or [path]
+    series = _tag(path, "SeriesInstanceUID")
+    files = files_in(path.parent) if series else []
+    return [file for file in files if _tag(file, "SeriesInstanceUID") == series] or [path]
 
 
 def _tag(file: Path, name: str) -> str:
@@ -88,7 +88,7 @@ def _digest(parts: Iterable[object]) -> str:
 
 def _content(path: Path, files: list[Path], whole_up_to: float) -> str:
     sizes = [file.stat().st_size for file in files]
-    # A chunk's name is its place in the array.
+    # A Zarr chunk's file name gives its position in the array.
     names = [str(file.relative_to(path)) for file in files] if is_zarr(path) else []
     digest = hashlib.sha256(repr((sizes, names)).encode())
     if sum(sizes) <= whole_up_to:
@@ -114,7 +114,7 @@ class Stamp(NamedTuple):
     modified: str  # digest of the times alone, set only if the content was sampled
 
     def compare(self, other: "Stamp") -> Literal["same", "changed", "unsure"]:
-        """The answer is "unsure" if a large image has a new time but an unchanged sample."""
+        """Compare two stamps. A large image with a new time but an equal sample is "unsure"."""
         if self.content != other.content:
             return "changed"
         return "same" if self.modified == other.modified else "unsure"
@@ -124,19 +124,19 @@ def stamp(path: Path, before: Stamp | None = None, exact: bool = False) -> Stamp
     """The image's current stamp, empty if it is unreadable. Up to 64 MiB, all bytes are hashed."""
     with suppress(OSError):
         if files := files_of(path):
-            found = [file.stat() for file in files]
-            status = _digest((s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for s in found)
+            stats = [file.stat() for file in files]
+            status = _digest((s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for s in stats)
             if before and before.status == status:
                 return before
             limit = math.inf if exact else _STAMPED_WHOLE
-            sampled = sum(s.st_size for s in found) > limit
-            modified = _digest(int(s.st_mtime) for s in found) if sampled else ""
+            sampled = sum(s.st_size for s in stats) > limit
+            modified = _digest(int(s.st_mtime) for s in stats) if sampled else ""
             return Stamp(status, _content(path, files, limit), modified)
     return Stamp("", "", "")
 
 
 def _windows(image: Image) -> Iterator[np.ndarray]:
-    """Windows on a regular grid, in a fixed order that jumps about the image."""
+    """Yield windows on a regular grid, in a fixed order that is spread over the image."""
     extent = image.shape[1:]
     cells = round(_TRIED ** (1 / len(extent)))  # along each axis
     for number in range(_TRIED):
@@ -149,9 +149,9 @@ def _windows(image: Image) -> Iterator[np.ndarray]:
 def pixel_digest(image: Image, path: Path) -> str:
     """A digest that is equal for images with the same pixels, in any format and number type.
 
-    It is empty for a blank image, which is a copy of nothing. A large image is known by its size
-    and a few windows that show detail, or else by the bytes at `path`. Runs store these digests,
-    so they must not change.
+    It is empty for a blank image, which never counts as a duplicate. A large image is identified
+    by its size and a few windows with detail, or else by the bytes at `path`. Runs store these
+    digests, so they must not change.
     """
     if math.prod(image.shape) <= _HASHED_WHOLE:
         parts = [image[:]]

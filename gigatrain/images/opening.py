@@ -1,4 +1,4 @@
-"""`open`: from a path to a lazy image."""
+"""Opens a path as a lazy image."""
 
 import math
 import os
@@ -69,18 +69,21 @@ def without_background(
     image: Image,
     pyramid: Pyramid,
     detector: Detector | None,
-    given: Path | np.ndarray | None,
+    foreground: Path | np.ndarray | None,
     keep: Image | None = None,
     options: MaskOptions | None = None,
 ) -> Image:
-    """`image`, a view of `pyramid`, set to a constant outside the given or detected mask.
+    """Set `image`, a view of `pyramid`, to a constant outside the given or detected mask.
 
     `keep` has labels on the grid of `image`. Labelled pixels always stay foreground.
     """
     if detector is None:
         return image
     options = options or MaskOptions.new()
-    mask = detector.find(pyramid) if given is None else given_mask(given, pyramid, options)
+    if foreground is None:
+        mask = detector.find(pyramid)
+    else:
+        mask = given_mask(foreground, pyramid, options)
     if mask is None or mask.all():
         return image
     if image._canonical:
@@ -108,7 +111,7 @@ def open_channels(
     orientation: Orientation | None = None,
     alpha: str = "opacity",
 ) -> Pyramid:
-    """The files of one image. With `alpha="channel"`, transparency is a channel like the others."""
+    """Open files as the channels of one image. `alpha="channel"` keeps alpha as a channel."""
     files = [open_pyramid(path, source_mpp, source_spacing, orientation) for path in paths]
     if alpha == "channel":
         for file in files:
@@ -122,10 +125,12 @@ def _millimetres(
     name, rank = pyramid.levels[0]._name, len(pyramid.levels[0].shape) - 1
     if mpp is not None and spacing is not None:
         raise Error(f"{name}: give either {prefix}mpp or {prefix}spacing, not both.")
-    given = spacing if mpp is None else mpp / 1000
-    if given is None:
+    millimetres = spacing if mpp is None else mpp / 1000
+    if millimetres is None:
         return None
-    values = tuple(np.array(given, float).ravel().tolist()) * (1 if np.ndim(given) else rank)
+    values = tuple(np.array(millimetres, float).ravel().tolist()) * (
+        1 if np.ndim(millimetres) else rank
+    )
     if len(values) != rank or not all(0 < value < math.inf for value in values):
         raise Error(
             f"{name}: {prefix}{'spacing' if mpp is None else 'mpp'} must be above zero, "

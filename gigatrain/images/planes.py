@@ -15,7 +15,7 @@ from gigatrain.images.tones import Tones
 from gigatrain.images.writers import class_colour
 
 _SIDE, _GAP, _LINE = 420, 24, 26  # pixels
-# The view's axes are S, A and R. For each plane: their order, and what is left, right, up and down.
+# For each plane: the order of the view's axes (S, A, R), and the sides left, right, up and down.
 _PLANES = {
     "axial": ((0, 1, 2), "RLAP"),
     "coronal": ((1, 0, 2), "RLSI"),
@@ -26,7 +26,7 @@ _PLANES = {
 def planes_page(
     title: str, pyramid: Pyramid, view: Image, tones: Tones, mask: Image, classes: Sequence[str]
 ) -> PIL.Image.Image:
-    """The most labelled plane along each axis: plain, and below that with the mask.
+    """Draw the most labelled plane along each axis, and below it the same plane with the mask.
 
     Sides are named only if the file says which they are.
     """
@@ -42,7 +42,7 @@ def planes_page(
     for column, (name, (order, sides)) in enumerate(_PLANES.items()):
         image, labels = (Turned(one, order, [False] * 3) for one in (view, mask))
         depth = preview.busiest_plane(labels)
-        side = max(round(_SIDE * lengths[list(order[1:])].max() / lengths.max()), 1)  # one scale
+        side = max(round(_SIDE * lengths[list(order[1:])].max() / lengths.max()), 1)  # shared scale
         backdrop = preview.Backdrop(pyramid, image, tones, depth, side)
         name = name if pyramid.affine is not None else f"across axis {column}"
         x = column * step + step // 2
@@ -52,10 +52,9 @@ def planes_page(
             sheet.paste(picture, (x - dx, y - dy))
             dx, dy = dx + _GAP // 2, dy + _GAP // 2
             places = (x - dx, y), (x + dx, y), (x, y - dy), (x, y + dy)
-            for letter, place in (
-                zip(sides, places, strict=True) if pyramid.affine is not None else ()
-            ):
-                pen.text(place, letter, "black", font, anchor="mm")
+            if pyramid.affine is not None:
+                for letter, place in zip(sides, places, strict=True):
+                    pen.text(place, letter, "black", font, anchor="mm")
     for at, (number, name) in enumerate(present):
         x, y = _GAP + at % columns * width, top + at // columns * _LINE
         pen.rectangle((x, y + 2, x + 14, y + 16), class_colour(number))

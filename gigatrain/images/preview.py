@@ -1,4 +1,4 @@
-"""Pictures to look at: a thumbnail, and beside it a heatmap, a mask or another image."""
+"""Preview pictures: a thumbnail, and beside it a heatmap, a mask or another image."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ _SIGNED_COLOURS = np.array(
     [(0, 40, 200), (0, 170, 255), (255, 255, 255), (255, 170, 0), (220, 0, 0)]
 )
 _OPACITY = 0.55
-_FADE = 0.25  # the share of a scale, above its clear part, over which colours fade in
+_FADE = 0.25  # the share of a scale, above its transparent part, over which colours fade in
 _SMALLEST, _LARGEST = 480, 1024  # pixels a side; captions do not fit under a smaller picture
 _GAP, _LINE = 12, 26
 _PLANES = 128  # at most this many planes of a volume are searched for the one to show
@@ -30,12 +30,12 @@ _PLANES = 128  # at most this many planes of a volume are searched for the one t
 
 @dataclass(frozen=True)
 class Scale:
-    """How the values of a heatmap are shown."""
+    """The colour scale of a heatmap."""
 
     meaning: str
     limits: tuple[float, float]
     clear: float  # values up to this are transparent
-    signed: bool = False  # whether their size counts for that, and the colours part at 0
+    signed: bool = False  # whether colours diverge at 0, and `clear` applies to magnitudes
 
     def colours(self, values: np.ndarray) -> np.ndarray:
         low, high = self.limits
@@ -45,7 +45,7 @@ class Scale:
         return np.stack([np.interp(shares, stops, channel) for channel in table.T], axis=-1)
 
     def opacity(self, values: np.ndarray) -> np.ndarray:
-        """From 0 to 1, and 0 for NaN."""
+        """The opacity of each value, from 0 to 1. NaN is transparent."""
         above = (abs(values) if self.signed else values) - self.clear
         return np.nan_to_num(above / max(_FADE * (self.limits[1] - self.clear), 1e-12)).clip(0, 1)
 
@@ -67,7 +67,7 @@ def busiest_plane(labels: Image) -> float:
 
 
 class Backdrop:
-    """A thumbnail of `view`. Of a volume, it is the plane `depth` along the first axis.
+    """A thumbnail of `view` to draw overlays on. A volume shows the plane at `depth` (0 to 1).
 
     Unless `whole`, the view is only a part of the pyramid's image.
     """
@@ -82,7 +82,7 @@ class Backdrop:
         whole: bool = True,
     ) -> None:
         self._depth, self._side = depth, side
-        self._turned = pyramid.affine is not None  # to the radiologist's view
+        self._turned = pyramid.affine is not None  # rotate to the radiological convention
         height, width = np.multiply(view.shape[-2:], (view.spacing or (1, 1))[-2:])
         scale = np.clip(max(view.shape[-2:]), min(_SMALLEST, side), side) / max(height, width)
         self.size = max(round(width * scale), 1), max(round(height * scale), 1)
@@ -116,13 +116,13 @@ class Backdrop:
     def with_heat(
         self, heat: np.ndarray, covered: Sequence[float], scale: Scale
     ) -> PIL.Image.Image:
-        """`covered` is how many cells of `heat` the image spans. NaN is left clear."""
+        """Overlay a heatmap, of which the image spans `covered` cells. NaN is transparent."""
         heat = heat[int(self._depth * covered[0])] if heat.ndim == 3 else heat
         box = 0, 0, covered[-1], covered[-2]
         return self._overlay(scale.colours(heat), scale.opacity(heat) * _OPACITY, box)
 
     def with_labels(self, labels: Image, shaded: Image | None = None) -> PIL.Image.Image:
-        """Classes in their colours. Ignored pixels are grey, and `shaded` ones darker."""
+        """Overlay the classes in their colours. Ignored pixels are grey, and `shaded` ones dark."""
         values = self._plane(labels, nearest=True)[0]
         palette = np.array([*map(class_colour, range(IGNORED)), (128, 128, 128)])
         rgb, opacity = palette[values], (values != 0) * _OPACITY
@@ -139,7 +139,7 @@ def page(
     caption: str = "",
     classes: Sequence[str] = (),
 ) -> PIL.Image.Image:
-    """Two pictures side by side, with a caption or a legend of `classes`."""
+    """Draw two pictures side by side, with a caption or a legend of `classes`."""
     width = 2 * max(left.width, _SMALLEST) + 3 * _GAP
     top, middle = _LINE + _GAP, (width + _GAP) // 2
     bottom = top + left.height + _GAP
@@ -156,7 +156,7 @@ def page(
 def heat_page(
     title: str, plain: PIL.Image.Image, panels: Sequence[tuple[PIL.Image.Image, Scale]]
 ) -> PIL.Image.Image:
-    """The plain picture, and then its heatmaps, each above its colour bar."""
+    """Draw the plain picture and then its heatmaps, each above its colour bar."""
     step = max(plain.width, _SMALLEST) + _GAP, plain.height + 2 * _LINE + 2 * _GAP
     columns = 2 if len(panels) in (1, 3) else 3
     size = columns * step[0] + _GAP, (len(panels) // columns + 1) * step[1] + _LINE

@@ -12,7 +12,7 @@ DEFAULT_BLOCK = {2: (1024, 1024), 3: (64, 128, 128)}
 
 
 def blocks_in(region: Region, block: Sequence[int]) -> Iterator[tuple[tuple[int, ...], Region]]:
-    """The blocks of a regular grid that `region` touches: each one's number, and the overlap."""
+    """Yield the index of each grid block that `region` touches, and their intersection."""
     axes = [
         [
             (i, (max(lo, i * step), min(hi, (i + 1) * step)))
@@ -25,7 +25,7 @@ def blocks_in(region: Region, block: Sequence[int]) -> Iterator[tuple[tuple[int,
 
 
 def halves(region: Region) -> list[Region]:
-    """`region` split in two along its longest axis."""
+    """Split `region` in two along its longest axis."""
     sizes = lengths(region)
     axis = sizes.index(max(sizes))
     lo, hi = region[axis]
@@ -34,7 +34,7 @@ def halves(region: Region) -> list[Region]:
 
 
 def slices(part: Region, origin: Sequence[int]) -> tuple[Any, ...]:
-    """Selects `part`, in all channels, from an array whose first pixel is at `origin`."""
+    """The index that selects `part`, in all channels, from an array that starts at `origin`."""
     return ..., *(slice(lo - at, hi - at) for (lo, hi), at in zip(part, origin, strict=True))
 
 

@@ -1,4 +1,4 @@
-"""Pointwise changes of value, written once for NumPy arrays and for torch tensors."""
+"""Pointwise intensity and colour transforms, for both NumPy arrays and torch tensors."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,15 +7,15 @@ import numpy as np
 
 # Optical densities in red, green and blue of haematoxylin, of eosin and of anything grey.
 _STAINS = np.array([(0.65, 0.70, 0.29), (0.07, 0.99, 0.11), (1, 1, 1)]).T
-_DIM = 2**-8  # added before a logarithm, so that black has a finite density
+_LOG_OFFSET = 2**-8  # added before a logarithm, so that black has a finite density
 
 
 def per_channel(like: Any, values: Any, rank: int) -> Any:
-    """`values` in the dtype and on the device of `like`, to broadcast over `rank` last axes."""
+    """Convert `values` to the dtype and device of `like`, to broadcast over `rank` last axes."""
     values = np.array(values, float).reshape(-1, *[1] * rank)
     if isinstance(like, np.ndarray):
         return values.astype(like.dtype)
-    # A blocking copy would make a GPU finish the tile before.
+    # A blocking copy would wait for the GPU to finish the previous tile.
     return like.new_tensor(values, device="cpu").to(like.device, non_blocking=True)
 
 
@@ -27,9 +27,9 @@ def _call(name: str, values: Any, **options: Any) -> Any:
 
 @dataclass(frozen=True)
 class Tones:
-    """From stored values to a scale on which black is 0 and white is 1.
+    """A mapping from stored values to a scale on which black is 0 and white is 1.
 
-    `low` and `high` are the stored values that go there, for all channels or for each.
+    `low` and `high` are the stored values of black and white, for all channels or for each.
     """
 
     low: tuple[float, ...]
@@ -37,7 +37,7 @@ class Tones:
     clip: bool = True
     curve: tuple[float, ...] | None = None  # a lookup table over equal steps from 0 to 1
     darkest: float | None = None  # the darkest value that the file could hold
-    clipped: tuple[bool, ...] = ()  # for each channel, where only some are
+    clipped: tuple[bool, ...] = ()  # whether each channel is clipped, if only some are
 
     def apply(self, values: Any, rank: int) -> Any:
         width = np.subtract(self.high, self.low)
@@ -60,7 +60,7 @@ class Jitter:
     """A random change of colour, the same all over an image. White and black stay as they are."""
 
     stains: tuple[float, ...]  # the relative change of haematoxylin and of eosin
-    saturation: float  # its relative change
+    saturation: float  # the relative change of saturation
     gamma: float
     tints: tuple[float, ...]  # a further gamma for each channel
 
@@ -73,7 +73,7 @@ class Jitter:
         colour: float,
         gamma: float,
     ) -> "Jitter":
-        """Each strength is about the largest relative change, and 0 is off."""
+        """Draw a random jitter. Each strength is about the largest relative change; 0 is off."""
         first, second, saturation, exponent, *tints = generator.uniform(-1, 1, 4 + channels)
         return cls(
             (float(stain * first), float(stain * second)),
@@ -83,19 +83,21 @@ class Jitter:
         )
 
     def apply(self, values: Any, rank: int, bounded: bool) -> Any:
-        """`bounded` values lie in [0, 1]. Others, such as z-scores, have no colour to change."""
+        """Apply the jitter. Stain and saturation change only values `bounded` to [0, 1]."""
         channels = values.shape[-rank - 1]
 
         def mixed(planes: Any, matrix: np.ndarray) -> Any:
-            """Each row of `matrix` sums to 0, so differences give it exactly 0 for greys."""
+            """Multiply by `matrix`, whose rows sum to 0. Differences keep greys exactly 0."""
             red, green, blue = (planes[..., c : c + 1, *[slice(None)] * rank] for c in range(3))
             reds, blues = (per_channel(planes, matrix[:, c], rank) for c in (0, 2))
             return (red - green) * reds + (blue - green) * blues
 
         if bounded and channels == 3 and any(self.stains):
             matrix = _STAINS @ np.diag((*self.stains, 0)) @ np.linalg.inv(_STAINS)
-            light = values.clip(0, 1) + _DIM
-            values = (light * _call("exp", mixed(_call("log", light), matrix)) - _DIM).clip(0, 1)
+            light = values.clip(0, 1) + _LOG_OFFSET
+            values = (light * _call("exp", mixed(_call("log", light), matrix)) - _LOG_OFFSET).clip(
+                0, 1
+            )
         if bounded and channels == 3 and self.saturation:
             values = (values + mixed(values, self.saturation * (np.eye(3) - 1 / 3))).clip(0, 1)
         tinted = channels > 1 and channels == len(self.tints)

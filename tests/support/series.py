@@ -19,12 +19,12 @@ _BLANK = "PatientBirthDate PatientSex AccessionNumber StudyID StudyDate StudyTim
 
 
 def to_patient(turn, voxels):
-    """From (slice, row, column) to LPS."""
+    """Convert (slice, row, column) to LPS coordinates."""
     return (np.asarray(voxels) * SPACING)[..., ::-1] @ TURNS[turn].T + (-30, 12, 100)
 
 
 def write_ct(folder, values, turn="axial", frame="1.2.5"):
-    """Returns its headers, in the order of `values`. The files' names run the other way."""
+    """Write a CT series, named in reverse order. Returns the headers in the order of `values`."""
     folder.mkdir(parents=True)
     paths = [folder / f"{len(values) - k}.dcm" for k in range(len(values))]
     for k, path in enumerate(paths):
@@ -47,7 +47,7 @@ def write_ct(folder, values, turn="axial", frame="1.2.5"):
 
 
 def write_seg(path, sources, masks, kind="BINARY"):
-    """`masks` has a volume for each name. Empty frames are left out."""
+    """Write a SEG from `masks`, which has a volume for each name. Empty frames are left out."""
     tissue, values = Code("85756007", "SCT", "Tissue"), np.stack(list(masks.values()), -1)
     segments = [
         highdicom.seg.SegmentDescription(number, name, tissue, tissue, "MANUAL")
@@ -59,17 +59,17 @@ def write_seg(path, sources, masks, kind="BINARY"):
 
 
 def write_rtstruct(path, turn, rings, frame="1.2.5"):
-    """`rings` has, for each name, contours as rows of (slice, row, column)."""
+    """Write an RTSTRUCT. `rings` maps each name to contours, as rows of (slice, row, column)."""
     header = pydicom.Dataset()
     header.update({"SOPClassUID": uid.RTStructureSetStorage, "Modality": "RTSTRUCT"})
     header.StructureSetROISequence, header.ROIContourSequence = [], []
-    for number, (name, own) in enumerate(rings.items(), start=7):
+    for number, (name, outlines) in enumerate(rings.items(), start=7):
         contours = [
             item(
                 ContourGeometricType="CLOSED_PLANAR" if len(ring) > 1 else "POINT",
                 ContourData=[f"{v:.4f}" for v in to_patient(turn, ring).ravel()],
             )[0]
-            for ring in own
+            for ring in outlines
         ]
         roi = item(ROINumber=number, ROIName=name, ReferencedFrameOfReferenceUID=frame)
         header.StructureSetROISequence += roi

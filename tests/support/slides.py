@@ -1,4 +1,4 @@
-"""Images for tests: the public samples, and small ones made on the spot."""
+"""Images for tests: the public samples, and small generated ones."""
 
 import os
 from pathlib import Path
@@ -32,7 +32,7 @@ class InMemory(Image):
 
 
 def write_slide(path, picture, mpp=0.5, factors=(1,), **options):
-    """A tiled TIFF from an array (H, W) or (H, W, 3), with averaged levels."""
+    """Write a tiled TIFF from an array (H, W) or (H, W, 3), with averaged levels."""
     with tifffile.TiffWriter(path) as writer:
         for factor in factors:
             h, w = (size // factor for size in picture.shape[:2])
@@ -65,12 +65,12 @@ def item(**tags):
     """A DICOM sequence of one item."""
     import pydicom
 
-    (made := pydicom.Dataset()).update(tags)
-    return [made]
+    (dataset := pydicom.Dataset()).update(tags)
+    return [dataset]
 
 
 def write_dicom(path, values, syntax=None, encode=None, **tags):
-    """A grey picture (H, W) or several frames. `encode` compresses one frame for `syntax`."""
+    """Write a grey picture (H, W) or several frames. `encode` compresses a frame for `syntax`."""
     import pydicom
 
     header = pydicom.Dataset()
@@ -101,7 +101,7 @@ def write_dicom(path, values, syntax=None, encode=None, **tags):
 
 
 def write_series(folder, values, heights=None, **tags):
-    """Axial slices, whose names and numbers run against their positions."""
+    """Write axial slices, named and numbered in the reverse order of their positions."""
     folder.mkdir(exist_ok=True)
     for k, plane in enumerate(values):
         place = {

@@ -62,7 +62,7 @@ def read_as_stored(path: Path) -> Pyramid:
 
 
 def looks_like_image(path: Path) -> bool:
-    """Whether a file, or a folder as a whole, is one image. It looks at a few headers only."""
+    """Whether a file or a whole folder is one image, judged from a few headers."""
     try:
         if path.is_file():
             return path.name != "DICOMDIR" and bool(formats_of(path))

@@ -1,4 +1,4 @@
-"""One DICOM file: what its header says of each frame, and the frames' values."""
+"""The header and the decoded frames of one DICOM file."""
 
 import io
 import math
@@ -37,7 +37,7 @@ _CODECS: dict[str, Any] = {
 
 
 def lookup_table(item: Any, signed: bool, little_endian: bool) -> tuple[int, np.ndarray]:
-    """The first value that a table maps, and its entries."""
+    """Return the first input value of a DICOM lookup table, and the table's entries."""
     count, first, _ = map(int, item.LUTDescriptor)
     data, count = item.LUTData, count % 2**16 or 2**16
     if isinstance(data, bytes):
@@ -50,7 +50,7 @@ def lookup_table(item: Any, signed: bool, little_endian: bool) -> tuple[int, np.
 
 @dataclass(frozen=True)
 class Values:
-    """From a frame's bits to its values, by the modality's table or rescale."""
+    """The mapping from a frame's stored bits to its values: a modality LUT or a rescale."""
 
     bits: int  # 0 for floats
     signed: bool
@@ -95,7 +95,7 @@ class Values:
 
 
 class Instance:
-    """The header of a file, and where its pixels are."""
+    """One DICOM file: its header, and the position of its pixel data."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -121,7 +121,7 @@ class Instance:
         return self.header.file_meta.get("TransferSyntaxUID") or usual
 
     def _ends_with_an_element(self, size: int) -> bool:
-        """Whether the file's last element is whole, and nothing follows it."""
+        """Whether the file's last element is complete, and nothing follows it."""
         if not self.header:
             return False
         last = self.header.get_item(max(self.header.keys()), keep_deferred=True)
@@ -159,7 +159,7 @@ class Instance:
         if (length == _UNDEFINED) != syntax.is_encapsulated:
             raise damaged(self.path, f"its pixels are not {syntax.name}, as its header says")
         if syntax.is_encapsulated:
-            starts = []  # of the table of offsets, and of each fragment
+            starts = []  # the offset table's start, then each fragment's
             while (item := stream.read(8))[:4] == b"\xfe\xff\x00\xe0":
                 starts.append(stream.tell())
                 stream.seek(int.from_bytes(item[4:], "little"), io.SEEK_CUR)
@@ -186,13 +186,13 @@ class Instance:
         return shape == "INVERSE" or self.photometric == "MONOCHROME1"
 
     def get(self, frame: int, group: str, name: str) -> Any:
-        """An attribute of a frame: its own, the one that all frames share, or the file's."""
-        own = self.header.get("PerFrameFunctionalGroupsSequence") or []
+        """Look up an attribute in the frame's groups, then the shared ones, then the header."""
+        per_frame = self.header.get("PerFrameFunctionalGroupsSequence") or []
         shared = self.header.get("SharedFunctionalGroupsSequence") or []
-        groups = [*own[frame : frame + 1], *shared]
+        groups = [*per_frame[frame : frame + 1], *shared]
         owners = [item for owner in groups for item in owner.get(f"{group}Sequence") or []]
-        found = (owner.get(name) for owner in (*owners, self.header))
-        return next((value for value in found if value is not None and value != ""), None)
+        values = (owner.get(name) for owner in (*owners, self.header))
+        return next((value for value in values if value is not None and value != ""), None)
 
     def values(self, frame: int) -> Values:
         signed, table = self.stored.kind == "i", None
@@ -211,14 +211,14 @@ class Instance:
         return Values(bits, signed, rescale, table, self._padding(bits, rescale))
 
     def _padding(self, bits: int, rescale: Rescale) -> tuple[int, int, int] | None:
-        """Padding that would be shown bright, and the stored value that replaces it."""
-        found = [self.header.get(f"PixelPadding{name}") for name in ("Value", "RangeLimit")]
-        if isinstance(found[0], bytes):  # where the file does not say whether it is signed
-            found = [value and int.from_bytes(value, "little") for value in found]
-        if found[0] is None:
+        """The range of padding values that would look bright, and their black replacement."""
+        padding = [self.header.get(f"PixelPadding{name}") for name in ("Value", "RangeLimit")]
+        if isinstance(padding[0], bytes):  # where the file does not say whether it is signed
+            padding = [value and int.from_bytes(value, "little") for value in padding]
+        if padding[0] is None:
             return None
-        # Files write -2000 and 63536 for one another.
-        ends = np.array([value for value in found if value is not None]).astype(self.stored)
+        # Files confuse signed and unsigned values, such as -2000 and 63536.
+        ends = np.array([value for value in padding if value is not None]).astype(self.stored)
         first, last, signed = int(ends.min()), int(ends.max()), self.stored.kind == "i"
         top = 2 ** (bits - signed) - 1
         middle = min(top // 2, 2047)  # 16 bits often hold 12
@@ -229,17 +229,17 @@ class Instance:
         return (first, last, black) if first > middle else None
 
     def frames(self) -> Iterator[np.ndarray]:
-        """Every frame as (H, W, C): greyscale as stored, and colour as RGB."""
-        return map(self._finished, self._decoded())
+        """Decode every frame as (H, W, C): greyscale as stored, and colour as RGB."""
+        return map(self._as_picture, self._decoded())
 
     def frame(self, index: int) -> np.ndarray:
-        """One of `frames`. Thread-safe."""
+        """Decode one frame, as `frames` does. Thread-safe."""
         if self.syntax in _CODECS:
-            return self._finished(self._decode(self.encoded(index)))
+            return self._as_picture(self._decode(self.encoded(index)))
         with self.path.open("rb") as stream:
             stream.seek(self.offset)
             frame, _ = get_decoder(self.syntax).as_array(stream, index=index, **self._options())
-        return self._finished(frame)
+        return self._as_picture(frame)
 
     def encoded(self, index: int) -> bytes:
         with self.path.open("rb", buffering=0) as stream:
@@ -252,9 +252,9 @@ class Instance:
     def _options(self) -> dict[str, Any]:
         # Big-endian files swap 8-bit pixels in pairs under OW, and not under OB.
         options = as_pixel_options(self.header, pixel_keyword=self.keyword, pixel_vr=self._vr)
-        return options | {"correct_unused_bits": self.shape[2] > 1}  # `Values` does so for greys
+        return options | {"correct_unused_bits": self.shape[2] > 1}  # `Values` corrects grey
 
-    def _finished(self, frame: np.ndarray) -> np.ndarray:
+    def _as_picture(self, frame: np.ndarray) -> np.ndarray:
         if "PALETTE" in self.photometric:
             frame = apply_color_lut(frame, self.header)[..., :3]
             frame = frame >> 8 if frame.itemsize > self.stored.itemsize else frame
@@ -280,7 +280,7 @@ class Instance:
             yield from (frame for frame, _ in frames)
 
     def _bit_frames(self) -> Iterator[np.ndarray]:
-        """A frame may start within a byte, and pydicom then cannot read it on its own."""
+        """Unpack 1-bit frames. pydicom cannot read one alone if it starts within a byte."""
         size, deflated = math.prod(self.shape), self.syntax.is_deflated
         whole = io.BytesIO(pydicom.dcmread(self.path).PixelData) if deflated else None
         with whole or self.path.open("rb") as stream:

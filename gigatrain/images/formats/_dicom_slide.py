@@ -1,4 +1,4 @@
-"""DICOM slides, from their stored frames and at their own bit depth. Each level has its files."""
+"""DICOM slides, read from their stored frames at full bit depth. A level is one or more files."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -34,14 +34,14 @@ def _grid(instance: Instance) -> list[int]:
 
 
 def _is_sparse(instance: Instance) -> bool:
-    """Whether each frame says where it lies. Otherwise they fill the grid in order."""
+    """Whether each frame states its position. Otherwise the frames fill the grid in order."""
     full = instance.header.get("DimensionOrganizationType") == "TILED_FULL"
     name = "RowPositionInTotalImagePixelMatrix"
     return not full and instance.get(0, "PlanePositionSlide", name) is not None
 
 
 def _places(instance: Instance) -> dict[Plane, Any]:
-    """For each plane, the numbers of its tiles and those of the frames that hold them."""
+    """Map each plane to its tile numbers and the numbers of the frames that hold those tiles."""
     header, (rows, columns) = instance.header, _grid(instance)
     paths = header.get("OpticalPathSequence") or []
     names = [str(path.get("OpticalPathIdentifier", "")) for path in paths] or [""]
@@ -53,7 +53,7 @@ def _places(instance: Instance) -> dict[Plane, Any]:
         planes, tiles = np.divmod(frames + first, rows * columns)
         depth = int(header.get("TotalPixelMatrixFocalPlanes") or 1)
         names += map(str, range(len(names), planes[-1] // depth + 1))
-        # Focal planes are numbered from the middle, which a level of one plane is taken to show.
+        # Focal planes count from the middle one, which a single-plane level is assumed to show.
         return {
             (names[k // depth], (z, k % depth - (depth - 1) / 2)): (
                 tiles[planes == k],
@@ -61,7 +61,7 @@ def _places(instance: Instance) -> dict[Plane, Any]:
             )
             for k in np.unique(planes).tolist()
         }
-    found = defaultdict(list)
+    by_plane = defaultdict(list)
     for frame in range(instance.count):
         y, x = (
             instance.get(frame, "PlanePositionSlide", f"{axis}PositionInTotalImagePixelMatrix") - 1
@@ -73,12 +73,12 @@ def _places(instance: Instance) -> dict[Plane, Any]:
         name = instance.get(frame, "OpticalPathIdentification", "OpticalPathIdentifier")
         z = float(instance.get(frame, "PlanePositionSlide", height) or 0)
         if 0 <= row < rows and 0 <= column < columns:
-            found[str(name or names[0]), (z, 0)].append((row * columns + column, frame))
-    return {plane: np.transpose(pairs) for plane, pairs in found.items()}
+            by_plane[str(name or names[0]), (z, 0)].append((row * columns + column, frame))
+    return {plane: np.transpose(pairs) for plane, pairs in by_plane.items()}
 
 
 class _Frames:
-    """The files of one level. `tables` has, for each plane and tile, a file and a frame, or -1."""
+    """The files of one level. `tables` maps a plane and a tile to (file, frame), or to -1."""
 
     def __init__(self, instances: Sequence[Instance]) -> None:
         self.instances, grid = instances, _grid(instances[0])
@@ -129,8 +129,8 @@ class _Level(SparseLevel):
 
 
 def files_of_slide(instance: Instance) -> list[Instance]:
-    """`instance`, and the other files of its series in the same folder."""
-    found = [instance]
+    """Return `instance` and the other files of its series in the same folder."""
+    instances = [instance]
     for file in files_in(instance.path.parent):
         try:
             if file.name == instance.path.name or "dicom" not in formats_of(file):
@@ -140,8 +140,8 @@ def files_of_slide(instance: Instance) -> list[Instance]:
         except Exception:  # another slide's broken file is no reason to refuse this one
             continue
         if header.get("SeriesInstanceUID") == instance.header.get("SeriesInstanceUID"):
-            found.append(Instance(file))
-    return found
+            instances.append(Instance(file))
+    return instances
 
 
 def _check(instance: Instance) -> None:
@@ -158,7 +158,7 @@ def _check(instance: Instance) -> None:
 
 
 def _levels(groups: Sequence[Sequence[Instance]]) -> list[Level]:
-    """The levels of the first focal plane. One that lacks it or a channel is left out."""
+    """The levels of the first focal plane, except those that lack that plane or a channel."""
     levels: list[Level] = []
     planes: list[Plane] = []
     for instances in groups:
@@ -182,13 +182,13 @@ def _levels(groups: Sequence[Sequence[Instance]]) -> list[Level]:
 
 
 def _spacing(instance: Instance) -> tuple[float, ...] | None:
-    found = instance.get(0, "PixelMeasures", "PixelSpacing")
-    spacing = None if found is None else np.resize(np.array(found, float), 2)
+    stated = instance.get(0, "PixelMeasures", "PixelSpacing")
+    spacing = None if stated is None else np.resize(np.array(stated, float), 2)
     return tuple(spacing.tolist()) if spacing is not None and (spacing > 0).all() else None
 
 
 def read_slide(path: Path, instances: Sequence[Instance]) -> tuple[Pyramid, Instance]:
-    """The slide, and a file of its finest level."""
+    """Return the slide's pyramid, and one file of its finest level."""
     by_size: dict[tuple[int, ...], list[Instance]] = defaultdict(list)
     for instance in instances:
         if instance.is_image and not _PREVIEWS & set(instance.header.get("ImageType") or ()):
@@ -202,7 +202,7 @@ def read_slide(path: Path, instances: Sequence[Instance]) -> tuple[Pyramid, Inst
     finest = groups[0][0]
     usual = finest.syntax in (uid.JPEGBaseline8Bit, uid.ExplicitVRLittleEndian)
     if usual and finest.shape[2] == 3 and finest.stored.itemsize == 1 and _is_sparse(finest):
-        # OpenSlide reads the places of many frames much faster than pydicom does.
+        # OpenSlide reads the positions of many frames much faster than pydicom does.
         from gigatrain.images.formats import openslide
 
         pyramid = openslide.read(finest.path) or Pyramid(_levels(groups), None)

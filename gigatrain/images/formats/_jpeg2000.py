@@ -1,4 +1,4 @@
-"""What a JPEG 2000 stream says of its components, which the decoder does not pass on."""
+"""The fields of a JPEG 2000 header that the decoder does not report."""
 
 import struct
 from dataclasses import dataclass
@@ -12,14 +12,14 @@ _START, _CODING_STYLE = b"\xff\x4f\xff\x51", b"\xff\x52"
 @dataclass(frozen=True)
 class Codestream:
     dtype: np.dtype
-    colour_transform: bool  # whether the stream has its own, which the decoder undoes
-    # The decoder makes RGB of subsampled components, and follows a JP2 file's colour space.
+    colour_transform: bool  # whether the stream has a colour transform, which the decoder undoes
+    # False if the decoder converts to RGB, as it does for subsampled components and JP2 files.
     left_as_coded: bool
 
     @classmethod
     def of(cls, data: bytes) -> "Codestream":
         start = data.index(_START)
-        depth = data[start + 42]  # then its two subsampling steps, and the next component
+        depth = data[start + 42]  # followed by two subsampling steps, and the next component
         subsampled = data[start + 41] == 3 and data[start + 46] != 1
         at = start + 2
         while data[at : at + 2] != _CODING_STYLE:
@@ -31,6 +31,6 @@ class Codestream:
 
 
 def rgb_from_ycbcr(values: np.ndarray) -> np.ndarray:
-    """Both are (H, W, 3), in 8 bits."""
+    """Convert an 8-bit (H, W, 3) array from YCbCr to RGB."""
     picture = PIL.Image.frombytes("YCbCr", values.shape[1::-1], values.tobytes())
     return np.asarray(picture.convert("RGB"))

@@ -1,4 +1,4 @@
-"""Which of a file's pictures is the scan, and which are smaller copies of it."""
+"""Tells a file's scan and its downsampled copies from its other pictures."""
 
 import re
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from gigatrain.errors import Error
 from gigatrain.images.storage.blocks import Level
 
 _PREVIEW = re.compile(r"(^|[\s#-])(label|macro|map|overview|preview|thumbnail)( image)?$", re.I)
-_WINDOW, _CELLS = 1024, 8  # pixels a side of the finer picture that are compared, and in cells
+_WINDOW, _CELLS = 1024, 8  # the side of a compared window, in fine pixels and in cells
 _CELL_TOLERANCE = 0.15  # the share of the value range by which a cell may differ
 
 
@@ -23,7 +23,7 @@ def several_scenes(path: object, count: int, advice: str) -> Error:
 
 
 def same_scene(fine: Level, coarse: Level, steps: Sequence[float]) -> bool:
-    """Whether three windows along the diagonal look alike. `steps` are fine pixels per coarse."""
+    """Whether two levels look alike in three windows. `steps` is fine pixels per coarse pixel."""
     axes = zip(coarse.shape[1:], fine.shape[1:], steps, strict=True)
     sizes = [min(n, int(m / s)) for n, m, s in axes]
     sides = [max(min(int(_WINDOW / s), n), 1) for n, s in zip(sizes[-2:], steps[-2:], strict=True)]
@@ -46,7 +46,7 @@ def same_scene(fine: Level, coarse: Level, steps: Sequence[float]) -> bool:
             values = np.moveaxis(np.moveaxis(sums, axis, -1) / np.diff(e), -1, axis)
         return values
 
-    # The noise of bare glass is no difference, so 8-bit pictures are judged on their full range.
+    # 8-bit pictures are compared on their full range, so that noise in bare glass does not count.
     ends: list[float] = [0, 255] if fine.dtype == np.uint8 else []
     gaps = [np.abs(means(fine, steps, p) - means(coarse, [1] * len(p), p)) for p in places]
     return not np.mean(np.array(gaps).max(1) > _CELL_TOLERANCE * (max(ends) - min(ends))) > 0.05

@@ -35,7 +35,7 @@ _BAND = 2**22  # pixels that are written at a time
 
 
 def depth_axis(series: Any) -> int | None:
-    """Z, or else the axis of unnamed pages or of time."""
+    """The index of the depth axis: Z, or else the axis of unnamed pages or of time."""
     sizes = dict(zip(series.axes, series.shape, strict=True))
     return next((series.axes.rindex(name) for name in "ZIQT" if sizes.get(name, 1) > 1), None)
 
@@ -49,7 +49,7 @@ def _is_preview(series: Any) -> bool:
 
 
 def tagged_factors(full: Any, shrunk: Any) -> list[float] | None:
-    """Pixels of one series per pixel of another, by resolution tags that fit their sizes."""
+    """The downsampling factors that the resolution tags state. See `stated_factors`."""
     a, b = full.keyframe, shrunk.keyframe
     if "XResolution" not in a.tags or "XResolution" not in b.tags or not all(b.resolution):
         return None
@@ -81,10 +81,10 @@ class OpenTiff:
         self.levels = [self._planes(level) for level in self.resolutions]
         for planes in self.levels:
             if planes[0][0] is not None:
-                planes[0][0].keyframe.decode  # noqa: B018  (made on first use, not thread-safe)
+                planes[0][0].keyframe.decode  # noqa: B018  (created on first use, not thread-safe)
 
     def ome(self, tag: str) -> list[Any]:
-        """The elements of that name in its OME metadata."""
+        """The elements named `tag` in the file's OME metadata."""
         try:
             root = ElementTree.fromstring(self.tiff.ome_metadata or "")
         except ElementTree.ParseError:
@@ -92,9 +92,9 @@ class OpenTiff:
         return root.findall(f".//{{*}}{tag}")
 
     def _resolutions(self) -> list[Any]:
-        """The series that may be levels. tifffile finds only equal steps of 2, 3 or 4."""
+        """The series that may be pyramid levels. tifffile finds only equal steps of 2, 3 or 4."""
         scan = self.series
-        found = [scan, *(level for level in scan.levels[1:] if not _is_preview(level))]
+        levels = [scan, *(level for level in scan.levels[1:] if not _is_preview(level))]
         others = [level for scene in self.scenes if scene is not scan for level in scene.levels]
 
         def layout(series: Any) -> tuple:
@@ -102,17 +102,17 @@ class OpenTiff:
             return series.dtype, [size for axis, size in sizes if axis not in "YX" and size > 1]
 
         for other in sorted(others, key=_extent, reverse=True):
-            smaller = all(np.less(_extent(other), _extent(found[-1])))
-            whole = all(page is not None for page in other.pages)
-            if not (smaller and whole and layout(other) == layout(scan)):
+            smaller = all(np.less(_extent(other), _extent(levels[-1])))
+            complete = all(page is not None for page in other.pages)
+            if not (smaller and complete and layout(other) == layout(scan)):
                 continue
-            sizes = (_extent(series) for series in (scan, found[-1]))
+            sizes = (_extent(series) for series in (scan, levels[-1]))
             if tagged_factors(scan, other) or any(whole_factors(s, _extent(other)) for s in sizes):
-                found.append(other)
-        return found
+                levels.append(other)
+        return levels
 
     def _planes(self, level: Any) -> list[list[Any]]:
-        """For each depth, the pages that hold its channels."""
+        """The pages that hold the channels, as a list for each slice."""
         pages, depth = list(level.pages), depth_axis(level)
         alike = [s for s in self.tiff.series if s.shape == level.shape and s.dtype == level.dtype]
         if level.kind == "shaped" and len(pages) == 1 and len(self.tiff.series) == len(alike) > 1:
@@ -148,7 +148,7 @@ class TiffLevel(SparseLevel):
             self._empty = value_range(self.dtype)[1]
         self._level, self._columns = level, -(-key.imagewidth // block[1])
         count = -(-key.imagelength // block[0]) * self._columns
-        self._starts = range(0, key.shaped[0] * count, count)  # of each separately stored sample
+        self._starts = range(0, key.shaped[0] * count, count)  # first tile of each sample plane
         self._single = not volume and len(planes[0]) == len(self._starts) == 1
         self._jpeg = key.compression in JPEG
         self._bytes = key.compression not in (*TIFF.IMAGE_COMPRESSIONS, *_FAX)
@@ -188,7 +188,7 @@ class TiffLevel(SparseLevel):
         return values[:, None] if len(number) == 3 else values
 
     def _segment(self, handle: OpenTiff, page: Any, index: int) -> np.ndarray | None:
-        """A tile or strip as (C, H, W); None if the file lacks it."""
+        """Decode a tile or strip as (C, H, W). Returns None if the file lacks it."""
         if not page.databytecounts[index]:
             return None
         key, data = page.keyframe, handle.segment(page, index)
@@ -207,7 +207,10 @@ class TiffLevel(SparseLevel):
         return values.transpose(2, 0, 1)
 
     def _unpacked(self, key: Any, data: bytes, index: int) -> np.ndarray:
-        """A tile whose codec gives plain bytes. Newer tifffile would pad too few with black."""
+        """Decode a tile whose codec gives plain bytes.
+
+        A tile with too few bytes is refused, where tifffile would pad it with black.
+        """
         (height, width), samples = self._block_shape[-2:], key.shaped[-1]
         y, x = divmod(index % self._starts.step, self._columns)
         rows = min(height, self.shape[-2] - y * height)
@@ -230,7 +233,7 @@ class TiffLevel(SparseLevel):
         return imagecodecs.delta_decode(values, axis=1) if differenced else values
 
     def write(self, out: BinaryIO) -> None:
-        """All pixels, with channels last, a row of pieces at a time."""
+        """Write all pixels to `out` with channels last, in bands of whole tiles or strips."""
         height, width = self.shape[-2:]
         step = self._block_shape[-2] * max(_BAND // (self._block_shape[-2] * width), 1)
         for plane in np.ndindex(self.shape[1:-2]):

@@ -1,4 +1,4 @@
-"""What NIfTI, NRRD and MetaImage share: one run of voxels, perhaps compressed, and its geometry."""
+"""Helpers for NIfTI, NRRD and MetaImage, which hold one voxel array and its geometry."""
 
 import bz2
 import gzip
@@ -17,14 +17,14 @@ from gigatrain.images.storage.blocks import Level, check_size, damaged
 from gigatrain.images.storage.stored import Array, Decoded, Raw
 from gigatrain.units import MILLIMETRES
 
-LPS = np.diag([-1.0, -1, 1, 1])  # to RAS, and back
+LPS = np.diag([-1.0, -1, 1, 1])  # converts between LPS and RAS, in either direction
 MAX_DEFLATE_RATIO = 1100  # deflate cannot shrink data further than 1032 times
 _PIECE = 2**22
 _BZIP2_END = 0x177245385090  # the end mark, which is not aligned to bytes
 
 
 def inflated(pieces: Iterable[bytes]) -> Iterator[bytes]:
-    """A zlib or gzip stream, in bounded pieces."""
+    """Decompress a zlib or gzip stream in pieces of bounded size."""
     inflater = zlib.decompressobj(47)
     for piece in pieces:
         while not inflater.eof and (out := inflater.decompress(piece, _PIECE)):
@@ -71,7 +71,7 @@ def voxels(
     with path.open("rb") as file:
         file.seek(max(length - 11, 0))
         tail = file.read()
-    # Without the right end it is cut short, or in several parts. Only decoding tells which.
+    # An unexpected ending means a truncated or multi-part stream. Only decoding tells which.
     if codec == "gzip" and int.from_bytes(tail[-4:], "little") != (skip + size) % 2**32:
         array.read(((0, 1),) * len(shape))
     if codec == "bzip2" and f"{_BZIP2_END:048b}" not in f"{int.from_bytes(tail):088b}":
@@ -103,7 +103,7 @@ def single_level(
 
 
 def affine_of(steps: Any, origin: Any) -> np.ndarray:
-    """The affine from a step vector for each axis, and the position of the first voxel."""
+    """Build an affine from each axis's step vector and the position of the first voxel."""
     affine = np.eye(4)
     affine[:3, :3], affine[:3, 3] = np.transpose(steps), origin
     return affine

@@ -26,7 +26,7 @@ log = logging.getLogger("gigatrain.images")
 Frame = tuple[Instance, int]
 
 _GAP_TOLERANCE = 0.1  # the share of a gap by which a slice may be off an even grid, due to rounding
-_SIGMOID = 3  # window widths on either side of the centre, beyond which the curve is flat
+_SIGMOID = 3  # window widths on each side of the centre, beyond which a sigmoid is flat
 
 
 def _numbers(value: Any) -> np.ndarray | None:
@@ -35,12 +35,12 @@ def _numbers(value: Any) -> np.ndarray | None:
 
 def _pixel_spacing(instance: Instance) -> np.ndarray | None:
     names = "PixelSpacing", "ImagerPixelSpacing", "NominalScannedPixelSpacing"
-    found = (_numbers(instance.get(0, "PixelMeasures", name)) for name in names)
-    return next((np.resize(s, 2) for s in found if s is not None and (s > 0).all()), None)
+    spacings = (_numbers(instance.get(0, "PixelMeasures", name)) for name in names)
+    return next((np.resize(s, 2) for s in spacings if s is not None and (s > 0).all()), None)
 
 
-def _place_in_spect(header: Any, k: int) -> np.ndarray | None:
-    """`_place` for a reconstruction of nuclear medicine, which gives only its first slice's.
+def _spect_geometry(header: Any, k: int) -> np.ndarray | None:
+    """`_frame_geometry` for a SPECT reconstruction, which states only its first slice's position.
 
     The others follow along the normal, or against it if their spacing is negative.
     """
@@ -55,10 +55,10 @@ def _place_in_spect(header: Any, k: int) -> np.ndarray | None:
     return np.stack([down, across, first + (number - 1) * float(gap) * np.cross(across, down)])
 
 
-def _place(frame: Frame) -> np.ndarray | None:
-    """The directions of its columns and rows, and its position."""
+def _frame_geometry(frame: Frame) -> np.ndarray | None:
+    """The frame's column direction, row direction and position, as the rows of an array."""
     instance, k = frame
-    if (place := _place_in_spect(instance.header, k)) is not None:
+    if (place := _spect_geometry(instance.header, k)) is not None:
         return place
     across_down = _numbers(instance.get(k, "PlaneOrientation", "ImageOrientationPatient"))
     position = _numbers(instance.get(k, "PlanePosition", "ImagePositionPatient"))
@@ -70,20 +70,20 @@ def _place(frame: Frame) -> np.ndarray | None:
 def _stacked(
     path: Path, frames: list[Frame]
 ) -> tuple[list[Frame], np.ndarray | None, np.ndarray | None]:
-    """The frames in order of position, their spacing and their affine."""
+    """Sort the frames by position. Returns the frames, their spacing and their affine."""
     first, in_plane = frames[0][0], _pixel_spacing(frames[0][0])
-    found = [place for frame in frames if (place := _place(frame)) is not None]
+    geometries = [place for frame in frames if (place := _frame_geometry(frame)) is not None]
     in_one_file = frames[-1][0] is first
-    if in_one_file and (len(found) < len(frames) or not np.ptp(found, axis=0).any()):
+    if in_one_file and (len(geometries) < len(frames) or not np.ptp(geometries, axis=0).any()):
         names = "SpacingBetweenSlices", "SliceThickness"
         gap = next(filter(None, (first.get(0, "PixelMeasures", name) for name in names)), None)
         return frames, np.r_[abs(gap), in_plane] if gap and in_plane is not None else None, None
-    if len(found) < len(frames):
+    if len(geometries) < len(frames):
         raise Error(
             f"{path} holds {len(frames)} DICOM pictures without positions, which make no volume. "
             "Give one of its files."
         )
-    places = np.array(found)
+    places = np.array(geometries)
     if np.ptp(places[:, :2], axis=0).max() > 1e-2:
         raise Error(f"{path} has slices that are not parallel. Take out the localiser pictures.")
     down, across = places[0, :2]
@@ -113,9 +113,9 @@ def _stacked(
 
 
 def _display(frame: Frame, values: Sequence[Values]) -> Tones | None:
-    """The first window or table that the frame suggests, and then its polarity.
+    """The display mapping from the frame's first window or VOI table, and its polarity.
 
-    Without either, the range that holds the `values` of all frames: PET scales each its own way.
+    Without either, it spans the `values` of all frames, since PET scales each frame differently.
     """
     instance, k = frame
     if not values[0].bits:
@@ -145,9 +145,9 @@ def _display(frame: Frame, values: Sequence[Values]) -> Tones | None:
     return Tones((float(low),), (float(high),), True, points, ends[instance.inverted])
 
 
-def _write(places: dict[Path, list[int]], dtype: np.dtype, out: BinaryIO) -> None:
-    """Each file's frames go to their `places` in the volume."""
-    for path, indices in places.items():
+def _write(slice_indices: dict[Path, list[int]], dtype: np.dtype, out: BinaryIO) -> None:
+    """Write each file's frames to `out`, at their `slice_indices` in the volume."""
+    for path, indices in slice_indices.items():
         instance = Instance(path)
         try:
             for k, (index, frame) in enumerate(zip(indices, instance.frames(), strict=True)):
@@ -186,7 +186,9 @@ def _series(path: Path, instances: Sequence[Instance]) -> Pyramid:
             places[instance][k] = index
         files = {instance.path.resolve(): indices for instance, indices in places.items()}
         decoded = Decoded.of(path, shape, dtype, partial(_write, files, dtype), list(files))
-        decoded = replace(decoded, key=(*decoded.key, tuple(places[first])))  # its frames' order
+        decoded = replace(
+            decoded, key=(*decoded.key, tuple(places[first]))
+        )  # the order of the frames
         level = ArrayLevel(path, decoded, spatial)
     kind: Kind = "volume" if len(frames) > 1 else "xray"
     modality = str(first.header.get("Modality") or "") or None
@@ -230,10 +232,12 @@ def read(path: Path) -> Pyramid | None:
 
 
 def is_one_image(folder: Path) -> bool:
-    """Whether a few of its files are of one slide, or are parallel slices of one series."""
+    """Whether a sample of the files belongs to one slide, or to one series of positioned slices."""
     files = _files(folder)
     few = {files[k * (len(files) - 1) // 4] for k in range(5)}
     instances = [instance for file in few if (instance := Instance(file)).is_image]
     if len(instances) < 2 or len({i.header.get("SeriesInstanceUID") for i in instances}) > 1:
         return False
-    return all(_is_slide(i) or (i.count == 1 and _place((i, 0)) is not None) for i in instances)
+    return all(
+        _is_slide(i) or (i.count == 1 and _frame_geometry((i, 0)) is not None) for i in instances
+    )

@@ -27,8 +27,8 @@ def read(path: Path) -> Pyramid:
         start = stream.tell()
 
     def numbers(*names: str) -> np.ndarray | None:
-        found = (np.array(header[name].split(), float) for name in names if name in header)
-        return next(found, None)
+        arrays = (np.array(header[name].split(), float) for name in names if name in header)
+        return next(arrays, None)
 
     def true(*names: str) -> bool:
         return any(header.get(name, "").lower() in ("true", "1") for name in names)

@@ -13,7 +13,7 @@ from gigatrain.images.formats._volumes import single_level, voxels
 from gigatrain.images.levels.pyramid import Pyramid
 from gigatrain.images.storage.stored import ArrayLevel, Rescale
 
-_MILLIMETRES = {1: 1000.0, 3: 1e-3}  # by the code of the unit; unknown is taken for mm
+_MILLIMETRES = {1: 1000.0, 3: 1e-3}  # by unit code; an unknown unit counts as mm
 _GEOMETRY_FIELDS = """qform_code quatern_b quatern_c quatern_d qoffset_x qoffset_y qoffset_z
 sform_code srow_x srow_y srow_z""".split()
 
@@ -29,7 +29,7 @@ def read(path: Path) -> Pyramid:
     kind = nibabel.Nifti2Header if head[4:7] in (b"n+2", b"ni2") else nibabel.Nifti1Header
     header: Any = kind(head[: kind.sizeof_hdr], check=False)
     data, skip = path, int(header["vox_offset"])
-    if header["magic"].item().startswith(b"ni"):  # the voxels are in a file of their own
+    if header["magic"].item().startswith(b"ni"):  # the voxels are in a separate file
         data = path.with_name(".img".join(path.name.rsplit(".hdr", 1)))
     else:
         skip = max(skip, kind.single_vox_offset)

@@ -25,7 +25,7 @@ def read(path: Path) -> Pyramid:
     with path.open("rb") as stream:
         header: dict[str, Any] = nrrd.read_header(stream)
         start = stream.tell()
-    # The standard allows each name with or without its space.
+    # The standard allows each field name with or without spaces.
     header = {name.replace(" ", ""): value for name, value in header.items()}
     shape = [int(size) for size in header["sizes"][::-1]]
     dtype = nrrd.reader._determine_datatype(header)
@@ -56,16 +56,20 @@ def read(path: Path) -> Pyramid:
         spatial = [k for k, kind in enumerate(kinds) if kind in ("domain", "space", "???", "none")]
     spatial = spatial[-3:]
     level = ArrayLevel(path, array, spatial)
-    # `units` has one for each axis of the array, and `space units` for each axis of space.
-    own = [(header.get("units", [])[::-1] + [""] * len(shape))[axis] for axis in spatial]
+    # `units` lists a unit for each array axis, and `space units` for each axis of space.
+    axis_units = [(header.get("units", [])[::-1] + [""] * len(shape))[axis] for axis in spatial]
     if directions is None:
         if (spacings := header.get("spacings")) is None:
             return single_level(level, None, None)
-        names = own if any(own) else header.get("spaceunits", own)[::-1][: len(own)]
+        names = (
+            axis_units
+            if any(axis_units)
+            else header.get("spaceunits", axis_units)[::-1][: len(axis_units)]
+        )
         unit, known = millimetres(names)
         return single_level(level, spacings[::-1][spatial] * unit if known else None, None)
     steps, affine = np.array([directions[axis] for axis in spatial]), None
-    unit, known = millimetres(header.get("spaceunits", own[::-1]))
+    unit, known = millimetres(header.get("spaceunits", axis_units[::-1]))
     unit = np.resize(unit, steps.shape[1])
     steps = steps * unit
     space = header.get("space", "").lower()

@@ -1,4 +1,4 @@
-"""Every vendor that OpenSlide knows."""
+"""Slides of every vendor that OpenSlide supports."""
 
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +17,7 @@ _BLOCK = 512
 _CACHE = 8 * 2**20  # bytes for each open slide
 
 
-class _Open:
+class _OpenSlide:
     def __init__(self, path: Path) -> None:
         self.slide, self._path = openslide.OpenSlide(path), path
         self.slide.set_cache(openslide.OpenSlideCache(_CACHE))
@@ -39,7 +39,7 @@ class _Open:
         }
 
     def check_tiles(self, level: int, region: Region) -> None:
-        """Check that the JPEG tiles under `region` are whole, if the level is one TIFF page."""
+        """Raise if a JPEG tile in `region` is truncated. Only TIFF pages are checked."""
         if (page := self._jpeg_pages.get(self.slide.level_dimensions[level])) is None:
             return
         columns = -(-page.imagewidth // page.tilewidth)
@@ -51,7 +51,10 @@ class _Open:
 
 
 class _Level(BlockImage):
-    """Read on a fixed grid, since above level 0 OpenSlide resamples to the place asked for."""
+    """A level that is read on a fixed grid.
+
+    Above level 0, OpenSlide's pixel values depend on where the requested region starts.
+    """
 
     def __init__(self, file: File, level: int) -> None:
         width, height = file.handle().slide.level_dimensions[level]
@@ -59,13 +62,13 @@ class _Level(BlockImage):
         check_size(file.name, self.shape)
         self._level = level
 
-    def _decode(self, handle: _Open, number: tuple[int, ...]) -> np.ndarray:
+    def _decode(self, handle: _OpenSlide, number: tuple[int, ...]) -> np.ndarray:
         y, x = (i * _BLOCK for i in number)
         size = min(_BLOCK, self.shape[2] - x), min(_BLOCK, self.shape[1] - y)
         handle.check_tiles(self._level, ((y, y + size[1]), (x, x + size[0])))
         factor = handle.slide.level_downsamples[self._level]
         block = handle.slide.read_region((round(x * factor), round(y * factor)), self._level, size)
-        # What was not scanned is transparent black.
+        # OpenSlide returns unscanned areas as transparent black.
         colour = handle.slide.properties.get(openslide.PROPERTY_NAME_BACKGROUND_COLOR, "ffffff")
         picture = PIL.Image.new("RGB", size, f"#{colour}")
         picture.paste(block, mask=block)
@@ -79,7 +82,7 @@ def vendor(path: Path) -> str | None:
 def read(path: Path) -> Pyramid | None:
     if vendor(path) is None:
         return None
-    file = File(path, _Open)
+    file = File(path, _OpenSlide)
     try:
         slide = file.handle().slide
     except openslide.OpenSlideError as error:

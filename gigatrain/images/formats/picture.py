@@ -25,7 +25,7 @@ from gigatrain.images.storage.blocks import Level, check_piece_size, check_size,
 from gigatrain.images.storage.colours import Opaque, Paletted
 from gigatrain.images.storage.stored import ArrayLevel, Decoded
 
-# Not through `PIL.Image.open`, whose limit on pixels is global, and too low for these images.
+# `PIL.Image.open` is bypassed because its pixel limit is global, and too low for these images.
 _READERS: dict[bytes, Any] = {
     b"\xff\xd8": JpegImagePlugin.JpegImageFile,
     b"BM": BmpImagePlugin.BmpImageFile,
@@ -77,7 +77,7 @@ def read(path: Path) -> Pyramid:
         mode, format_name = _MODES.get(picture.mode, picture.mode), picture.format
         shape = picture.height, picture.width, 1 if mode == "I;16" else len(mode)
         dtype = "u2" if mode == "I;16" else "u1"
-        if format_name == "JPEG2000":  # Pillow's modes have no signs, and no deep colour
+        if format_name == "JPEG2000":  # Pillow has no modes for signed or 16-bit colour pixels
             dtype = Codestream.of(path.read_bytes()).dtype.str
         exif = exif_orientation(picture.info.get("exif", b""))
         check_size(path, shape[::-1])
@@ -87,7 +87,7 @@ def read(path: Path) -> Pyramid:
     with path.open("rb") as stream:
         stream.seek(-2, 2)
         if format_name not in ("JPEG", "JPEG2000") or stream.read() != b"\xff\xd9":
-            array.read(((0, 1),) * 3)  # with no end mark, only decoding tells if it is cut short
+            array.read(((0, 1),) * 3)  # without an end marker, only decoding shows truncation
     level: Level = ArrayLevel(path, array, (0, 1))
     if palette:
         level = Paletted(level, np.array(palette, np.uint8).reshape(-1, 3).T)

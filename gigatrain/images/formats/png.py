@@ -1,4 +1,4 @@
-"""PNG at its own depth, decoded in bands, so that its size is bounded by the disk alone."""
+"""PNG at full bit depth, decoded in bands so that only the disk limits its size."""
 
 import struct
 import zlib
@@ -24,7 +24,7 @@ _BAND = 2**22  # bytes
 
 
 def _chunks(stream: BinaryIO) -> Iterator[tuple[bytes, int]]:
-    """The name and length of each, with the stream at its content."""
+    """Yield each chunk's name and length, with the stream positioned at its content."""
     at, name = 8, b""
     while name != b"IEND":
         stream.seek(at)
@@ -38,7 +38,7 @@ def _chunks(stream: BinaryIO) -> Iterator[tuple[bytes, int]]:
 def _decode(
     width: int, height: int, depth: int, colour: int, laced: int, data: bytes
 ) -> np.ndarray:
-    """Compressed rows, wrapped as a PNG with no palette, gamma or transparency to apply."""
+    """Decode compressed rows by wrapping them in a PNG without palette, gamma or transparency."""
     header = struct.pack(">IIBBBBB", width, height, depth, colour, 0, 0, laced)
     parts = [b"\x89PNG\r\n\x1a\n"]
     for name, body in ((b"IHDR", header), (b"IDAT", data), (b"IEND", b"")):
@@ -48,7 +48,7 @@ def _decode(
 
 
 @dataclass
-class _Rows:
+class _Decoder:
     path: Path
     width: int
     height: int
@@ -79,7 +79,7 @@ class _Rows:
                 values //= 255 // (2**self.depth - 1)
             out.write(values.astype(self.dtype).data)
             return
-        # A row is coded against the one above, so each band starts with that row, uncoded.
+        # A row is filtered against the one above, so each band starts with that row, unfiltered.
         above, pending, left = bytes(self.row_bytes), b"", self.height
         width = self.width if self.depth >= 8 else self.row_bytes
         for piece in inflated(self._compressed()):
@@ -102,18 +102,18 @@ class _Rows:
 
 
 def read(path: Path) -> Pyramid:
-    found = {}
+    chunks = {}
     with path.open("rb") as stream:
         for name, length in _chunks(stream):
             if name in (b"IHDR", b"PLTE", b"pHYs"):
-                found[name] = stream.read(min(length, 768))
+                chunks[name] = stream.read(min(length, 768))
             elif name == b"eXIf":
-                found[name] = stream.read(min(length, 2**16))
+                chunks[name] = stream.read(min(length, 2**16))
             elif name == b"IDAT":
                 stream.seek(-12, 2)
-                if stream.read(8) == b"\0\0\0\0IEND":  # no need to walk there
+                if stream.read(8) == b"\0\0\0\0IEND":  # the file is complete: skip the other chunks
                     break
-    rows = _Rows(path.resolve(), *struct.unpack(">IIBBxxB", found[b"IHDR"]))
+    rows = _Decoder(path.resolve(), *struct.unpack(">IIBBxxB", chunks[b"IHDR"]))
     shape = rows.height, rows.width, _CHANNELS[rows.colour]
     check_size(path, shape[::-1])
     if rows.height * rows.row_bytes > MAX_DEFLATE_RATIO * path.stat().st_size:
@@ -123,13 +123,13 @@ def read(path: Path) -> Pyramid:
     level: Level = ArrayLevel(path, Decoded.of(path, shape, rows.dtype, rows.write), (0, 1))
     display = spacing = None
     if rows.colour == _PALETTE:
-        level = Paletted(level, np.frombuffer(found[b"PLTE"], np.uint8).reshape(-1, 3).T)
+        level = Paletted(level, np.frombuffer(chunks[b"PLTE"], np.uint8).reshape(-1, 3).T)
     elif shape[2] in (2, 4):
         level = Opaque(level)
     elif rows.depth < 8:
         display = Tones((0,), (2**rows.depth - 1,))
-    if b"pHYs" in found:
-        across, down, in_metres = struct.unpack(">IIB", found[b"pHYs"])
+    if b"pHYs" in chunks:
+        across, down, in_metres = struct.unpack(">IIB", chunks[b"pHYs"])
         spacing = (1000 / down, 1000 / across) if in_metres and across and down else None
-    exif = exif_orientation(found.get(b"eXIf", b""))
+    exif = exif_orientation(chunks.get(b"eXIf", b""))
     return Pyramid([level], spacing, "picture", display=display, exif=exif)

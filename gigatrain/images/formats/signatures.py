@@ -19,7 +19,7 @@ SIGNATURES = {
     "npy": rb"\x93NUMPY",
     "openslide": rb"\[(?:Uncompressed )?Virtual Microscope Specimen|ZISRAWFILE",
 }
-_BY_OPENSLIDE = ".mrxs", ".svslide"  # the content is a preview picture, and a database
+_BY_OPENSLIDE = ".mrxs", ".svslide"  # by signature, these are a JPEG preview and a database
 _ZARR = "zarr.json", ".zarray", ".zgroup"
 
 
@@ -40,8 +40,8 @@ def formats_of(file: Path) -> list[str]:
 
 def files_in(folder: Path) -> list[Path]:
     """The files that are not hidden, in natural order: `2` before `10`."""
-    found = (path for path in folder.iterdir() if path.is_file() and path.name[0] != ".")
-    return sorted(found, key=lambda path: natural(path.name))
+    files = (path for path in folder.iterdir() if path.is_file() and path.name[0] != ".")
+    return sorted(files, key=lambda path: natural(path.name))
 
 
 def is_zarr(folder: Path) -> bool:

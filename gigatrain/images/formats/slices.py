@@ -75,7 +75,7 @@ def read(folder: Path) -> Pyramid | None:
 
 
 def is_one_image(folder: Path) -> bool:
-    """Whether its pictures differ in name by a number only, and neighbours look most alike."""
+    """Whether the pictures are slices: names differ by a number, and neighbours look most alike."""
     files = [file for file in files_in(folder) if formats_of(file)]
     if len(files) < _MIN_SLICES or len({re.sub(r"\d+", "0", file.name) for file in files}) > 1:
         return False

@@ -1,4 +1,4 @@
-"""Aperio, Hamamatsu, OME and generic TIFF, from their stored tiles and at their own bit depth."""
+"""Aperio, Hamamatsu, OME and generic TIFF, read from their stored tiles at full bit depth."""
 
 import json
 import logging
@@ -31,13 +31,13 @@ from gigatrain.images.tones import Tones
 from gigatrain.units import MILLIMETRES
 
 log = logging.getLogger("gigatrain.images")
-# We say what is wrong ourselves. Without a handler, Python would print tifffile's log too.
+# We report faults ourselves. Without a handler, Python would print tifffile's log too.
 logging.getLogger("tifffile").addHandler(logging.NullHandler())
 
-_VENDORS = None, "aperio", "hamamatsu", "generic-tiff"  # others lay out tiles their own way
+_VENDORS = None, "aperio", "hamamatsu", "generic-tiff"  # other vendors have special tile layouts
 _READABLE = PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.RGB, PHOTOMETRIC.PALETTE
 _RESOLUTION_UNITS = {2: 25.4, 3: 10, 4: 1, 5: 1e-3}
-# A small region would decode far more than itself from pieces beyond these, in pixels.
+# Tiles or strips larger than this, in pixels, are decoded once into the disk cache.
 _LARGEST_PIECE, _WIDEST_PIECE = 2**22, 2**13
 _LARGEST_THUMBNAIL = 2048  # pixels a side
 _CONVERT = "Convert it to OME-TIFF, such as with bfconvert."
@@ -76,7 +76,7 @@ def _coloured(level: Level, key: Any) -> Level:
 
 
 def _levels(path: Path, file: File, handle: OpenTiff, vendor: bool) -> tuple[Pyramid, list[Any]]:
-    """The levels that show the scan, and their series. With `vendor`, all are trusted.
+    """Return the scan's pyramid and each level's series. With `vendor`, all levels are trusted.
 
     The series are those of `handle`. Another thread may make `file` open a new one meanwhile.
     """
@@ -110,13 +110,13 @@ def _levels(path: Path, file: File, handle: OpenTiff, vendor: bool) -> tuple[Pyr
 
 
 def _ome_pixels(handle: OpenTiff) -> Any:
-    """The scan's own metadata. Other images in the file may have its size or its name."""
+    """The scan's OME `Pixels` attributes. Other images in the file may share its size or name."""
     images, scan = handle.ome("Image"), handle.series
     if len(images) == len(handle.tiff.series):
         images = [i for i, s in zip(images, handle.tiff.series, strict=True) if s is scan]
     images.sort(key=lambda image: image.get("Name", "") != scan.name)
-    found = (pixels for image in images for pixels in image.iterfind("{*}Pixels"))
-    return next(p.attrib for p in found if int(p.get("SizeX")) == scan.keyframe.imagewidth)
+    elements = (pixels for image in images for pixels in image.iterfind("{*}Pixels"))
+    return next(p.attrib for p in elements if int(p.get("SizeX")) == scan.keyframe.imagewidth)
 
 
 def _spacing(handle: OpenTiff, rank: int) -> tuple[float, ...] | None:
@@ -185,26 +185,26 @@ def _is_thumbnail(key: Any, scan: Any) -> bool:
 
 
 def _spacing_beside(path: Path) -> tuple[float, ...] | None:
-    """A stack's spacing as nnU-Net keeps it: in case.json, for case.tif and for case_0000.tif."""
+    """Read a stack's spacing from nnU-Net's case.json, for case.tif or case_0000.tif."""
     stems = path.stem, re.sub(r"_\d{4}$", "", path.stem)
     for file in (path.with_name(f"{stem}.json") for stem in stems):
         try:
-            given = json.loads(file.read_bytes())["spacing"]
+            spacing = json.loads(file.read_bytes())["spacing"]
         except (FileNotFoundError, KeyError, TypeError):  # there is none, or it is not nnU-Net's
             continue
         except ValueError as error:
             raise Error(
                 f"{file} may give the spacing of {path.name}, but is no JSON: {error}."
             ) from None
-        numbers = given if isinstance(given, list) else []
+        numbers = spacing if isinstance(spacing, list) else []
         if len(numbers) != 3 or not all(isinstance(n, (int, float)) and n > 0 for n in numbers):
-            raise Error(f"{file} has the spacing {given}. Give three numbers above zero, in mm.")
+            raise Error(f"{file} has the spacing {spacing}. Give three numbers above zero, in mm.")
         return tuple(map(float, numbers))
     return None
 
 
 def _unreadable(key: Any) -> str | None:
-    """Why the page's tiles cannot be read directly, or None if they can."""
+    """The reason why the page's tiles cannot be read directly, or None if they can."""
     if key.compression != COMPRESSION.NONE and key.compression not in TIFF.DECOMPRESSORS:
         return f"it is compressed as {getattr(key.compression, 'name', key.compression)}"
     in_jpeg = key.compression in JPEG or (key.compression in JPEG_2000 and key.dtype == np.uint8)
@@ -240,14 +240,14 @@ def read(path: Path) -> Pyramid | None:
         raise unsupported(path, cause, "Save it as grey or RGB, with Deflate or JPEG compression.")
     pyramid, kept = _levels(path, file, handle, other is not None)
     if other:
-        # Levels are numbered as in OpenSlide, which makes up some that the file lacks.
+        # Levels are numbered as in OpenSlide, which synthesises some that the file lacks.
         stored = {level.shape: level for level in pyramid.levels}
         other.levels = [stored.get(level.shape, level) for level in other.levels]
         return other
     others = {id(s): s for s in (*handle.scenes, *handle.resolutions) if not s.keyframe.is_reduced}
     left = [others[k] for k in others.keys() - set(map(id, kept))]
     left = [series for series in left if not _is_thumbnail(series.keyframe, key)]
-    if left and not 1 < len(handle.levels[0]) == len(handle.scenes):  # or they are its slices
+    if left and not 1 < len(handle.levels[0]) == len(handle.scenes):  # unless they are slices
         advice = "Save each as a file of its own, such as with bfconvert -series."
         raise several_scenes(path, len(left) + 1, advice)
     rank = len(pyramid.levels[0].shape) - 1

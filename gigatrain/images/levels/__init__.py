@@ -1,1 +1,1 @@
-"""A file's resolutions, and the choice among them."""
+"""A file's pyramid levels, and the choice of a level for a resolution."""

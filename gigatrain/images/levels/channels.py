@@ -15,9 +15,9 @@ from gigatrain.images.views.spatial import Warped
 from gigatrain.images.views.stacked import Stacked
 from gigatrain.units import format_shape
 
-_SAME_PLACE = 0.01  # voxels
-_LEAST_COVER = 0.05  # of the first file, or the other is likely from another study
-_PROBES = 16  # along each axis, to measure that
+_SAME_PLACE = 0.01  # voxels by which two grids may differ and still count as equal
+_LEAST_COVER = 0.05  # a file that covers less of the first one is probably from another study
+_PROBES = 16  # points along each axis at which two grids are compared
 
 
 class _StackedLevel(Stacked, Level):
@@ -31,7 +31,10 @@ class _StackedLevel(Stacked, Level):
 
 
 def stacked(files: Sequence[Pyramid], ct_channels: Collection[int] = ()) -> Pyramid:
-    """Where a file ends, `ct_channels` and files that state CT are air, and the others are 0."""
+    """Stack `files` as the channels of one pyramid, on the grid of the first.
+
+    Outside a file's extent, `ct_channels` and CT files are filled with air, and others with 0.
+    """
     first = files[0]
     if len(files) == 1:
         return first
@@ -54,31 +57,31 @@ def stacked(files: Sequence[Pyramid], ct_channels: Collection[int] = ()) -> Pyra
 
 def _on_grid(file: Pyramid, first: Pyramid, fill: tuple[float, ...]) -> Image:
     level, grid = file.levels[0], first.levels[0]
-    extent, own = grid.shape[1:], level.shape[1:]
+    extent, size = grid.shape[1:], level.shape[1:]
     if file.affine is None or first.affine is None:
-        if own != extent or file.ijk != first.ijk:
+        if size != extent or file.ijk != first.ijk:
             raise Error(
-                f"{level._name} ({format_shape(own)}) and {grid._name} ({format_shape(extent)}) "
+                f"{level._name} ({format_shape(size)}) and {grid._name} ({format_shape(extent)}) "
                 "are channels of one image, and one has no place in space to match them by. "
                 "Save them in one format, on one grid."
             )
         return level
-    to_own = np.linalg.inv(file.affine) @ first.affine
+    to_file = np.linalg.inv(file.affine) @ first.affine
     probes = np.stack(np.meshgrid(*(np.linspace(0, n - 1, _PROBES) for n in extent))).reshape(3, -1)
-    places = to_own[:3, :3] @ probes + to_own[:3, 3:]
-    order, flips = nearest_turn(np.linalg.inv(to_own)[:3, :3])
+    places = to_file[:3, :3] @ probes + to_file[:3, 3:]
+    order, flips = nearest_turn(np.linalg.inv(to_file)[:3, :3])
     turned = [
-        own[k] - 1 - places[k] if flip else places[k] for k, flip in zip(order, flips, strict=True)
+        size[k] - 1 - places[k] if flip else places[k] for k, flip in zip(order, flips, strict=True)
     ]
     if (same := Turned(level, order, flips)).shape[1:] == extent and abs(
         turned - probes
     ).max() < _SAME_PLACE:
         return same
-    inside = ((places > -1) & (places < np.array(own)[:, None])).all(0).mean()
+    inside = ((places > -1) & (places < np.array(size)[:, None])).all(0).mean()
     if inside < _LEAST_COVER:
         raise Error(
             f"{level._name} covers only {inside:.0%} of {grid._name}. Check that they are of one "
             "study and are registered, or list the smaller first in data.image."
         )
-    centre = to_own[:3] @ [*((n - 1) / 2 for n in extent), 1]
-    return Warped(level, to_own[:3, :3], False, fill, extent, centre.tolist())
+    centre = to_file[:3] @ [*((n - 1) / 2 for n in extent), 1]
+    return Warped(level, to_file[:3, :3], False, fill, extent, centre.tolist())

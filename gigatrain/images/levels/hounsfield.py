@@ -7,12 +7,12 @@ from gigatrain.images.image import Image
 AIR = -1000
 _AIR_RANGE = -1100, -800  # wide enough for noise and for lung
 _BELOW_WATER = -30  # fat and air lie below this, and nearly every CT shows one of them
-_LEAST_SHARE = 0.005  # of the voxels
-_PLANES = 16  # that are read
+_LEAST_SHARE = 0.005  # the share of the voxels that a range of values must have to count
+_PLANES = 16  # the number of planes that are read
 
 
 def in_hounsfield_units(image: Image, axis: int) -> tuple[bool | None, ...]:
-    """For each channel, True if it shows air, and False if it shows nothing lighter than water.
+    """Whether each channel is CT: True if it shows air, False if nothing is lighter than water.
 
     Otherwise it is None: a CT that was cropped to soft tissue looks like any other signed image.
     Evenly spaced planes across the spatial `axis` are read.
@@ -30,7 +30,7 @@ def in_hounsfield_units(image: Image, axis: int) -> tuple[bool | None, ...]:
 
 
 def _shares(values: np.ndarray) -> list[np.ndarray]:
-    """The shares of each row that are like air, that mirror air, and that are below water."""
+    """Each row's shares of values near -1000 (air), near +1000, and below water."""
     low, high = _AIR_RANGE
     air, mirrored = (low <= values) & (values <= high), (-high <= values) & (values <= -low)
     return [air.mean(1), mirrored.mean(1), (values < _BELOW_WATER).mean(1)]

@@ -12,7 +12,7 @@ from gigatrain.images.regions import Region
 from gigatrain.images.storage.blocks import Level
 from gigatrain.images.storage.colours import Opaque, Paletted
 
-_LEFT_OPEN = None, "auto"
+_UNSPECIFIED = None, "auto"
 # For each value of the EXIF tag, the order and flips that show the picture upright.
 EXIF_TURNS = {
     1: ((0, 1), (False, False)),
@@ -44,21 +44,21 @@ class _Upright(Level):
 def _upright(level: Level, exif: int) -> Level:
     if not isinstance(level, (Opaque, Paletted)):
         return _Upright(level, exif)
-    level = copy.copy(level)  # a mask is read from its codes, so they are what is turned
+    level = copy.copy(level)  # masks are read from the raw codes, so those are turned
     level.codes, level._block_shape = _Upright(level.codes, exif), None
     level.shape = level.shape[0], *level.codes.shape[1:]
     return level
 
 
 def is_open(pyramid: Pyramid) -> bool:
-    """Whether the file was opened without a choice between its readings."""
-    return pyramid.orientation in _LEFT_OPEN
+    """Whether the user left the file's orientation unspecified."""
+    return pyramid.orientation in _UNSPECIFIED
 
 
 def exif_to_apply(stored: Pyramid, orientation: Orientation | None) -> int:
     """The file's EXIF orientation if it is to be applied, and otherwise 1."""
     # Slide viewers ignore the tag, and only the finest level of a pyramid could be turned.
-    by_default = orientation in _LEFT_OPEN and len(stored.levels) == 1
+    by_default = orientation in _UNSPECIFIED and len(stored.levels) == 1
     is_tagged = stored.exif in EXIF_TURNS and len(stored.levels[0].shape) == 3
     return stored.exif if is_tagged and (by_default or orientation == "exif") else 1
 
@@ -66,7 +66,7 @@ def exif_to_apply(stored: Pyramid, orientation: Orientation | None) -> int:
 def _with_exif(pyramid: Pyramid) -> Pyramid:
     order = EXIF_TURNS[pyramid.exif][0]
     claimed = pyramid.claimed and tuple(pyramid.claimed[axis] for axis in order)
-    # Only the finest level: the rounded edges of the others would move to the origin.
+    # Keep the finest level only: flipping the others would move their rounded edge to the origin.
     levels = [_upright(pyramid.levels[0], pyramid.exif)]
     return replace(pyramid, levels=levels, claimed=claimed, factors=None)
 
@@ -108,7 +108,7 @@ def with_orientation(pyramid: Pyramid, orientation: Orientation | None) -> Pyram
 
 
 def check_turned_alike(first: Pyramid, other: Pyramid) -> None:
-    """Raise if two pictures that must lie on each other would also fit with their EXIF ignored."""
+    """Raise if two pictures differ in EXIF orientation, but match in size with and without it."""
     ours, theirs = first.levels[0], other.levels[0]
     if first.exif == other.exif or not is_open(first) or ours.shape[1:] != theirs.shape[1:]:
         return

@@ -21,7 +21,7 @@ from gigatrain.images.views.spatial import Resampled, inverse_turn
 Kind = Literal["slide", "xray", "ct", "volume", "picture", "features"]
 Orientation = Literal["auto", "exif", "stored", "sform", "qform"]
 
-# Spacings in mm that are believed. This excludes wrong units, and defaults of 72 to 600 dpi.
+# Plausible spacings in mm. This excludes wrong units, and defaults of 72 to 600 dpi.
 _PLAUSIBLE = {
     "slide": (0.02e-3, 32e-3),
     "picture": (0.02e-3, 32e-3),
@@ -30,16 +30,15 @@ _PLAUSIBLE = {
     "volume": (1e-7, 100),
 }
 _SAME_RESOLUTION = 1e-4  # relative difference below which two resolutions count as equal
-_LEVEL_TOLERANCE = (
-    0.97  # a level up to 3% too coarse is used, as the next has 4 or 16 times the pixels
-)
+# A level up to 3% too coarse is used, since the next one has 4 or 16 times the pixels.
+_LEVEL_TOLERANCE = 0.97
 _ROUNDING = 0.02  # relative error allowed in a ratio of spacings, since files round them
 
 
 class Approximate(tuple[float, ...]):
-    """A spacing that an image need only come near, so that most images are not resampled.
+    """A target spacing with a tolerance, so that most images need no resampling.
 
-    Along an axis where whole pixels of the image come within the tolerance, they are taken.
+    An axis is shrunk by a whole factor, such as 1, if that comes within the tolerance.
     An image without a spacing is read as stored.
     """
 
@@ -47,7 +46,7 @@ class Approximate(tuple[float, ...]):
 
 
 def whole_factors(full: Sequence[int], shrunk: Sequence[int]) -> list[float] | None:
-    """The whole number by which `full` was shrunk, for each axis; None if there is none."""
+    """The whole downsampling factor from `full` to `shrunk`, for each axis. None if none fits."""
     pairs = list(zip(full, shrunk, strict=True))
     ratio = max(pairs)[0] / max(pairs)[1]
     for whole in (2 ** round(math.log2(ratio)), round(ratio)):
@@ -59,7 +58,7 @@ def whole_factors(full: Sequence[int], shrunk: Sequence[int]) -> list[float] | N
 def stated_factors(
     full: Sequence[int], shrunk: Sequence[int], stated: Sequence[float], tile: Sequence[int]
 ) -> list[float] | None:
-    """A level's factors as its metadata states them, where the sizes alone would mislead.
+    """A level's downsampling factors from its metadata, where the sizes alone would mislead.
 
     1152 pixels shrunk by 4 are 288. Padded to tiles of 128 they are 384, which suggests 3.
     None if the sizes say the same, or if no padding explains the difference.
@@ -86,7 +85,7 @@ def stated_factors(
 
 
 def nearest_turn(directions: np.ndarray) -> tuple[list[int], list[bool]]:
-    """The order and flips for `Turned` that bring axes (the columns) closest to the rows' axes."""
+    """The order and flips for `Turned` that align the columns of `directions` with the axes."""
     cosines = directions / np.linalg.norm(directions, axis=0)
     rows = range(len(cosines))
     order = max(itertools.permutations(rows), key=lambda axes: np.abs(cosines[rows, axes]).sum())
@@ -98,12 +97,12 @@ class Pyramid:
     """An open image file of any format: its levels and metadata. Most files have one level."""
 
     levels: Sequence[Level]  # finest first; no label or overview pictures
-    claimed: tuple[float, ...] | None  # the spacing of level 0, as the file has it
+    claimed: tuple[float, ...] | None  # the spacing of level 0, as the file states it
     kind: Kind = "slide"
     affine: np.ndarray | None = None  # from the index of a voxel of level 0 to RAS, in mm
     bounds: tuple[int, ...] = (0, 0)  # (y, x) of the scanned area in level 0
     display: Tones | None = None  # the file's own window and polarity
-    ijk: bool = False  # its axes are i, j, k, where most formats have them the other way round
+    ijk: bool = False  # axes are in NIfTI's order i, j, k; most formats have the reverse
     override: tuple[float, ...] | None = None  # the user's spacing, which replaces `claimed`
     factors: list[list[float] | None] | None = None  # for each level, from `stated_factors`
     exif: int = 1  # the EXIF orientation; `with_orientation` resets it if it does not apply it
@@ -111,8 +110,8 @@ class Pyramid:
     nifti_fields: dict[str, Any] | None = None  # the header fields that give its geometry
     orientation: Orientation | None = None  # the user's choice for an ambiguous file
     parts: "Sequence[Pyramid]" = ()  # the files, if its channels come from several
-    dicom_frames: Sequence[tuple[Path, int]] = ()  # each slice's file, and its frame in that
-    modality: str | None = None  # DICOM's code for it, if the file states one
+    dicom_frames: Sequence[tuple[Path, int]] = ()  # each slice's file and frame number
+    modality: str | None = None  # the DICOM modality code, if the file states one
 
     @property
     def files(self) -> "list[Pyramid]":
@@ -141,7 +140,7 @@ class Pyramid:
         return self.override or (self.claimed if plausible else None)
 
     def _factors(self, level: int) -> list[float]:
-        """Level-0 pixels per pixel: a whole number, if rounding the size explains the rest."""
+        """A level's downsampling factors. They are whole numbers if rounding explains its size."""
         if self.factors and (stated := self.factors[level]):
             return stated
         pairs = list(zip(self.levels[0].shape[1:], self.levels[level].shape[1:], strict=True))
@@ -162,7 +161,7 @@ class Pyramid:
         return image
 
     def _steps(self, spacing: tuple[float, ...]) -> list[float]:
-        """Level-0 pixels per pixel of `spacing`."""
+        """The number of level-0 pixels per pixel of `spacing`, for each axis."""
         name, rank = self.levels[0]._name, len(self.levels[0].shape) - 1
         if len(spacing) != rank:
             raise Error(
@@ -224,14 +223,14 @@ class Pyramid:
 
     @property
     def turn(self) -> tuple[list[int], list[bool]]:
-        """From the file's axes to the view's: increasing S, A, R, if there is an affine."""
+        """The order and flips from the file's axes to S, A, R. Without an affine, the identity."""
         rank = len(self.levels[0].shape) - 1
         if self.affine is None:
             return list(range(rank)), [False] * rank
         return nearest_turn(self.affine[2::-1, :3])
 
     def oriented(self, image: Image) -> Image:
-        """An image with the file's axes, turned to the view's."""
+        """Turn `image` from the file's axes to those of `view`."""
         if self.affine is None:
             return image
         image = Turned(image, *self.turn)
@@ -252,7 +251,7 @@ class Pyramid:
         return [extent[axis] for axis in order], [steps[axis] for axis in order]
 
     def view(self, spacing: tuple[float, ...] | None) -> Image:
-        """What a network is shown: reoriented, then resampled to `spacing`, in the new axes."""
+        """The network's input: reoriented, then resampled to `spacing` in the new axes."""
         if spacing is None or set(self.grid(spacing)[1]) == {1}:
             return self.oriented(self.level(0))
         if self.affine is None:
@@ -260,7 +259,7 @@ class Pyramid:
         return Resampled(self.oriented(self.level(0)), *self.grid(spacing))
 
     def restore(self, image: Image, spacing: tuple[float, ...] | None, labels: bool) -> Image:
-        """From the grid of `view(spacing)` back to that of level 0, in the file's axis order."""
+        """Map `image` from the grid of `view(spacing)` back to level 0, in the file's axes."""
         steps = [1 / step for step in self.grid(spacing)[1]]
         image = Resampled(image, self.grid(None)[0], steps, nearest=labels)
         if self.affine is not None:

@@ -11,7 +11,7 @@ from gigatrain.images.regions import Region, blocks_in, corner, lengths, slices
 from gigatrain.images.storage.blocks import BlockImage, Level
 from gigatrain.images.views.spatial import Resampled
 
-_PART = 1024  # pixels a side of the finer level that are held at a time
+_PART = 1024  # the side of the part of the finer level that is read at a time, in pixels
 
 
 class SparseLevel(BlockImage):
@@ -19,7 +19,7 @@ class SparseLevel(BlockImage):
     _finer: Resampled | None = None  # the next finer level, shrunk to this one's grid
 
     def _has_tiles(self, handle: Any, numbers: Sequence[range]) -> bool:
-        """Whether any of the blocks with these numbers, along each axis, is stored."""
+        """Whether the file stores any block in these ranges of block indices."""
         raise NotImplementedError
 
     def _scanned(self, region: Region) -> bool:
@@ -42,7 +42,7 @@ class SparseLevel(BlockImage):
             return out
         for _, part in blocks_in(region, [max(int(_PART / taps.step), 1) for taps in finer._taps]):
             if self._scanned_finer(part):
-                # Not `finer._read`, whose threads would wait for the pool that this one is in.
+                # `finer._read` would deadlock: its threads would wait for this thread's pool.
                 need = finer._need(part)
                 values = finer._compute(finer._source._read(need), need, part, Backend())
                 out[slices(part, corner(region))] = values
@@ -52,7 +52,7 @@ class SparseLevel(BlockImage):
 def link_levels(
     levels: Sequence[Level], factors: Sequence[Sequence[float]], nearest: bool = False
 ) -> None:
-    """Tell each level its next finer one. `factors` are level-0 pixels per pixel of each."""
+    """Link each sparse level to the next finer one. `factors` are their downsampling factors."""
     for (fine, small), (coarse, large) in itertools.pairwise(zip(levels, factors, strict=True)):
         if isinstance(coarse, SparseLevel) and coarse.shape[0] == fine.shape[0]:
             steps = [a / b for a, b in zip(large, small, strict=True)]

@@ -27,24 +27,24 @@ _VOLUME_CELLS = 160  # at most, along each axis of a volume
 _AIR = -1024  # Hounsfield units; what lies below is padding
 _BLACK = 0.1  # on a slide, what is darker than this was not lit or not scanned
 _INK_BLUR = 3  # cells over which the edge of ink fades to a paler colour
-_STROKE = 0.08  # of the image's side, at least: about 3 mm of a whole slide
-_SMALL_HOLE = 0.002  # of the image: about 1 mm² of a whole slide
+_STROKE = 0.08  # an ink stroke's least length, as a share of the image's side: about 3 mm
+_SMALL_HOLE = 0.002  # the largest small hole, as a share of the image: about 1 mm² of a slide
 
 
 @dataclass(frozen=True)
 class Detector:
-    """Detects foreground. It is stored with a model, so new results need a new `version`."""
+    """A foreground detector. Models store it, so any change in results needs a new `version`."""
 
-    kind: Literal["glass", "air"]  # bright and set to white, or dark and set to black
-    version: Literal[1, 2] = 2  # in 1, a black frame or a pen ring kept all the glass inside it
-    cell: int = 8  # the mask has a cell for at least this many pixels a side,
-    cells: int = 2048  # and at most this many cells along the image
-    contrast: float = 0.03  # of foreground against background, in the range from black to white
+    kind: Literal["glass", "air"]  # bright background that is set to white, or dark set to black
+    version: Literal[1, 2] = 2  # version 1 keeps all glass inside a black frame or a pen ring
+    cell: int = 8  # the smallest side of a mask cell, in pixels
+    cells: int = 2048  # the largest number of cells along an axis
+    contrast: float = 0.03  # the least difference from the background, where white is 1
     margin: int = 2  # cells kept around all foreground
 
     @property
     def constant(self) -> int:
-        """From 0 for black to 1 for white."""
+        """The background's brightness: 0 for black, or 1 for white."""
         return int(self.kind == "glass")
 
     def _coarse(self, pyramid: Pyramid) -> np.ndarray:
@@ -97,7 +97,7 @@ class Detector:
         glass = scanned if scanned.mean() > 0.05 * lit else clear
         if glass.mean() < 0.01 * lit:
             return np.ones(darkest.shape, bool)
-        # The brightest tenth, since pale tissue passes for clear too, and may outweigh the glass.
+        # Use the brightest tenth, since pale tissue also looks like glass and may outnumber it.
         palest = glass & (darkest >= np.percentile(darkest[glass], 90))
         colour = np.median(picture[:, palest], axis=1).reshape(-1, *[1] * darkest.ndim)
         return (colour - picture).max(0) > self.contrast
@@ -122,12 +122,12 @@ def _filled(mask: np.ndarray) -> np.ndarray:
 
 
 def _looks_like_glass(picture: np.ndarray) -> np.ndarray:
-    """Bright and without colour."""
+    """The mask of pixels that are bright and colourless."""
     return (picture.min(0) > 0.75) & (np.ptp(picture, axis=0) < 0.06)
 
 
 def _strokes(picture: np.ndarray) -> np.ndarray:
-    """Ink strokes long enough to enclose a large hole. This excludes dark nuclei."""
+    """The mask of ink strokes long enough to enclose a large hole, which excludes dark nuclei."""
     from scipy import ndimage
 
     parts = ndimage.label(_ink(picture), np.ones((3, 3)))[0]
@@ -136,7 +136,7 @@ def _strokes(picture: np.ndarray) -> np.ndarray:
 
 
 def _ink(picture: np.ndarray) -> np.ndarray:
-    """Pixels coloured like a frame or a marker pen, and unlike pink, purple or brown stains."""
+    """The mask of pixels coloured like a frame or a marker pen, and unlike common stains."""
     brightest = picture.max(0)
     if len(picture) != 3:
         return brightest < 2 * _BLACK
@@ -148,7 +148,7 @@ def _ink(picture: np.ndarray) -> np.ndarray:
     return black | green_or_cyan | deep_blue | bright_red
 
 
-@lru_cache(maxsize=1)  # it takes a pass over a volume, and gives both the mask and the constant
+@lru_cache(maxsize=1)  # a thumbnail reads a whole volume, and both mask and constant need it
 def _thumbnail(pyramid: Pyramid, extent: tuple[int, ...]) -> np.ndarray:
     return np.nan_to_num(pyramid.covering(extent)[:])
 
@@ -163,7 +163,7 @@ def _scaled_to_unit(values: np.ndarray, pyramid: Pyramid) -> np.ndarray:
 
 
 def choose_detector(setting: str, pyramids: Sequence[Pyramid]) -> Detector | None:
-    """The detector for `keep`, `skip` or `auto`, by a majority of up to five images."""
+    """Choose the detector for `keep`, `skip` or `auto`, by a majority of up to five images."""
     if setting == "keep":
         return None
     few = pyramids[:: -(-len(pyramids) // 5)]
@@ -178,7 +178,7 @@ def _is_brightfield(picture: np.ndarray) -> bool:
     # Floats far above 1 are measurements, not shades between black and white.
     if 0.4 < np.median(brightest) < 1.01:
         return True
-    # Inside a wide black frame it is mostly glass, unlike fluorescence, and has some colour,
+    # A slide in a wide black frame is mostly glass, unlike fluorescence, and has some colour,
     # unlike an X-ray.
     lit = picture[:, brightest > _BLACK]
     coloured = (np.ptp(lit, axis=0) > 0.03).any()
@@ -198,7 +198,7 @@ def _is_scaled_copy(full: Sequence[int], extent: Sequence[int]) -> bool:
 
 
 def given_mask(mask: Path | np.ndarray, pyramid: Pyramid, options: MaskOptions) -> np.ndarray:
-    """The user's mask of any resolution, made coarse. All that is not zero is foreground."""
+    """Reduce the user's mask, of any resolution, to a coarse grid. Nonzero is foreground."""
     name, image = mask if isinstance(mask, Path) else "The foreground mask", pyramid.levels[0]
     fits = partial(_is_scaled_copy, image.shape[1:])
 
@@ -221,7 +221,7 @@ def given_mask(mask: Path | np.ndarray, pyramid: Pyramid, options: MaskOptions) 
         source = fitted(pyramid, None, InMemory(mask[None]))
     else:
         file = read_as_stored(mask)
-        # The coarsest level that is fine enough, not an average, which would lose specks.
+        # Read the coarsest level that is fine enough. Averaging further would lose small specks.
         fine = [level for level in file.levels if max(level.shape[1:]) >= Detector.cells]
         source = codes(fine[-1] if fine else file.levels[0], options)
         source = with_axes_of(pyramid, file, source, fitted, options)
@@ -238,7 +238,7 @@ def labelled_cells(labels: Image, shape: Sequence[int]) -> np.ndarray:
     if hasattr(labels, "_coarse_foreground"):
         from scipy import ndimage
 
-        # One cell more, as outlines are not cut into cells by the same rounding as pixels.
+        # Grow by one cell, since outlines and pixels are rounded to cells differently.
         return ndimage.maximum_filter(labels._coarse_foreground(tuple(shape)), 3)
     return _any_in_cells(labels, shape, lambda v: (v != 0) & (v != np.int64(IGNORED)))
 
@@ -247,7 +247,7 @@ def _any_in_cells(
     image: Image, shape: Sequence[int], test: Callable[[np.ndarray], np.ndarray]
 ) -> np.ndarray:
     """The cells in which any pixel passes `test`. Pixels map to cells as in `Masked`."""
-    found = np.zeros(shape, bool)
+    mask = np.zeros(shape, bool)
     for part, values in pieces(image):
         marked, places = test(values).any(0), []
         if not marked.any():
@@ -257,5 +257,5 @@ def _any_in_cells(
             cells, starts = np.unique(cell, return_index=True)
             marked = np.logical_or.reduceat(marked, starts, axis)
             places.append(cells)
-        found[np.ix_(*places)] |= marked
-    return found
+        mask[np.ix_(*places)] |= marked
+    return mask

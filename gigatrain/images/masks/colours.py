@@ -1,4 +1,4 @@
-"""From the colours, palette or transparency of a mask to one whole number a pixel."""
+"""Converts a mask's colours, palette or transparency to one integer per pixel."""
 
 import numpy as np
 
@@ -9,8 +9,8 @@ from gigatrain.images.regions import Region
 from gigatrain.images.storage.colours import Opaque, Paletted
 from gigatrain.images.storage.stored import ArrayLevel, Rescale
 
-CLEAR = -1  # in place of a colour, for a transparent pixel
-_FRACTION = 0.01  # by which a label may miss a whole number, as after a rescale
+CLEAR = -1  # the colour code of a transparent pixel
+_FRACTION = 0.01  # how far a label may be from a whole number, as after a rescale
 _BY_COLOUR = (
     'Give each colour its class in data.labels, as in {"#ff0000": tumour}, or save the mask with '
     "one channel, in which each class is a whole number."
@@ -20,7 +20,7 @@ _BY_COLOUR = (
 def codes(level: Image, options: MaskOptions) -> Image:
     """A level's raw values: palette indices, or colours without the alpha channel."""
     if isinstance(level, Opaque):
-        return _Painted(level.codes, options)
+        return _WithoutAlpha(level.codes, options)
     return getattr(level, "codes", level)
 
 
@@ -29,7 +29,7 @@ def colour_name(number: int) -> str:
 
 
 def _packed(colours: np.ndarray) -> np.ndarray:
-    """0xRRGGBB, from red, green and blue or from grey. Deeper colours keep their top 8 bits."""
+    """Pack RGB or grey values as 0xRRGGBB. Deeper colours keep their top 8 bits."""
     shift = 8 * (colours.dtype.itemsize - 1)
     red, green, blue = np.broadcast_to(colours >> shift, (3, *colours.shape[1:])).astype(np.int32)
     return red << 16 | green << 8 | blue
@@ -41,7 +41,7 @@ def palette_of(level: Image) -> list[str]:
 
 
 def _tolerance(level: Image) -> float:
-    """By how much a label may miss a whole number.
+    """The largest distance from a whole number that a label may have.
 
     Labels 0 to 12 that were scaled into bytes come in steps of 12/255, so 1 is read as 0.988.
     """
@@ -57,8 +57,8 @@ def _distinct(values: np.ndarray) -> list:
     return np.unique(np.append(flat[1:][flat[1:] != flat[:-1]], flat[0])).tolist()
 
 
-class _Painted(View):
-    """All channels but the last, which is opacity. Transparent pixels become 0."""
+class _WithoutAlpha(View):
+    """An image without its last channel, alpha. Transparent pixels become 0."""
 
     def __init__(self, source: Image, options: MaskOptions) -> None:
         super().__init__(source, (source.shape[0] - 1, *source.shape[1:]))
@@ -87,7 +87,7 @@ class Colours(View):
     def __init__(self, level: Image, options: MaskOptions, black_is_listed: bool) -> None:
         self._has_alpha = isinstance(level, Opaque) and black_is_listed
         if isinstance(level, Opaque):
-            level = level.codes if black_is_listed else _Painted(level.codes, options)
+            level = level.codes if black_is_listed else _WithoutAlpha(level.codes, options)
         super().__init__(level, (1, *level.shape[1:]), np.int32)
 
     @staticmethod
@@ -103,7 +103,7 @@ class Colours(View):
 
 
 class Values(View):
-    """Whole numbers: from integers, floats, palette indices, or colours that are grey or red."""
+    """A mask's integer labels, from integers, floats, palette indices, or grey or red colours."""
 
     def __init__(self, level: Image, options: MaskOptions) -> None:
         source = codes(level, options)
@@ -115,7 +115,9 @@ class Values(View):
         dtype = np.int32 if source.dtype.kind == "f" else source.dtype
         super().__init__(source, (1, *source.shape[1:]), dtype)
         self.palette, self._tolerance = palette_of(level), _tolerance(level)
-        self._is_grey: dict[int, bool] = {}  # of each value in the regions read so far
+        self._is_grey: dict[
+            int, bool
+        ] = {}  # for each value read so far, whether it was grey or red
 
     def colour_of(self, value: int) -> str | None:
         """The colour of a value that has been read, if the file has colours."""
@@ -142,7 +144,7 @@ class Values(View):
         return whole.astype(self.dtype)
 
     def _check_colours(self, values: np.ndarray) -> None:
-        """The red channel alone must tell all colours apart."""
+        """Raise unless the red channel alone tells all colours apart."""
         red, green, blue = values
         coloured = (green != blue) | ((green != 0) & (green != red))
         if coloured.any():

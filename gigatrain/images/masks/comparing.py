@@ -1,4 +1,4 @@
-"""How well two label volumes agree: by voxel, by surface and by lesion."""
+"""Metrics of agreement between two label volumes: by voxel, by surface and by lesion."""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -12,20 +12,20 @@ from gigatrain.images.regions import Region
 
 
 class Agreement(NamedTuple):
-    """Each has a number for each class."""
+    """The metrics of one comparison. Each field has one entry per class."""
 
-    correct: np.ndarray  # voxels
+    correct: np.ndarray  # numbers of voxels, as are the next two
     predicted: np.ndarray
     labelled: np.ndarray
-    hd95: np.ndarray  # NaN unless the class is in both
-    surface_dice: np.ndarray  # NaN if it is in neither
-    lesions: np.ndarray  # the labelled components
-    lesions_found: np.ndarray  # those that a predicted one overlaps
-    findings: np.ndarray  # the predicted components
-    findings_true: np.ndarray  # those that overlap a labelled one
+    hd95: np.ndarray  # NaN unless the class is in both volumes
+    surface_dice: np.ndarray  # NaN if the class is in neither
+    lesions: np.ndarray  # the number of labelled components
+    lesions_found: np.ndarray  # labelled components that a predicted one overlaps
+    findings: np.ndarray  # the number of predicted components
+    findings_true: np.ndarray  # predicted components that overlap a labelled one
 
 
-class _WhereKnown(View):
+class _WithoutIgnored(View):
     def __init__(self, prediction: Image, truth: Image) -> None:
         super().__init__(prediction)
         self._truth = truth
@@ -35,15 +35,15 @@ class _WhereKnown(View):
 
 
 def compare(prediction: Image, truth: Image, classes: int, tolerance: float) -> Agreement:
-    """Of the classes from 1 to `classes`. Distances are in mm, and NaN without a spacing."""
-    prediction = _WhereKnown(prediction, truth)
+    """Compare the classes 1 to `classes`. Distances are in mm, and NaN without a spacing."""
+    prediction = _WithoutIgnored(prediction, truth)
     ours, theirs = Components(prediction), Components(truth)
     correct = np.zeros(IGNORED)
-    true, found = np.zeros(len(ours.sizes), bool), np.zeros(len(theirs.sizes), bool)
-    for (_, own), (_, other) in zip(ours, theirs, strict=True):
-        same = (own > 0) & (ours.classes[own] == theirs.classes[other])
-        correct += np.bincount(ours.classes[own[same]], minlength=IGNORED)
-        true[own[same]] = found[other[same]] = True
+    confirmed, detected = np.zeros(len(ours.sizes), bool), np.zeros(len(theirs.sizes), bool)
+    for (_, predicted), (_, labelled) in zip(ours, theirs, strict=True):
+        same = (predicted > 0) & (ours.classes[predicted] == theirs.classes[labelled])
+        correct += np.bincount(ours.classes[predicted[same]], minlength=IGNORED)
+        confirmed[predicted[same]] = detected[labelled[same]] = True
 
     def by_class(components: Components, weights: np.ndarray | None = None) -> np.ndarray:
         return np.bincount(components.classes, weights, IGNORED)[1 : classes + 1]
@@ -52,7 +52,9 @@ def compare(prediction: Image, truth: Image, classes: int, tolerance: float) -> 
     if truth.spacing:
         surfaces = _surfaces(prediction), _surfaces(truth)
         for number in range(1, classes + 1):
-            first, second = (np.concatenate(own[number]) * truth.spacing for own in surfaces)
+            first, second = (
+                np.concatenate(predicted[number]) * truth.spacing for predicted in surfaces
+            )
             distances[:, number - 1] = _surface_scores(first, second, tolerance)
     return Agreement(
         correct[1 : classes + 1],
@@ -61,38 +63,38 @@ def compare(prediction: Image, truth: Image, classes: int, tolerance: float) -> 
         distances[0],
         distances[1],
         by_class(theirs),
-        by_class(theirs, found),
+        by_class(theirs, detected),
         by_class(ours),
-        by_class(ours, true),
+        by_class(ours, confirmed),
     )
 
 
 def _surfaces(labels: Image) -> dict[int, list[np.ndarray]]:
-    """For each class, the places of its voxels that have a face on another class or on the edge."""
+    """Each class's surface voxels: those with a face on another class or on the image's edge."""
     rank, length = len(labels.shape) - 1, labels.shape[1]
-    found: dict[int, list[np.ndarray]] = defaultdict(lambda: [np.zeros((0, rank), np.int32)])
+    surfaces: dict[int, list[np.ndarray]] = defaultdict(lambda: [np.zeros((0, rank), np.int32)])
     for (lo, hi), *rest in slabs(labels):
         values = labels._read(((max(lo - 1, 0), min(hi + 1, length)), *rest))[0]
         values = np.pad(values, [(int(lo == 0), int(hi == length))] + [(1, 1)] * (rank - 1))
         inner = (slice(1, -1),) * rank
-        own, edge = values[inner], np.zeros(values[inner].shape, bool)
+        centre, edge = values[inner], np.zeros(values[inner].shape, bool)
         for axis in range(rank):
             for shift in (slice(None, -2), slice(2, None)):
-                edge |= own != values[(*inner[:axis], shift, *inner[axis + 1 :])]
-        edge &= (own > 0) & (own != IGNORED)
-        places, numbers = np.argwhere(edge).astype(np.int32), own[edge]
+                edge |= centre != values[(*inner[:axis], shift, *inner[axis + 1 :])]
+        edge &= (centre > 0) & (centre != IGNORED)
+        places, numbers = np.argwhere(edge).astype(np.int32), centre[edge]
         places[:, 0] += lo
         for number in np.unique(numbers).tolist():
-            found[number].append(places[numbers == number])
-    return found
+            surfaces[number].append(places[numbers == number])
+    return surfaces
 
 
 def _surface_scores(first: np.ndarray, second: np.ndarray, tolerance: float) -> tuple[float, float]:
-    """The larger 95th percentile of the two directions' distances, and the share within reach."""
+    """The 95th-percentile Hausdorff distance and the surface Dice of two sets of points."""
     from scipy.spatial import KDTree
 
     if not len(first) or not len(second):
         return np.nan, 0 if len(first) + len(second) else np.nan
     both = [KDTree(to).query(points)[0] for points, to in ((first, second), (second, first))]
     near = np.concatenate(both) <= tolerance * (1 + 1e-6)  # files round their spacings
-    return max(float(np.percentile(own, 95)) for own in both), float(near.mean())
+    return max(float(np.percentile(distances, 95)) for distances in both), float(near.mean())

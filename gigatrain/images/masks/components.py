@@ -22,20 +22,20 @@ def slabs(image: Image) -> Iterator[Region]:
 
 
 def _numbered(values: np.ndarray) -> tuple[np.ndarray, list[int]]:
-    """Each pixel's component, counted from 1, and the class of each component."""
+    """Return each pixel's component number, counted from 1, and the class of each component."""
     from scipy import ndimage
 
     numbers, classes = np.zeros(values.shape, np.int64), list[int]()
     for value, box in enumerate(ndimage.find_objects(values, IGNORED - 1), start=1):
         if box:
-            own, count = ndimage.label(values[box] == value, np.ones([3] * values.ndim))
-            np.add(own, len(classes), out=numbers[box], where=own > 0)
+            components, count = ndimage.label(values[box] == value, np.ones([3] * values.ndim))
+            np.add(components, len(classes), out=numbers[box], where=components > 0)
             classes += [value] * count
     return numbers, classes
 
 
 class Components:
-    """Pixels of one class that touch, at a corner too, are one component.
+    """The connected components of a label image. Pixels that touch at a corner are connected.
 
     `classes` and `sizes` have an entry for each. The first is for background and ignored pixels.
     """
@@ -45,12 +45,14 @@ class Components:
 
         self._labels, classes, sizes = labels, [0], [np.zeros(1, np.int64)]
         links, last = [np.zeros((2, 1), np.int64)], None
-        for region, numbers, own in self._by_slab():
+        for region, numbers, slab_classes in self._by_slab():
             if last is not None:  # the first plane is the last of the slab before
                 links.append(np.unique(np.stack([last[last > 0], numbers[0][last > 0]]), axis=1))
             inside = numbers[-(region[0][1] - region[0][0]) :]
-            sizes.append(np.bincount(inside[inside > 0] - len(classes), minlength=len(own)))
-            classes, last = classes + own, numbers[-1]
+            sizes.append(
+                np.bincount(inside[inside > 0] - len(classes), minlength=len(slab_classes))
+            )
+            classes, last = classes + slab_classes, numbers[-1]
         pairs = np.concatenate(links, axis=1)
         graph = coo_array((np.ones(pairs.shape[1], bool), tuple(pairs)), (len(classes),) * 2)
         count, self._joined = csgraph.connected_components(graph, directed=False)
@@ -59,7 +61,7 @@ class Components:
         self.classes[self._joined] = classes
 
     def _by_slab(self) -> Iterator[tuple[Region, np.ndarray, list[int]]]:
-        """With the plane before each slab, and with numbers that go on from slab to slab."""
+        """Label each slab together with the plane before it. Numbers continue across slabs."""
         before = 0
         for region in slabs(self._labels):
             (lo, hi), *rest = region
@@ -69,7 +71,7 @@ class Components:
             yield region, numbers, classes
 
     def __iter__(self) -> Iterator[tuple[Region, np.ndarray]]:
-        """Each slab, and the component of each of its pixels."""
+        """Yield each slab's region, and the component number of each of its pixels."""
         for region, numbers, _ in self._by_slab():
             yield region, self._joined[numbers[-(region[0][1] - region[0][0]) :]]
 
@@ -77,7 +79,7 @@ class Components:
 def cleaned(
     labels: Image, grouped: Image, min_pixels: float, largest: bool, folder: Path | None
 ) -> Image:
-    """`labels`, without the small components of `grouped`, which may join some of its classes."""
+    """Remove from `labels` the small components of `grouped`, in which classes may be merged."""
     components = Components(grouped)
     kept = components.sizes >= min_pixels
     if largest:

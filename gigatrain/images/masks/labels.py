@@ -23,7 +23,7 @@ _MAX_VALUES = 2**16
 
 
 def _factors(pyramid: Pyramid, extent: Sequence[int]) -> Sequence[float] | None:
-    """Level-0 pixels of the image per pixel of a mask. None if no mask can have this extent."""
+    """A mask's downsampling factors relative to level 0. None if no mask can have this extent."""
     for number, level in enumerate(pyramid.levels):
         if level.shape[1:] == tuple(extent):
             return pyramid._factors(number)
@@ -41,9 +41,9 @@ def open_labels(
     spacing: tuple[float, ...] | None,
     options: MaskOptions | None = None,
 ) -> Image:
-    """The whole numbers in a mask file, in one channel, on the grid of `pyramid.view(spacing)`."""
+    """Open a mask file as one channel of integers, on the grid of `pyramid.view(spacing)`."""
     mask, options = read_as_stored(path), options or MaskOptions.new()
-    # Always its finest level: the others are often averages, which invent labels.
+    # Always read the finest level: the others are often averages, which invent labels.
     return on_grid(path, mask, Values(mask.levels[0], options), pyramid, spacing, options)
 
 
@@ -55,7 +55,7 @@ def on_grid(
     spacing: tuple[float, ...] | None,
     options: MaskOptions,
 ) -> Image:
-    """`labels`, a view of the stored level 0 of `mask`, on the grid of `pyramid.view(spacing)`."""
+    """Map `labels`, a view of the stored level 0 of `mask`, onto `pyramid.view(spacing)`."""
     labels = in_axes_of(path, mask, labels, pyramid, options)
     factors = _factors(pyramid, labels.shape[1:])
     assert factors is not None
@@ -65,7 +65,7 @@ def on_grid(
 def in_axes_of(
     path: Path, mask: Pyramid, labels: Image, pyramid: Pyramid, options: MaskOptions
 ) -> Image:
-    """`labels` with the axes of `pyramid`. Raises if they do not cover its grid."""
+    """Turn `labels` to the axes of `pyramid`. Raises if they do not cover its grid."""
 
     def fitted(pyramid: Pyramid, mask: Pyramid, labels: Image) -> Image:
         image = pyramid.levels[0]
@@ -93,7 +93,7 @@ def as_viewed(
     spacing: tuple[float, ...] | None,
     factors: Sequence[float] = (1, 1, 1),
 ) -> Image:
-    """From the axes of `pyramid` to the grid of `pyramid.view(spacing)`."""
+    """Map `labels` from the axes of `pyramid` to the grid of `pyramid.view(spacing)`."""
     extent, steps = pyramid.grid(spacing)
     steps = [step / factors[axis] for step, axis in zip(steps, pyramid.turn[0], strict=True)]
     labels = Resampled(pyramid.oriented(labels), extent, steps, nearest=True)
@@ -107,10 +107,10 @@ def label_counts(image: Image) -> dict[int, int]:
     for _, values in pieces(image):
         if values.dtype == np.uint8:
             numbers = np.bincount(values.ravel())
-            found, numbers = numbers.nonzero()[0], numbers[numbers > 0]
+            distinct, numbers = numbers.nonzero()[0], numbers[numbers > 0]
         else:
-            found, numbers = np.unique(values, return_counts=True)
-        counts.update(dict(zip(found.tolist(), numbers.tolist(), strict=True)))
+            distinct, numbers = np.unique(values, return_counts=True)
+        counts.update(dict(zip(distinct.tolist(), numbers.tolist(), strict=True)))
         if len(counts) > _MAX_VALUES:
             raise Error(
                 f"{image._name} has more than {_MAX_VALUES} different values, so it is no mask. "
@@ -120,7 +120,7 @@ def label_counts(image: Image) -> dict[int, int]:
 
 
 class Relabelled(View):
-    """Each value replaced by its class in `mapping`, as uint8. The class 255 means ignored.
+    """A uint8 view in which each value is replaced by its class in `mapping`. 255 is ignored.
 
     `describe` says what a value stands for, such as a colour, where it is not just a number.
     """

@@ -1,4 +1,4 @@
-"""How a run reads its masks."""
+"""The options with which a run reads its masks."""
 
 from dataclasses import dataclass, replace
 from typing import Literal, Self
@@ -9,10 +9,10 @@ Origin = Literal["auto", "bounds", "image"]
 
 @dataclass(frozen=True)
 class MaskOptions:
-    """Stored with a model. The defaults are what a model means that lacks a field.
+    """Mask options, stored with a model. The defaults apply to a model that lacks a field.
 
-    Version 1 guesses where a file has two readings, paints in the order of data.labels, takes
-    black paint for background, and drops the rim of a contour through voxel centres.
+    Version 1 guesses where a file has two readings, paints in the order of data.labels, treats
+    black paint as background, and drops the rim of a contour through voxel centres.
     """
 
     axes: Axes = "auto"  # data.mask_axes
@@ -26,6 +26,6 @@ class MaskOptions:
         return cls(axes, origin, segment_names, version=2)
 
     def for_table(self, axes: Axes, origin: Origin, has_labels: bool) -> Self:
-        """A model's options for the masks of another table, which its own keys describe."""
+        """Adapt a model's options to another table, whose own config keys describe its masks."""
         by_names = self.segment_names and not has_labels
         return replace(self, axes=axes, origin=origin, segment_names=by_names)

@@ -12,7 +12,7 @@ def lines_of(keys: Iterable[str], labels: Iterable[str]) -> list[int]:
 
 
 def painting_order(sizes: Sequence[float], lines: Sequence[int], options: MaskOptions) -> list[int]:
-    """The positions of the shapes that are not empty, from the lowest to the topmost.
+    """The indices of the non-empty shapes in painting order, from bottom to top.
 
     Shapes that data.labels does not list lie below the others. Of two of one size, the later
     line lies on top.

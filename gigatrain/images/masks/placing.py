@@ -1,4 +1,4 @@
-"""Where a mask's pixels lie on its image: the order of its axes, and the part that it covers."""
+"""Places a mask on its image: matches the order of their axes, and pads a cropped mask."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -19,13 +19,13 @@ from gigatrain.images.regions import Region, corner, lengths, slices
 
 _OFFSET_TOLERANCE = 0.25  # voxels by which a mask may be offset from its image
 
-# Raises unless the labels fit. It gets the image and the mask as one reading places them, and the
-# labels in the image's axes, which it returns on the image's whole grid.
+# Takes the image and the mask as one interpretation places them, and the labels in the image's
+# axes. Returns the labels on the image's whole grid, or raises if they do not fit.
 Fitted = Callable[[Pyramid, Pyramid, Image], Image]
 
 
 class _Plane(View):
-    """A volume of one slice, as a picture."""
+    """A 2D view of a volume that has one slice."""
 
     def __init__(self, source: Image, axis: int) -> None:
         super().__init__(source, source.shape[: axis + 1] + source.shape[axis + 2 :])
@@ -37,7 +37,7 @@ class _Plane(View):
 
 
 class _Padded(View):
-    """`source` with its first voxel at `start` in a volume of zeros."""
+    """A volume of zeros that holds `source`, with its first voxel at `start`."""
 
     def __init__(self, source: Image, start: Sequence[int], extent: Sequence[int]) -> None:
         super().__init__(source, (source.shape[0], *extent))
@@ -48,15 +48,17 @@ class _Padded(View):
         axes = zip(region, self._start, self._source.shape[1:], strict=True)
         part = tuple((max(lo, at), min(hi, at + size)) for (lo, hi), at, size in axes)
         if min(lengths(part)) > 0:
-            own = tuple((lo - at, hi - at) for (lo, hi), at in zip(part, self._start, strict=True))
-            out[slices(part, corner(region))] = self._source._read(own)
+            in_source = tuple(
+                (lo - at, hi - at) for (lo, hi), at in zip(part, self._start, strict=True)
+            )
+            out[slices(part, corner(region))] = self._source._read(in_source)
         return out
 
 
 def with_axes_of(
     pyramid: Pyramid, mask: Pyramid, level: Image, fitted: Fitted, options: MaskOptions
 ) -> Image:
-    """`level` of `mask`, with the axes of `pyramid` in their order and direction.
+    """Transpose and flip `level` of `mask` to match the axes of `pyramid`.
 
     `mask` is as stored, with no orientation applied.
     """
@@ -85,7 +87,7 @@ def with_axes_of(
 def affines_disagree(pyramid: Pyramid, mask: Pyramid | None) -> bool:
     """Whether the qforms put a mask elsewhere on its image than the sforms do.
 
-    None stands for a mask that has positions in millimetres, and no grid of its own.
+    `mask` is None for a mask that has coordinates in millimetres, but no grid.
     """
     if pyramid.affine is None or (mask and mask.affine is None):
         return False
@@ -97,7 +99,7 @@ def affines_disagree(pyramid: Pyramid, mask: Pyramid | None) -> bool:
 
 
 def axes_are_open(pyramid: Pyramid, mask: Pyramid, options: MaskOptions) -> bool:
-    """Whether only their sizes can tell the order of the axes of two files."""
+    """Whether only their sizes can tell how the axes of an image and its mask correspond."""
     unplaced = pyramid.affine is None or mask.affine is None
     return unplaced and pyramid.ijk != mask.ijk and options.axes == "auto"
 
@@ -105,7 +107,7 @@ def axes_are_open(pyramid: Pyramid, mask: Pyramid, options: MaskOptions) -> bool
 def _by_size(
     pyramid: Pyramid, mask: Pyramid, level: Image, fitted: Fitted, options: MaskOptions
 ) -> Image:
-    """Match the axes of two files of which at least one has no place in space."""
+    """Match the axes of two files by their sizes, where at least one has no affine."""
     rank = len(pyramid.levels[0].shape) - 1
     if pyramid.ijk == mask.ijk or len(level.shape) != rank + 1:
         return fitted(pyramid, mask, level)
@@ -122,7 +124,7 @@ def _by_size(
 
 
 def _has_itk_directions(name: str) -> bool:
-    """ITK gives a picture the axes left and posterior, which are negative in NIfTI."""
+    """Whether a 2D NIfTI has the negative axes (left and posterior) that ITK writes."""
     import nibabel
 
     try:
@@ -139,7 +141,7 @@ def _corners(pyramid: ImageFile) -> np.ndarray:
 
 
 def uncropped(path: Path, pyramid: Pyramid, mask: Pyramid, level: Image) -> Image | None:
-    """`level`, which has the image's axes, on the image's whole grid. None if it is no crop.
+    """Pad a cropped mask, which has the image's axes, to the whole grid. None if it is no crop.
 
     Only Slicer's files and DICOM count, which leave out what is empty. In another format,
     another size is more likely another case's mask.
@@ -176,7 +178,7 @@ def _count_nonzero(image: Image) -> int:
 
 
 def check_place(pyramid: ImageFile, mask: ImageFile) -> None:
-    """The corners of the mask must be those of the image."""
+    """Raise unless the mask's corners lie on those of the image."""
     if pyramid.affine is None or mask.affine is None:
         return
     ours, theirs = _corners(pyramid), _corners(mask)

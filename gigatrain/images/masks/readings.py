@@ -1,4 +1,4 @@
-"""The rule for a mask that can be read in two ways: take the only reading that fits, or stop."""
+"""Resolves a mask that can be read in two ways: the only reading that fits is used."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -24,8 +24,8 @@ _MEANINGS = {
 }
 
 
-class InDoubt(Error):
-    """Two readings fit. Unlike a misfit, this is no reason to try yet another reading."""
+class AmbiguousMask(Error):
+    """Two readings fit. Unlike other errors, this one ends the search for a reading."""
 
 
 def same_pixels(first: Image, second: Image) -> bool:
@@ -41,7 +41,7 @@ def only_fit(
     image: Pyramid,
     same: Callable[[T, T], bool],
 ) -> T:
-    """The result of the only reading that fits. Readings whose results are the `same` are one.
+    """Return the result of the only reading that fits. Results that are the `same` count as one.
 
     `readings` has one or two values of the config's `key`, each with a function that raises an
     `Error` if the mask does not fit in that way. If none fits, the first error is raised.
@@ -51,7 +51,7 @@ def only_fit(
     for read in readings.values():
         try:
             results.append(read())
-        except InDoubt:
+        except AmbiguousMask:
             raise
         except Error as error:
             misfits.append(error)
@@ -59,7 +59,7 @@ def only_fit(
         raise misfits[0]
     if len(results) > 1 and not same(*results):
         choices = ", or ".join(f"to {value} if {_MEANINGS[value]}" for value in readings)
-        raise InDoubt(
+        raise AmbiguousMask(
             f"{mask} fits {image.levels[0]._name} in two ways, which put its labels in different "
             f"places. Set {key} {choices}."
         )
@@ -67,5 +67,5 @@ def only_fit(
 
 
 def on_qform(pyramid: Pyramid) -> Pyramid:
-    """The file, placed by its qform if it has two affines."""
+    """Return the pyramid with its qform as the affine, if it has both affines."""
     return pyramid if pyramid.qform is None else replace(pyramid, affine=pyramid.qform)

@@ -19,7 +19,7 @@ _FIELD = re.compile(r"Segment(\d+)_(\w+):=(.*)")
 class Segment(NamedTuple):
     name: str
     layer: int
-    value: int  # in its layer. It depends on the order of drawing, so it differs between files.
+    value: int  # within its layer; it depends on the order of drawing, so it differs between files
 
 
 def read_segments(path: Path) -> list[Segment]:
@@ -30,14 +30,14 @@ def read_segments(path: Path) -> list[Segment]:
             if not head.startswith(b"NRRD000"):
                 return _dicom_segments(path) if head[128:] == b"DICM" else []
             file.seek(0)
-            # Not through pynrrd, which drops every character beyond ASCII from a name.
+            # pynrrd is not used, since it drops non-ASCII characters from names.
             lines = takewhile(lambda line: line.strip(), file)
             header = b"".join(lines).decode(errors="backslashreplace")
-    except OSError:  # a folder, or a fault that the image's reader will name
+    except OSError:  # a folder, or a fault that the image's reader will report
         return []
-    found: dict[int, dict[str, str]] = defaultdict(dict)
+    by_number: dict[int, dict[str, str]] = defaultdict(dict)
     for number, key, text in _FIELD.findall(header):
-        found[int(number)][key] = text.strip().replace("\\\\", "\\")
+        by_number[int(number)][key] = text.strip().replace("\\\\", "\\")
     try:
         # Before Slicer 4.11, each segment was a layer of zeros and ones.
         segments = [
@@ -46,7 +46,7 @@ def read_segments(path: Path) -> list[Segment]:
                 int(fields.get("Layer", 0 if "LabelValue" in fields else number)),
                 int(fields.get("LabelValue", 1)),
             )
-            for number, fields in sorted(found.items())
+            for number, fields in sorted(by_number.items())
         ]
     except ValueError:
         raise Error(
@@ -69,10 +69,10 @@ def _dicom_segments(path: Path) -> list[Segment]:
     try:
         header = pydicom.dcmread(path, specific_tags=["SegmentationType", "SegmentSequence"])
         items = header.get("SegmentSequence", [])
-        found = [(int(item.SegmentNumber), str(item.get("SegmentLabel") or "")) for item in items]
-    except Exception:  # a broken header, which the image's reader will name
+        labels = [(int(item.SegmentNumber), str(item.get("SegmentLabel") or "")) for item in items]
+    except Exception:  # a broken header, which the image's reader will report
         return []
-    named = [Segment(name or f"Segment_{number}", 0, number) for number, name in found if number]
+    named = [Segment(name or f"Segment_{number}", 0, number) for number, name in labels if number]
     if header.get("SegmentationType") == "LABELMAP":
         return named
     if len({segment.name for segment in named}) > 1:
@@ -85,13 +85,13 @@ def _dicom_segments(path: Path) -> list[Segment]:
 
 
 def voxel_counts(layers: Image, segments: Sequence[Segment]) -> dict[Segment, int]:
-    """The size of each segment. Every voxel that is not zero must belong to one."""
+    """Count the voxels of each segment. Raises if a nonzero voxel belongs to none."""
     counts = dict.fromkeys(segments, 0)
     owners = {(segment.layer, segment.value): segment for segment in segments}
     for _, values in pieces(layers):
         for layer, plane in enumerate(values):
-            found, numbers = np.unique(plane[plane != 0], return_counts=True)
-            for value, number in zip(found.tolist(), numbers.tolist(), strict=True):
+            distinct, numbers = np.unique(plane[plane != 0], return_counts=True)
+            for value, number in zip(distinct.tolist(), numbers.tolist(), strict=True):
                 if (layer, value) not in owners:
                     raise Error(
                         f"{layers._name} has the value {value} in layer {layer}, which belongs to "
@@ -102,7 +102,7 @@ def voxel_counts(layers: Image, segments: Sequence[Segment]) -> dict[Segment, in
 
 
 class Flattened(View):
-    """The position in `segments`, counted from 1, of the last one that covers each voxel."""
+    """Layers merged into one channel: the 1-based index of the last segment at each voxel."""
 
     def __init__(self, layers: Image, segments: Sequence[Segment]) -> None:
         super().__init__(layers, (1, *layers.shape[1:]), np.uint16)

@@ -13,7 +13,7 @@ from gigatrain.images.reading.taps import Taps
 
 
 class Backend:
-    """Values have their channels first, in any order in memory."""
+    """The NumPy backend. Arrays have channels as their first axis, in any memory layout."""
 
     def array(self, table: np.ndarray) -> Any:
         return table

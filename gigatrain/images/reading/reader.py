@@ -32,7 +32,7 @@ Number = tuple[int, ...]  # a block's index along each axis
 
 
 class Step(Protocol):
-    """What a reader needs of a view. `image.Mapped` implements and documents it."""
+    """The interface of a view that a reader uses. `image.Mapped` implements and documents it."""
 
     _workspace: int
 
@@ -44,7 +44,7 @@ class Step(Protocol):
 
 
 class Source(Protocol):
-    """What a reader needs of an image. `image.Image` implements and documents it."""
+    """The interface of an image that a reader uses. `image.Image` implements and documents it."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -67,15 +67,15 @@ class Kept(Protocol):
 
 @dataclass
 class Piece:
-    """What must be decoded for one region, and the steps that compute the region from it."""
+    """One region of a read: the boxes to decode, and the steps that compute it from them."""
 
     region: Region
     need: Region  # the region of the base that it depends on
     boxes: list[Region]  # the parts of `need` that are used
-    steps: list[tuple[Step, Region, Region]]  # each view, its source's region and its own
+    steps: list[tuple[Step, Region, Region]]  # each view, with its input and output regions
 
     def compute(self, values: Any, backend: Backend) -> Any:
-        """`region`, from the base's values in `need`."""
+        """Compute `region` from the base image's values in `need`."""
         for view, have, region in reversed(self.steps):
             values = view._compute(values, have, region, backend)
         return values
@@ -99,7 +99,7 @@ class Reader:
         self._kept = kept if self.base._block_shape else None
 
     def sizes(self, region: Region) -> tuple[int, int]:
-        """The bytes of the base under `region`, and the workspace for computing it from them."""
+        """The bytes of decoded pixels that `region` needs, and the bytes of workspace."""
         pixels, most = math.prod(lengths(region)), 0
         for view in self._views:
             region = view._need(region)
@@ -132,11 +132,13 @@ class Reader:
 
     def _numbers(self, boxes: Sequence[Region]) -> set[Number]:
         """The indices of the blocks that `boxes` touch."""
-        found: set[Number] = set()
+        numbers: set[Number] = set()
         for box in boxes:
             axes = zip(box, self._grid, strict=True)
-            found.update(itertools.product(*(range(lo // n, -(-hi // n)) for (lo, hi), n in axes)))
-        return found
+            numbers.update(
+                itertools.product(*(range(lo // n, -(-hi // n)) for (lo, hi), n in axes))
+            )
+        return numbers
 
     def decode(self, need: Region, boxes: Sequence[Region], out: np.ndarray) -> None:
         """Decode `boxes` of the base into `out`, an array that covers the region `need`."""
@@ -184,7 +186,7 @@ class Reader:
             yield
 
     def read(self, region: Region) -> np.ndarray:
-        """`region` of the image, computed on the host."""
+        """Compute `region` of the image on the CPU."""
         out = np.empty((self.image.shape[0], *lengths(region)), self.image.dtype)
         if not self._views:
             self.decode(region, [region], out)
@@ -196,7 +198,7 @@ class Reader:
     def _read_part(self, part: Region, out: np.ndarray) -> None:
         pieces = list(map(self.piece, self.split(part, math.inf, _WORKSPACE)))
         need = _bounding_box([piece.need for piece in pieces if piece.boxes], self._rank)
-        # Channels last, as decoders give them.
+        # The memory layout is channels last, as decoders produce it.
         values = np.moveaxis(np.empty((*lengths(need), self.base.shape[0]), self.base.dtype), -1, 0)
         self.decode(need, [box for piece in pieces for box in piece.boxes], values)
 

@@ -1,4 +1,4 @@
-"""Which pixels of a source a resampled pixel is made of, along one axis."""
+"""The source pixels and weights (taps) of a resampled pixel, along one axis."""
 
 import math
 from functools import lru_cache
@@ -8,10 +8,13 @@ import numpy as np
 
 
 class Taps(NamedTuple):
-    """Pixel i is the mean of the source from i * step to (i + 1) * step, and at least one wide."""
+    """The resampling filter of one axis.
+
+    Pixel i is the source's mean from i * step to (i + 1) * step, widened to at least one pixel.
+    """
 
     step: float
-    size: int  # of the source, which repeats beyond its edge
+    size: int  # the source's length; its edge pixels repeat beyond that
     nearest: bool  # take only the pixel under the centre
 
     @property
@@ -35,12 +38,12 @@ class Taps(NamedTuple):
         positions = np.floor(start) + np.arange(self.count)[:, None]
         overlap = np.minimum(positions + 1, start + width) - np.maximum(positions, start)
         weights = (overlap.clip(0) / width).astype(np.float32)
-        # Taps without weight look at the first, so that they bring in no NaN from further away.
+        # Taps of zero weight point at the first tap, so they bring in no NaN from further away.
         positions = np.where(weights > 0, positions, positions[0])
         return positions.astype(int).clip(0, self.size - 1), weights
 
     @lru_cache(maxsize=32)  # noqa: B019  (the pieces of a tile share their rows and columns)
     def within_need(self, lo: int, hi: int) -> tuple[np.ndarray, np.ndarray]:
-        """`of` for pixels lo to hi, relative to the start of `need`. Cached: do not modify."""
+        """The taps of pixels lo to hi, relative to the start of `need`. Cached: do not modify."""
         positions, weights = self.of(np.arange(lo, hi))
         return positions - self.need(lo, hi)[0], weights

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 DECODING_THREAD = "gigatrain-decode"
 _MAX_THREADS = 16  # more would only wait for the GIL
-_BATCHES = 4  # per thread: each costs Python time, but several balance the load
+_BATCHES = 4  # batches per thread: each costs Python time, but several balance the load
 
 T = TypeVar("T")
 
@@ -32,7 +32,7 @@ def _pool(name: str, process: int) -> ThreadPoolExecutor:
 def in_parallel(work: Callable[[T], object], items: Sequence[T], pool: str) -> None:
     """Call `work` on each item, and raise the first error once all threads are done.
 
-    A thread of `pool` does the work itself, so that no pool waits for its own threads.
+    A caller that is a thread of `pool` does the work itself, since waiting could deadlock.
     """
     name = f"{DECODING_THREAD}-{pool}"
 

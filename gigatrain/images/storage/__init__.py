@@ -1,1 +1,1 @@
-"""Pixels as files and arrays store them, and the cache for files without random access."""
+"""Reads pixels from files and arrays, through a disk cache where there is no random access."""

@@ -19,7 +19,7 @@ _BUFFER = 2**22  # bytes read at a time, gaps included
 
 
 def _runs(shape: Sequence[int], box: Region, axis: int) -> Iterator[tuple[tuple[int, ...], int]]:
-    """For each index of `box` before `axis`: that index, and the offset of its first row."""
+    """Yield each index of `box` over the axes before `axis`, and the offset of its first row."""
     strides = [math.prod(shape[k + 1 :]) for k in range(axis + 1)]
     places = np.array(box[axis][0] * strides[axis])
     for k in reversed(range(axis)):
@@ -39,9 +39,9 @@ def _fill(descriptor: int, target: np.ndarray, offset: int) -> None:
 def read_box(
     descriptor: int, offset: int, shape: Sequence[int], dtype: np.dtype, box: Region
 ) -> np.ndarray:
-    """Part of a C-ordered array in a file. A memory map would keep what it touched resident."""
+    """Read `box` of a C-ordered array in a file. Unlike a memory map, nothing stays resident."""
     out, size = np.empty(lengths(box), dtype), dtype.itemsize
-    # Rows along `axis` are read whole, several at a time, while little of each is unwanted.
+    # Whole rows along `axis` are read, several at a time, if little of each row is wasted.
     axis = len(shape) - 1
     while axis and (math.prod(shape[axis:]) - math.prod(out.shape[axis:])) * size <= _GAP:
         axis -= 1
@@ -61,7 +61,7 @@ def read_box(
 
 
 class InMemory(Image):
-    """An array (C, *spatial), which is not copied."""
+    """An image that wraps an array (C, *spatial) without copying it."""
 
     def __init__(self, array: np.ndarray, spacing: tuple[float, ...] | None = None) -> None:
         super().__init__("array", array.shape, array.dtype, spacing)

@@ -103,7 +103,7 @@ class BlockImage(Level):
         self._file, self._block_shape = file, tuple(block)
 
     def _decode(self, handle: Any, number: tuple[int, ...]) -> np.ndarray:
-        """One block, channels first. It may reach beyond the image."""
+        """Decode one block, with channels first. It may reach beyond the image."""
         raise NotImplementedError
 
     def _origin(self, number: tuple[int, ...]) -> list[int]:
@@ -123,7 +123,7 @@ class BlockImage(Level):
 
     def _check_covers(self, shape: tuple[int, ...], number: tuple[int, ...]) -> None:
         axes = zip(shape[1:], self._block_shape, self.shape[1:], self._origin(number), strict=True)
-        short = any(found < min(step, size - at) for found, step, size, at in axes)
+        short = any(length < min(step, size - at) for length, step, size, at in axes)
         if short or shape[0] != self.shape[0]:
             raise ValueError(f"a block decodes to {format_shape(shape)}")
 

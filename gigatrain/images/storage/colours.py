@@ -7,7 +7,7 @@ from gigatrain.images.regions import Region
 from gigatrain.images.storage.blocks import Level
 
 
-class _Coded(Level):
+class _CodedLevel(Level):
     def __init__(self, codes: Level, channels: int, dtype: np.dtype) -> None:
         super().__init__(codes._name, (channels, *codes.shape[1:]), dtype, None)
         self.codes, self._block_shape = codes, codes._block_shape
@@ -25,8 +25,8 @@ class _Coded(Level):
         self.codes.check(pixels)
 
 
-class Paletted(_Coded):
-    """`palette` has a row for each of red, green and blue."""
+class Paletted(_CodedLevel):
+    """A level of palette indices. `palette` has a row for each of red, green and blue."""
 
     def __init__(self, codes: Level, palette: np.ndarray) -> None:
         self.palette = palette[:1] if (palette == palette[0]).all() else palette
@@ -36,8 +36,8 @@ class Paletted(_Coded):
         return self.palette.take(values[0], axis=1, mode="clip")
 
 
-class Opaque(_Coded):
-    """The last channel is opacity. Colour is composited on white, and grey on black."""
+class Opaque(_CodedLevel):
+    """A level whose alpha channel is composited away: colour on white, and grey on black."""
 
     def __init__(self, codes: Level, premultiplied: bool = False) -> None:
         super().__init__(codes, codes.shape[0] - 1, codes.dtype)

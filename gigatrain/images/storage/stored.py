@@ -30,11 +30,11 @@ class Array(Protocol):
     def dtype(self) -> np.dtype: ...
 
     def read(self, box: Region) -> np.ndarray:
-        """A new array."""
+        """Read `box` into a new array."""
 
 
 class Descriptor:
-    """An open file that closes with its last user."""
+    """An open file descriptor, which is closed when this object is garbage-collected."""
 
     def __init__(self, source: Path | BinaryIO) -> None:
         stream = source.open("rb") if isinstance(source, Path) else source
@@ -76,7 +76,7 @@ class Decoded:
         write: Callable[[BinaryIO], None],
         files: Sequence[Path] = (),
     ) -> "Decoded":
-        """`files` are the source files, if they are not just `path`."""
+        """Describe an array that is decoded from `files`, or by default from `path`."""
         states = [(file, file.stat()) for file in files or [path]]
         key = [(os.fspath(file.resolve()), s.st_size, s.st_mtime_ns) for file, s in states]
         shape, dtype = tuple(map(int, shape)), np.dtype(dtype)
@@ -108,10 +108,10 @@ class Decoded:
         return Descriptor(cache.entry(self.name, self.key, self._size, self._write))
 
     def read(self, box: Region) -> np.ndarray:
-        found = cached_handle(Decoded._open, self, (), os.getpid())
-        if isinstance(found, np.ndarray):
-            return found[slices(box, [0] * len(box))].copy()
-        return read_box(found.number, 0, self.shape, self.dtype, box)
+        source = cached_handle(Decoded._open, self, (), os.getpid())
+        if isinstance(source, np.ndarray):
+            return source[slices(box, [0] * len(box))].copy()
+        return read_box(source.number, 0, self.shape, self.dtype, box)
 
 
 @dataclass(frozen=True)
@@ -150,7 +150,7 @@ class ArrayLevel(Level):
         check_size(name, self.shape)
         self._array, self._spatial, self._convert = array, list(spatial), convert
         block = [_BLOCKS[len(spatial)][sorted(spatial).index(axis)] for axis in spatial]
-        if chunks := getattr(array, "chunks", None):  # whole ones, so that each is decoded once
+        if chunks := getattr(array, "chunks", None):  # whole chunks, so each is decoded once
             block = [
                 max(n // chunks[k], 1) * chunks[k] for n, k in zip(block, spatial, strict=True)
             ]
@@ -181,7 +181,7 @@ class ArrayLevel(Level):
         return super().read_uncached()
 
     def check(self, pixels: float) -> None:
-        """An array that decodes only as a whole is checked if it has at most `pixels`."""
+        """Read three pixels. An array that decodes as a whole is skipped if it exceeds `pixels`."""
         extent = self.shape[1:]
         if not isinstance(self._array, Decoded) or math.prod(extent) <= pixels:
             for share in (0, 0.5, 1):
@@ -189,13 +189,13 @@ class ArrayLevel(Level):
 
 
 def working_dtype(dtype: np.dtype) -> np.dtype:
-    """`dtype` in native byte order, with bool and float16 widened."""
+    """Return `dtype` in native byte order, with bool and float16 widened."""
     swaps: dict[str, Any] = {"bool": np.uint8, "float16": np.float32}
     return np.dtype(swaps.get(dtype.name, dtype.name))
 
 
 def guessed_spatial(shape: Sequence[int]) -> list[int]:
-    """Which axes are spatial, for an array without axis names."""
+    """Guess the spatial axes of an array that has no axis names."""
     axes = list(range(len(shape)))
     if len(shape) == 3:
         return axes[:2] if shape[2] == 3 else axes[1:] if shape[0] in (1, 3) else axes

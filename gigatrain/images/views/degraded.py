@@ -1,4 +1,4 @@
-"""Views that imitate a worse scan. Like all views, they depend on a pixel's place alone."""
+"""Views that imitate a worse scan. A pixel's value never depends on the region that is read."""
 
 import math
 import operator
@@ -14,14 +14,14 @@ from gigatrain.images.reading.backend import Backend
 from gigatrain.images.regions import Region, lengths
 from gigatrain.images.views.spatial import Resampled
 
-_REACH = 3  # of a blur, in deviations
+_REACH = 3  # the radius of a blur, in standard deviations
 _LEVELS = 2**12
 _QUANTILES = np.array([NormalDist().inv_cdf((k + 0.5) / _LEVELS) for k in range(_LEVELS)])
 _MULTIPLIERS = 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D  # odd, and with well-mixed bits
 
 
-class _InFloats(Mapped):
-    """Computes in floats, and gives the source's dtype."""
+class _FloatView(Mapped):
+    """A view that computes in floats, and returns the source's dtype."""
 
     _workspace = 32
 
@@ -38,8 +38,8 @@ class _InFloats(Mapped):
         raise NotImplementedError
 
 
-class Blurred(_InFloats):
-    """A Gaussian blur, with a deviation in pixels for each axis. The source's edge repeats."""
+class Blurred(_FloatView):
+    """A Gaussian blur, with a standard deviation in pixels for each axis. Edge pixels repeat."""
 
     def __init__(self, source: Image, deviations: Sequence[float]) -> None:
         super().__init__(source)
@@ -70,8 +70,8 @@ class Blurred(_InFloats):
         return values
 
 
-class Perturbed(_InFloats):
-    """`source * gain + offset`, plus Gaussian noise. Each has a number for each channel."""
+class Perturbed(_FloatView):
+    """A view of `source * gain + offset` plus Gaussian noise, with parameters for each channel."""
 
     def __init__(self, source: Image, gain: Any, offset: Any, noise: Any, seed: int) -> None:
         super().__init__(source)
@@ -90,7 +90,7 @@ class Perturbed(_InFloats):
         return values
 
     def _levels(self, region: Region, backend: Backend) -> Any:
-        """A hash of each value's place in the image."""
+        """A pseudo-random quantile index for each value, hashed from its position in the image."""
         spans = np.ix_(*(np.arange(*span) for span in ((0, self.shape[0]), *region)))
         steps = (backend.array(at * math.prod(self.shape[k + 1 :])) for k, at in enumerate(spans))
         bits = reduce(operator.add, steps, self._seed)
@@ -101,7 +101,7 @@ class Perturbed(_InFloats):
 
 
 def coarsened(image: Image, steps: Sequence[float]) -> Image:
-    """`image` as if its pixels were `steps` times as large, and then enlarged again."""
+    """Simulate a lower resolution: shrink `image` by `steps`, and enlarge it again."""
     extent = image.shape[1:]
     small = [math.ceil(size / step) for size, step in zip(extent, steps, strict=True)]
     result = Resampled(Resampled(image, small, steps), extent, [1 / step for step in steps])

@@ -16,7 +16,7 @@ _READ_WHOLE = 2**17  # a partly blank region of up to this many pixels is read i
 
 @lru_cache(maxsize=4)
 def _unpacked(bits: bytes, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
-    """The mask and its summed-area table."""
+    """Unpack a mask, and return it with its summed-area table."""
     mask = np.unpackbits(np.frombuffer(bits, np.uint8), count=int(np.prod(shape))).reshape(shape)
     counts = np.pad(mask, (1, 0)).astype(np.int32)
     for axis in range(mask.ndim):
@@ -25,9 +25,9 @@ def _unpacked(bits: bytes, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarr
 
 
 class Masked(Mapped):
-    """`source` where the coarse `mask` is set, and a constant elsewhere, which is not read.
+    """A view of `source` inside the coarse `mask`, and a constant outside, where nothing is read.
 
-    That is `constant` if given, and otherwise the white or black of the dtype.
+    The constant is `constant` if given, and otherwise the white or black of the dtype.
     """
 
     _workspace = 8
@@ -37,10 +37,8 @@ class Masked(Mapped):
     ) -> None:
         super().__init__(source)
         self._constant = value_range(source.dtype)[white] if constant is None else constant
-        self._bits, self._cells = (
-            np.packbits(mask).tobytes(),
-            mask.shape,
-        )  # a run holds thousands of masks
+        # The mask is packed, since a run holds thousands of them.
+        self._bits, self._cells = np.packbits(mask).tobytes(), mask.shape
         self._foreground_share = float(mask.mean())
 
     def _cell(self, axis: int, position: Any) -> Any:
@@ -89,14 +87,14 @@ def unmasked(image: Image) -> Image:
 
 
 def under_mask(image: Image, change: Callable[[Image], Image]) -> Image:
-    """`change(image)`, with any skipped background as it was."""
+    """Apply `change` to an image, and leave any skipped background as it is."""
     if not isinstance(image, Masked):
         return change(image)
     return masked_like(image, change(image._source), image._constant)
 
 
 def masked_like(image: Image, other: Image, constant: float) -> Image:
-    """`other`, which has the grid of `image`, set to `constant` where `image` is background."""
+    """Set `other`, which has the grid of `image`, to `constant` where `image` is background."""
     if not isinstance(image, Masked):
         return other
     return Masked(other, _unpacked(image._bits, image._cells)[0], 0, constant)

@@ -24,7 +24,7 @@ class Mosaic(View):
 
 
 def random_patches(image: Image, count: int, size: int, generator: np.random.Generator) -> Image:
-    """`count` of the patches that touch the foreground, or `image` if it has no more than that.
+    """A mosaic of `count` random foreground patches, or `image` itself if it has no more.
 
     A patch that would reach beyond the image is moved inside it.
     """

@@ -21,8 +21,9 @@ _CELLS = 2**18  # cells of the grid on which a warp looks up whether its source 
 
 
 class Resampled(Mapped):
-    """Pixel i is the mean of the source from i * step to (i + 1) * step, and at least one wide.
+    """A view of `source` at another resolution, with `steps` source pixels per pixel.
 
+    Pixel i is the source's mean from i * step to (i + 1) * step, widened to at least one pixel.
     That is an area average when shrinking, as pyramids are made, and linear when enlarging.
     With `nearest` it is the source's pixel under its centre. Beyond its edge the source repeats.
     """
@@ -69,7 +70,7 @@ def inverse_turn(order: Sequence[int], flips: Sequence[bool]) -> tuple[list[int]
 
 
 class Warped(Mapped):
-    """`source` turned, scaled or sheared about its centre, with `fill` where it has no pixels.
+    """An affine transform of `source` about its centre, with `fill` where it has no pixels.
 
     `matrix` takes a pixel's offset from the centre to its offset in the source. Values are
     interpolated linearly, or with `nearest` not at all. The view may have an `extent` of its own,
@@ -96,9 +97,10 @@ class Warped(Mapped):
         self._fill = fills.astype(self.dtype)
 
     def _terms(self, axis: int, positions: np.ndarray) -> np.ndarray:
-        """What positions along one axis add to each source coordinate, shaped to broadcast.
+        """The contribution of `positions` along one axis to each source coordinate.
 
-        They are whole subpixels, so their sums are exact and the same in every region.
+        The terms are shaped to broadcast. They are fixed-point integers, so their sums are exact
+        and the same in every region.
         """
         centre = (self.shape[axis + 1] - 1) / 2
         terms = np.outer(self._matrix[:, axis], np.asarray(positions) - centre)
@@ -133,13 +135,13 @@ class Warped(Mapped):
         coordinates = []
         for axis, (lo, _) in enumerate(box):
             terms[axis][axis] -= lo << _BITS
-            # Without the axes that add nothing, a turn in the plane is computed for one plane.
+            # Axes that add nothing are left out, so an in-plane rotation is computed only once.
             parts = (t[axis] for k, t in enumerate(terms) if k == axis or self._matrix[axis, k])
             coordinates.append(reduce(operator.add, map(backend.array, parts)))
         return self._sampled(padded, coordinates, lengths(region), backend)
 
     def _sampled(self, values: Any, at: list[Any], extent: Sequence[int], backend: Backend) -> Any:
-        """`values` at coordinates in subpixels, which broadcast to `extent`."""
+        """Sample `values` at the fixed-point coordinates `at`, which broadcast to `extent`."""
         flat = values.reshape(len(values), -1)
         strides = [math.prod(values.shape[axis + 2 :]) for axis in range(len(at))]
         whole = ((c + 2 ** (_BITS - 1) if self._nearest else c) >> _BITS for c in at)
@@ -166,8 +168,11 @@ class Warped(Mapped):
 
     @cached_property
     def _cells(self) -> tuple[int, np.ndarray, bool] | None:
-        """A grid over the source: its step, the summed-area table of cells that are not
-        blank, and whether `fill` equals the source's background."""
+        """A coarse grid over the source, or None if nothing is blank.
+
+        Returns its step, the summed-area table of its cells that are not blank, and whether
+        `fill` equals the source's background.
+        """
         extent = self._source.shape[1:]
         step = max(math.ceil((math.prod(extent) / _CELLS) ** (1 / len(extent))), 4)
         starts = [np.arange(0, size, step) for size in extent]
@@ -192,8 +197,8 @@ class Warped(Mapped):
         hi = (reduce(np.add, (np.maximum(*pair) for pair in ends)) >> _BITS) + 2
         extent = np.reshape(self._source.shape[1:], (-1, *[1] * len(spans)))
         edges = lo.clip(0, extent) // step, -(-hi.clip(0, extent) // step)
-        found = sum(
+        foreground = sum(
             (-1) ** sum(sides) * counts[*(edges[side][axis] for axis, side in enumerate(sides))]
             for sides in itertools.product((0, 1), repeat=len(spans))
         )
-        return (found == 0) & (fill_is_blank | ((lo >= 0) & (hi <= extent)).all(0))
+        return (foreground == 0) & (fill_is_blank | ((lo >= 0) & (hi <= extent)).all(0))

@@ -1,4 +1,4 @@
-"""Results as files that viewers open. Each is read by region, and appears only when complete."""
+"""Writers of files that viewers open. A file appears only when it is complete."""
 
 from gigatrain.images.writers.colours import class_colour
 from gigatrain.images.writers.dicom_seg import write_dicom_seg

@@ -16,7 +16,7 @@ _HUES = 0.66  # from red to blue: the purples and pinks beyond are those of H&E
 
 
 def class_colour(index: int) -> tuple[int, int, int]:
-    """Red, green and blue from 0 to 255, saturated enough to show on grey."""
+    """A class's colour as RGB from 0 to 255, saturated enough to show on grey."""
     if index < len(_FIRST):
         return _FIRST[index]
     # Irrational steps never repeat, and keep successive classes far apart.

@@ -16,7 +16,7 @@ from gigatrain.text import replacing
 
 log = logging.getLogger("gigatrain.images")
 
-# All that is taken from the source. Whatever names the patient stays behind.
+# The only tags that are copied from the source. None of them names the patient.
 _KEPT = """SOPClassUID SOPInstanceUID StudyInstanceUID SeriesInstanceUID FrameOfReferenceUID
 Modality Rows Columns NumberOfFrames PixelSpacing SliceThickness SpacingBetweenSlices
 ImageOrientationPatient ImagePositionPatient SharedFunctionalGroupsSequence
@@ -37,7 +37,7 @@ def _source(path: Path, thickness: float) -> Any:
 
 
 def write_dicom_seg(path: Path, mask: Image, pyramid: Pyramid, classes: Sequence[str]) -> None:
-    """`mask` is on the grid of `pyramid`, a DICOM volume. Segment n is class n."""
+    """Write `mask`, on the grid of the DICOM volume `pyramid`. Segment n is class n."""
     import highdicom
     from pydicom.sr.coding import Code
     from pydicom.uid import generate_uid
@@ -67,7 +67,7 @@ def write_dicom_seg(path: Path, mask: Image, pyramid: Pyramid, classes: Sequence
             hashlib.sha256(values.data).hexdigest(),
             *classes,
         ]
-        with warnings.catch_warnings(action="ignore"):  # of the source's own faults
+        with warnings.catch_warnings(action="ignore"):  # warnings about the source's headers
             result = highdicom.seg.Segmentation(
                 sources,
                 values,

@@ -1,4 +1,4 @@
-"""For QuPath: a mask as annotations, and the cells of a heatmap as detections."""
+"""GeoJSON for QuPath: a mask as annotations, and the cells of a heatmap as detections."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -13,7 +13,7 @@ from gigatrain.images.writers.outlines import find_corners, polygons
 from gigatrain.text import replacing, write_text
 
 MAX_VERTICES = 2_000_000
-_VERTICES_AT_ONCE = 2**14  # one ring may hold nearly all
+_VERTICES_AT_ONCE = 2**14  # written at a time, since one ring may hold nearly all vertices
 
 
 def write_geojson(
@@ -61,7 +61,7 @@ def write_boxes(
     colours: np.ndarray,
     measurements: Iterable[dict[str, float]],
 ) -> None:
-    """Each argument has a row for each box. Corners are (y, x), as QuPath counts them."""
+    """Write boxes as detections. Each argument has a row per box; corners are QuPath's (y, x)."""
     features = []
     corners = np.hstack([low, high]).round(2).tolist()
     for box, colour, values in zip(

@@ -24,7 +24,7 @@ _NOT_XML = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 def valid_xml(text: str) -> str:
-    """`text` with a replacement character for each that XML forbids, even when it is escaped."""
+    """Replace each character that XML forbids, even when escaped, with U+FFFD."""
     return _NOT_XML.sub("\ufffd", text)
 
 
@@ -67,7 +67,7 @@ def write_ome_tiff(
 
 
 class _Pyramid:
-    """Makes all levels in one walk down a quadtree. A spool reorders the tiles for TIFF."""
+    """Builds all levels in one walk down a quadtree. A spool reorders the tiles for TIFF."""
 
     def __init__(self, image: Image, labels: bool) -> None:
         self._image, self._labels = image, labels
@@ -93,7 +93,7 @@ class _Pyramid:
             yield spool[level, *key]
 
     def _make(self, spool: Spool, level: int, zs: range, y: int, x: int) -> np.ndarray:
-        """The tile at (y, x) as (C, Z, H, W). Spools it, and every tile under it."""
+        """Build the tile at (y, x) as (C, Z, H, W), and spool it with every finer tile under it."""
         height, width = np.minimum(np.subtract(self.extents[level], (y, x)), self.tile).tolist()
         shape = (self._image.shape[0], len(zs), height, width)
         if level == 0:

@@ -22,9 +22,12 @@ _CORNER = np.dtype(
 
 
 def find_corners(mask: Image, classes: int, step: int, limit: int) -> np.ndarray | None:
-    """The corners of classes 1 and up, in every `step`-th pixel. None if there are over `limit`."""
+    """Find the outline corners of classes 1 and up, in every `step`-th pixel.
+
+    Returns None if there are more than `limit`.
+    """
     grid = tuple((0, -(-size // step) + 1) for size in mask.shape[1:])
-    found, count = [], 0
+    corners, count = [], 0
     for _, part in blocks_in(grid, [max(_BLOCK // step, 1)] * 2):
         pixels = _around(mask, part, step)
         pixels[(pixels < 0) | (pixels >= classes)] = 0
@@ -34,20 +37,20 @@ def find_corners(mask: Image, classes: int, step: int, limit: int) -> np.ndarray
             return None
         y, x = np.divmod(np.flatnonzero(turns).astype(np.int32), turns.shape[1])
         four = {(i, j): pixels[y + i, x + j] for i in (0, 1) for j in (0, 1)}
-        for (south, east), own in four.items():
+        for (south, east), pixel in four.items():
             beside, over = four[south, 1 - east], four[1 - south, east]
-            apart = (own != beside) & (own != over)
+            apart = (pixel != beside) & (pixel != over)
             enclosed = apart & (beside == over) & (beside == four[1 - south, 1 - east])
-            for convex, labels, chosen in (True, own, apart), (False, beside, enclosed):
+            for convex, labels, chosen in (True, pixel, apart), (False, beside, enclosed):
                 at = np.flatnonzero(chosen & (labels != 0))
                 count += len(at)
                 if count > limit:
                     return None
                 fields = labels[at], y[at] + part[0][0], x[at] + part[1][0], south, east, convex
-                found.append(np.empty(len(at), _CORNER))
+                corners.append(np.empty(len(at), _CORNER))
                 for name, values in zip(_CORNER.names or (), fields, strict=True):
-                    found[-1][name] = values
-    return np.concatenate(found)
+                    corners[-1][name] = values
+    return np.concatenate(corners)
 
 
 def _around(mask: Image, part: Region, step: int) -> np.ndarray:
@@ -61,7 +64,7 @@ def _around(mask: Image, part: Region, step: int) -> np.ndarray:
 
 
 def polygons(corners: np.ndarray) -> Iterator[Iterator[np.ndarray]]:
-    """The valid polygons of one class: a shell, then its holes, each an open ring of (x, y).
+    """Yield one class's valid polygons: a shell, then its holes, each an open ring of (x, y).
 
     Rings come one at a time, as a polygon may have a great many. Take all before the next polygon.
     """
@@ -76,14 +79,14 @@ def polygons(corners: np.ndarray) -> Iterator[Iterator[np.ndarray]]:
     following[by_column[::2]], following[by_column[1::2]] = by_column[1::2], by_column[::2]
     following[along_row] = np.flatnonzero(along_row) ^ 1
     # Where pixels touch diagonally, two corners coincide. A ring that holds both touches itself,
-    # which is invalid; exchanging their ways out parts it into two rings that touch.
+    # which is invalid. Swapping their successors splits it into two rings that touch.
     ring = _walk(following)[0]
     twins = np.flatnonzero((x[1:] == x[:-1]) & (y[1:] == y[:-1]) & (ring[1:] == ring[:-1]))
     following[twins], following[twins + 1] = following[twins + 1], following[twins]
     ring, order = _walk(following)
     starts = np.append(0, np.cumsum(np.bincount(ring)))
     eastward = along_row[::2]
-    ring_of_edge = np.where(eastward, ring[1::2], ring[::2])  # that of the corner it leads to
+    ring_of_edge = np.where(eastward, ring[1::2], ring[::2])  # the ring of its end corner
     shells = _shells(x[::2].copy(), x[1::2].copy(), ring_of_edge, eastward)
     points = np.column_stack([x[order], y[order]])
     members = np.lexsort((shells != np.arange(len(shells)), shells))

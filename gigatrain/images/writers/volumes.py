@@ -121,14 +121,14 @@ def write_seg_nrrd(
 
 
 def _file_grid(image: Image, affine: Any, reverse: bool) -> tuple[tuple[int, ...], np.ndarray]:
-    """The sizes and the affine for i, j, k."""
+    """The volume's sizes and affine in the file's axis order i, j, k."""
     assert len(image.shape) == 4, "only volumes have an affine"
     axes = [2, 1, 0] if reverse else [0, 1, 2]
     return tuple(image.shape[1 + axis] for axis in axes), np.array(affine, float)[:, [*axes, 3]]
 
 
 def _slabs(image: Image, reverse: bool) -> Iterator[tuple[tuple[int, ...], np.ndarray]]:
-    """Successive parts of the file, each as its corner (k, j, i) and an array (C, k, j, i)."""
+    """Yield the file's parts in order, each as its corner (k, j, i) and an array (C, k, j, i)."""
     sizes = image.shape[1:] if reverse else image.shape[:0:-1]
     voxels = _SLAB_BYTES // (image.shape[0] * image.dtype.itemsize)
     block = [max(1, voxels // math.prod(sizes[axis + 1 :])) for axis in range(3)]

@@ -26,7 +26,7 @@ __all__ = [
 
 
 def read_annotations(path: str | Path) -> Annotations:
-    """Read the file of QuPath, ASAP, ImageScope, HALO or NDP.view, whichever it is."""
+    """Read a QuPath, ASAP, ImageScope, HALO or NDP.view file. The content decides the format."""
     from gigatrain.images.masks.annotations import asap, halo, imagescope, ndpa, qupath
 
     path = Path(path)

@@ -23,8 +23,8 @@ def shapes(root: Element) -> Iterator[Shape]:
     lists = root.findall("Annotations")
     if not lists:
         raise Malformed("<ASAP_Annotations> holds no <Annotations>")
-    found = [annotation for parent in lists for annotation in children(parent, "Annotation")]
-    for position, annotation in enumerate(found, start=1):
+    annotations = [annotation for parent in lists for annotation in children(parent, "Annotation")]
+    for position, annotation in enumerate(annotations, start=1):
         with within(f"annotation {position}"):
             yield _shape(annotation)
 

@@ -1,4 +1,4 @@
-"""From the bytes of an annotation file to JSON values or an XML tree, within limits."""
+"""Parses an annotation file into JSON values or an XML tree, with limits on size and depth."""
 
 import io
 import json
@@ -50,7 +50,7 @@ def parsed(path: Path) -> list | dict | Element:
 
 
 def _compacted(item: dict) -> dict:
-    """Keeps an export of many cells small while the rest of it is parsed."""
+    """Shrink a JSON object during parsing, so that an export of many cells fits in memory."""
     item.pop("measurements", None)
     if item.get("type") == "Polygon" and isinstance(item.get("coordinates"), list):
         # A fault is reported later, when the object's number is known.

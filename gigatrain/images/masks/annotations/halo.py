@@ -19,7 +19,9 @@ from gigatrain.images.masks.annotations.shapes import (
 
 _AREAS: dict[str, Callable] = {"polygon": enclosed, "rectangle": rectangle, "ellipse": ellipse}
 _NO_AREA = ("ruler", "pin")
-_STRAIGHT = 0.8  # three corners of a square have an openness of 0.71
+_STRAIGHT = (
+    0.8  # an outline with a higher `openness` is a line; three corners of a square have 0.71
+)
 
 
 def shapes(root: Element) -> Iterator[Shape]:

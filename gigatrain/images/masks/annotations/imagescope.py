@@ -17,7 +17,7 @@ from gigatrain.images.masks.annotations.shapes import (
     within,
 )
 
-Area = Callable[[Element, str], shapely.Geometry]  # of a region, given its type
+Area = Callable[[Element, str], shapely.Geometry]  # returns the area of a region, given its type
 
 _AREAS: dict[str, Callable] = {"0": enclosed, "1": rectangle, "2": ellipse}
 _NO_AREA = ("3", "4", "5")  # arrow, ruler, counter

@@ -61,7 +61,7 @@ def _area(item: Element, kind: str) -> shapely.Geometry:
 
 
 def in_pixels(annotations: Annotations, slide: str) -> Annotations:
-    """From nanometres to level-0 pixels, using the scan's position on the glass."""
+    """Convert annotations from nanometres to level-0 pixels, using the scan's slide offset."""
     import openslide
 
     try:

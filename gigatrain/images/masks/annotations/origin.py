@@ -1,4 +1,4 @@
-"""Where the coordinates of an annotation file lie on its image."""
+"""Places annotations on their image, by choosing the origin of their coordinates."""
 
 import logging
 from dataclasses import replace
@@ -16,12 +16,12 @@ from gigatrain.units import format_shape
 
 log = logging.getLogger("gigatrain.images")
 
-_STRAY = 0.1  # the share of a file's areas that may lie outside its image, as slips of the hand
-_OFF_CENTRE = 0.5  # the share of all that is drawn whose areas may have their centres outside it
+_STRAY = 0.1  # the share of a file's areas that may lie outside the image, drawn by accident
+_OFF_CENTRE = 0.5  # the share of the annotated area whose shapes may be centred outside the image
 
 
 def on_slide(annotations: Annotations, pyramid: Pyramid, options: MaskOptions) -> Annotations:
-    """The annotations in level-0 pixels of the image as it is read, with their origin settled."""
+    """Convert annotations to level-0 pixels of the opened image, and choose their origin."""
     from gigatrain.images.masks.annotations import ndpa
 
     if annotations.dialect == "NDPA":
@@ -70,7 +70,7 @@ def _only_reading(annotations: Annotations, pyramid: Pyramid, options: MaskOptio
 
 
 def _boxes(annotations: Annotations, pyramid: Pyramid) -> tuple[np.ndarray, np.ndarray]:
-    """The least and the greatest (x, y) of each area in the image, and the size of each."""
+    """Each area's bounding box in the image, as minimum and maximum (x, y), and its size."""
     import shapely
 
     areas = [shape.area for shape in annotations.shapes if not shape.area.is_empty]
@@ -90,7 +90,7 @@ def _outside(annotations: Annotations, pyramid: Pyramid) -> np.ndarray:
 
 
 def _off_centre(annotations: Annotations, pyramid: Pyramid) -> float:
-    """The share, by size, of the areas whose centres are outside.
+    """The share of the annotated area that belongs to shapes centred outside the image.
 
     A large outline from a finer level may still touch the image, and so does a frame round the
     image. Only the frame has its centre inside.
@@ -100,7 +100,7 @@ def _off_centre(annotations: Annotations, pyramid: Pyramid) -> float:
 
 
 def _turned(annotations: Annotations, pyramid: Pyramid) -> Annotations:
-    """Annotations of a picture's stored pixels, turned as its EXIF tag turned the picture."""
+    """Turn annotations of a picture's stored pixels by the picture's EXIF orientation."""
     import shapely
 
     order, flips = EXIF_TURNS[pyramid.exif]

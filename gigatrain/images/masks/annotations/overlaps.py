@@ -12,7 +12,7 @@ from gigatrain.images.masks.painting import lines_of, painting_order
 
 
 def _polygons(annotations: Annotations) -> tuple[np.ndarray, list[Shape]]:
-    """Each connected area, and the shape that it is a part of."""
+    """The connected polygons of all shapes, and the shape that each belongs to."""
     import shapely
 
     shapes = [shape for shape in annotations.shapes if not shape.area.is_empty]
@@ -23,7 +23,7 @@ def _polygons(annotations: Annotations) -> tuple[np.ndarray, list[Shape]]:
 def layered(
     annotations: Annotations, values: Mapping[str, int], options: MaskOptions
 ) -> tuple[Annotations, dict[str, int]]:
-    """The annotations and `values` for `rasterised`, which paints later names over earlier ones.
+    """Prepare annotations and `values` for `rasterised`, which paints later names on top.
 
     The name with the largest shape comes first. That settles most overlaps. Where a shape would
     still cover a smaller one, as a ring of necrosis does a nest of tumour, that one is cut out.
@@ -40,9 +40,11 @@ def layered(
     layers = np.array(lines_of((shape.name for shape in shapes), names))
     holes = defaultdict(list)
     for layer in range(2, len(names) + 1):
-        own, earlier = np.flatnonzero(layers == layer), np.flatnonzero(layers < layer)
-        first, second = shapely.STRtree(areas[earlier]).query(areas[own], predicate="intersects")
-        for covering, covered in zip(own[first], earlier[second], strict=True):
+        current, earlier = np.flatnonzero(layers == layer), np.flatnonzero(layers < layer)
+        first, second = shapely.STRtree(areas[earlier]).query(
+            areas[current], predicate="intersects"
+        )
+        for covering, covered in zip(current[first], earlier[second], strict=True):
             if covered > covering:
                 holes[covering].append(areas[covered])
     for k, smaller in holes.items():
@@ -53,7 +55,7 @@ def layered(
 
 
 def twin(annotations: Annotations) -> str | None:
-    """The name of an area whose very outline is drawn again under another name, if any."""
+    """The name of an area whose exact outline is repeated under another name, if there is one."""
     import shapely
 
     areas, shapes = _polygons(annotations)

@@ -47,12 +47,12 @@ def _listed(value: Any, what: str) -> list:
 
 
 def _name(properties: Any) -> str:
-    found = properties.get("classification") if isinstance(properties, dict) else None
-    if not found:
+    label = properties.get("classification") if isinstance(properties, dict) else None
+    if not label:
         return class_name()
-    if isinstance(found, dict):
-        found = found.get("name", found.get("names"))
-    parts = found if isinstance(found, list) else [found]  # a derived class has several
+    if isinstance(label, dict):
+        label = label.get("name", label.get("names"))
+    parts = label if isinstance(label, list) else [label]  # a derived class has several names
     if not all(isinstance(part, str | int) for part in parts):
         raise Malformed("the classification has no name")
     return class_name(": ".join(map(str, parts)))

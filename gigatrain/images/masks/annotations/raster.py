@@ -15,7 +15,7 @@ from gigatrain.images.regions import Region, blocks_in, corner, lengths, slices
 from gigatrain.units import format_shape
 
 _BLOCK = 2048
-_PARTS = 4  # per side of the coarse grid, so that only some edges are in memory at a time
+_PARTS = 4  # parts per side of the coarse grid, which limits the edges in memory at a time
 _NOT_FOREGROUND = (0, 255)  # background, and ignored
 
 
@@ -71,11 +71,11 @@ def index_pairs(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def inside_rings(start: np.ndarray, end: np.ndarray, region: Region) -> np.ndarray:
-    """Which pixels have their centre inside the closed rings that these (x, y) edges make up."""
+    """The mask of pixels whose centres lie inside the closed rings formed by these (x, y) edges."""
     (top, bottom), (left, right) = region
     height, width = lengths(region)
     down = start[:, 1] < end[:, 1]
-    # Always from the upper end, so that two shapes that share an edge round it alike.
+    # Edges are followed from their upper end, so that shapes that share one round it alike.
     upper, lower = np.where(down[:, None], start, end), np.where(down[:, None], end, start)
     first, last = (np.ceil(p[:, 1] - 0.5).clip(top, bottom).astype(int) for p in (upper, lower))
     edge, step = index_pairs(last - first)
@@ -89,7 +89,7 @@ def inside_rings(start: np.ndarray, end: np.ndarray, region: Region) -> np.ndarr
 
 
 class _Outlines:
-    """The rings of one class, in pixels, with an index of their boxes."""
+    """The rings of one class, in pixels, with a spatial index of their bounding boxes."""
 
     def __init__(self, areas: np.ndarray) -> None:
         import shapely
@@ -102,7 +102,7 @@ class _Outlines:
         self._index = shapely.STRtree(shapely.linestrings(self._boxes))
 
     def draw(self, count: int, generator: np.random.Generator) -> np.ndarray:
-        """Random points (y, x), each in the box of a ring. Larger boxes get more of them."""
+        """Draw random points (y, x) in the rings' bounding boxes, more often in larger boxes."""
         if not len(boxes := self._boxes):
             return np.zeros((0, 2))
         sizes = (boxes[:, 1] - boxes[:, 0] + 1).prod(1) ** 0.5
@@ -110,7 +110,7 @@ class _Outlines:
         return generator.uniform(drawn[:, 0], drawn[:, 1])[:, ::-1]
 
     def edges(self, region: Region) -> tuple[np.ndarray, np.ndarray]:
-        """The starts and ends of the edges that decide `region`."""
+        """The start and end points of the edges that are needed to rasterise `region`."""
         import shapely
 
         (top, bottom), (left, right) = region
@@ -141,7 +141,7 @@ class Rasterised(Image):
         return out
 
     def places(self, count: int, generator: np.random.Generator) -> dict[int, np.ndarray]:
-        """Random pixels (y, x) of each value, from `count` tries for each name and outside."""
+        """Sample pixels (y, x), grouped by value: `count` near each class, and `count` anywhere."""
         tries = [outlines.draw(count, generator) for _, outlines in self._layers]
         tries.append(generator.uniform(0, self.shape[1:], (count, 2)))
         pixels = np.concatenate(tries).astype(np.int32).clip(0, np.subtract(self.shape[1:], 1))
@@ -151,11 +151,11 @@ class Rasterised(Image):
     def _coarse_foreground(self, shape: Sequence[int]) -> np.ndarray:
         """The cells of a grid over the image that a foreground shape touches.
 
-        None is missed. A cell that an outline passes within half a cell may be marked too.
+        No such cell is missed. Cells within half a cell of an outline may be marked too.
         """
         marked = np.zeros(shape, bool)
         cell = np.array(self.shape[:0:-1]) / shape[::-1]
-        # A pixel that straddles two cells counts to the one with its corner, not its centre.
+        # A pixel that straddles two cells belongs to the cell of its corner, not of its centre.
         reach = np.minimum(0.5 / cell, 0.5)
         layers = [outlines for value, outlines in self._layers if value not in _NOT_FOREGROUND]
         for _, part in blocks_in(tuple((0, n) for n in shape), [-(-n // _PARTS) for n in shape]):
@@ -169,7 +169,7 @@ class Rasterised(Image):
 
 
 def _mark_edges(marked: np.ndarray, start: np.ndarray, end: np.ndarray, reach: np.ndarray) -> None:
-    """Set the cells that these (x, y) edges pass through, or pass by within `reach` after them."""
+    """Mark the cells that these (x, y) edges cross, or that end within `reach` before an edge."""
     # Pieces under half a cell long touch no cells but those at the corners of their boxes.
     pieces = (2 * np.abs(end - start).max(1)).astype(int) + 1
     edge, piece = index_pairs(pieces)

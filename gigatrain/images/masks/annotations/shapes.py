@@ -15,16 +15,16 @@ if TYPE_CHECKING:
 UNCLASSIFIED = "unclassified"
 MAX_COORDINATE = 10**9
 MAX_DEPTH = 64
-_ELLIPSE_SIDES = 720  # within 1e-5 of the radius
+_ELLIPSE_SIDES = 720  # keeps the error within 1e-5 of the radius
 TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
 
 
 class Malformed(Exception):
-    """Why a file cannot be read, as a clause. `read_annotations` adds the file and the fix."""
+    """The reason why a file is unreadable. `read_annotations` adds the file and the remedy."""
 
 
 class Shape(NamedTuple):
-    name: str  # of its class
+    name: str  # the class name
     kind: str  # the type, as the file spells it
     area: "Geometry"  # valid polygons in the file's (x, y); empty for a line or a point
 
@@ -44,7 +44,7 @@ class Annotations:
 
 @contextmanager
 def within(place: str) -> Iterator[None]:
-    """Adds `place` to the message of a `Malformed` error."""
+    """Add `place` to the message of any `Malformed` error that is raised inside."""
     try:
         yield
     except Malformed as error:
@@ -69,7 +69,7 @@ def number(element: Element, attribute: str) -> float:
 
 
 def parse_number(element: Element, key: str, text: str | None) -> float:
-    """`text` is that of the attribute or child `key` of `element`."""
+    """Parse `text`, the value of the attribute or child `key` of `element`, as a number."""
     if text is None:
         raise Malformed(f"a <{element.tag}> has no {key}")
     try:
@@ -83,7 +83,7 @@ def vertices(elements: Iterable[Element]) -> np.ndarray:
 
 
 def points(values: Any) -> np.ndarray:
-    """A list of positions as an array (n, 2), unless it is one already."""
+    """Validate a list of positions and return an (n, 2) array. An array is returned unchecked."""
     if isinstance(values, np.ndarray):
         return values
     if values == []:
@@ -100,7 +100,7 @@ def points(values: Any) -> np.ndarray:
 
 
 def enclosed(outline: np.ndarray | None = None, *holes: np.ndarray) -> "Geometry":
-    """The area inside an outline, which may be open or cross itself. Without one, no area."""
+    """The area inside an outline, which may be open or cross itself. Empty without an outline."""
     import shapely
 
     if outline is None or len(outline) < 3:
@@ -130,7 +130,7 @@ def ellipse(corners: np.ndarray) -> "Geometry":
 
 
 def rectangle(corners: np.ndarray) -> "Geometry":
-    """From two opposite corners, or from all four in any order."""
+    """The rectangle with two opposite `corners`, or with four in any order."""
     import shapely
 
     if len(corners) == 2:

@@ -1,6 +1,6 @@
-"""Masks that hold each structure apart: a DICOM SEG, an RTSTRUCT, or a file for each organ.
+"""Masks that store each structure separately: DICOM SEG, RTSTRUCT, or a file per organ.
 
-They are painted once into one label volume on the image's own grid, which the cache keeps.
+They are painted once into a label volume on the image's grid, which is kept in the disk cache.
 """
 
 from collections.abc import Mapping
@@ -28,7 +28,7 @@ from gigatrain.images.storage.stored import ArrayLevel, Decoded
 
 
 def read_structures(path: Path) -> Structures | None:
-    """None for any other kind of mask, and for a fault that the image's reader will name."""
+    """Open a mask of separate structures. Returns None for other masks and unreadable files."""
     try:
         files = files_in(path) if path.is_dir() and not is_zarr(path) else [path]
         kinds = {file: formats_of(file) for file in files}
@@ -47,9 +47,9 @@ def read_structures(path: Path) -> Structures | None:
 def painted(
     structures: Structures, pyramid: Pyramid, lines: Mapping[int, int], options: MaskOptions
 ) -> Image:
-    """For each pixel of level 0, which structure is on top, counted from 1.
+    """A label image on level 0 that holds the 1-based index of the topmost structure.
 
-    `lines` has those to paint, by position, each with its line in data.labels.
+    `lines` maps the index of each structure to paint to its line in data.labels.
     """
     if not (structures.has_positions and is_open(pyramid) and affines_disagree(pyramid, None)):
         return _cached(structures, pyramid, lines, options)

@@ -31,10 +31,10 @@ _REFERENCES = (
 
 
 def read(path: Path) -> Structures | None:
-    """None for another kind of DICOM."""
+    """Open a DICOM SEG or RTSTRUCT. Returns None for any other DICOM file."""
     try:
         header = pydicom.dcmread(path, force=True, stop_before_pixels=True)
-    except Exception:  # a broken header, which the image's reader will name
+    except Exception:  # a broken header, which the image's reader will report
         return None
     kind = {"SEG": _Segmentation, "RTSTRUCT": _Contours}.get(header.get("Modality"))
     try:
@@ -44,13 +44,13 @@ def read(path: Path) -> Structures | None:
 
 
 def _uids(items: Iterable[Any]) -> set[str]:
-    """The series and the images that the items of a sequence refer to, at any depth."""
+    """The UIDs of the series and images that a sequence's items refer to, at any depth."""
     keywords = "SeriesInstanceUID", "ReferencedSOPInstanceUID"
     return {e.value for item in items for e in item.iterall() if e.keyword in keywords and e.value}
 
 
 def _sources(header: Any) -> set[str]:
-    """The series and the images that a file says it was drawn on."""
+    """The UIDs of the series and images that a file says it was drawn on."""
     return _uids(item for keyword in _REFERENCES for item in header.get(keyword) or [])
 
 
@@ -63,7 +63,7 @@ def _first_header(pyramid: Pyramid) -> Any:
 
 
 class _Grid:
-    """The voxels of an image, for a mask with these frames of reference and sources."""
+    """An image's voxel grid, checked against a mask's frames of reference and source UIDs."""
 
     def __init__(
         self, path: Path, pyramid: Pyramid, frames: Collection[str], sources: set[str]
@@ -78,8 +78,8 @@ class _Grid:
         self.is_named = bool(
             {header.get("SeriesInstanceUID"), header.get("SOPInstanceUID")} & sources
         )
-        own = header.get("FrameOfReferenceUID")
-        if own and any(frames) and own not in frames and not self.is_named:
+        image_frame = header.get("FrameOfReferenceUID")
+        if image_frame and any(frames) and image_frame not in frames and not self.is_named:
             raise self.misfit("has another frame of reference than")
 
     def misfit(self, fact: str) -> Error:
@@ -89,7 +89,7 @@ class _Grid:
         )
 
     def voxels(self, points: np.ndarray) -> np.ndarray:
-        """From rows of LPS millimetres."""
+        """Convert rows of LPS coordinates in millimetres to voxel coordinates."""
         return points @ self._to_voxels[:3, :3].T + self._to_voxels[:3, 3]
 
     def misses(self, voxels: np.ndarray) -> bool:
@@ -114,28 +114,28 @@ class _Segmentation(Structures):
     has_values = has_positions = True
 
     def __init__(self, path: Path, header: Any) -> None:
-        found = ((int(s.SegmentNumber), s.get("SegmentLabel")) for s in header.SegmentSequence)
+        labels = ((int(s.SegmentNumber), s.get("SegmentLabel")) for s in header.SegmentSequence)
         self.path, self.frame_shape = path, (header.get("Rows"), header.get("Columns"))
-        self.segments = [Segment(str(name or f"Segment_{n}"), 0, n) for n, name in found if n]
+        self.segments = [Segment(str(name or f"Segment_{n}"), 0, n) for n, name in labels if n]
 
     def pieces(self, pyramid: Pyramid, wanted: Collection[int], options: MaskOptions) -> Pieces:
         instance = Instance(self.path)
         header, numbers = instance.header, {self.segments[k].value: k for k in wanted}
         grid: _Grid | None = None
         if len(pyramid.levels[0].shape) == 3:
-            own_frames = _frames_on_picture(instance, pyramid)
+            image_frames = _frames_on_picture(instance, pyramid)
         else:
             grid = _Grid(self.path, pyramid, [header.get("FrameOfReferenceUID")], _sources(header))
-            own_frames = set(range(instance.count))
+            image_frames = set(range(instance.count))
         half = header.get("MaximumFractionalValue", 0) / 2
         for k, frame in enumerate(frame[..., 0] for frame in instance.frames()):
             if header.get("SegmentationType") == "LABELMAP":
                 masks = {value: frame == value for value in np.unique(frame).tolist()}
             else:
-                own = instance.get(k, "SegmentIdentification", "ReferencedSegmentNumber")
-                masks = {int(own or self.segments[0].value): frame > half}
+                segment = instance.get(k, "SegmentIdentification", "ReferencedSegmentNumber")
+                masks = {int(segment or self.segments[0].value): frame > half}
             for value, mask in masks.items():
-                if k in own_frames and value in numbers and mask.any():
+                if k in image_frames and value in numbers and mask.any():
                     whole = tuple((0, size) for size in mask.shape), mask
                     region, inside = _placed(mask, instance, k, grid) if grid else whole
                     yield numbers[value], region, inside
@@ -146,28 +146,33 @@ def _frames_on_picture(instance: Instance, pyramid: Pyramid) -> set[int]:
     groups = instance.header.get("PerFrameFunctionalGroupsSequence") or []
     derived = [_uids(group.get("DerivationImageSequence") or []) for group in groups]
     named = _sources(instance.header).union(*derived)
-    own, every = _first_header(pyramid).get("SOPInstanceUID"), set(range(instance.count))
-    if own in named:
-        return every - {k for k, uids in enumerate(derived) if uids and own not in uids}
-    # A converted copy has no UID, so the SEG must be of one picture only.
-    if (own and named) or len(set().union(*derived)) > 1:
+    picture_uid, all_frames = (
+        _first_header(pyramid).get("SOPInstanceUID"),
+        set(range(instance.count)),
+    )
+    if picture_uid in named:
+        return all_frames - {
+            k for k, uids in enumerate(derived) if uids and picture_uid not in uids
+        }
+    # A converted copy has no UID, so the SEG must refer to only one picture.
+    if (picture_uid and named) or len(set().union(*derived)) > 1:
         raise Error(
             f"{instance.path} was drawn on other images than {pyramid.levels[0]._name}. "
             "Give the DICOM file that it was drawn on."
         )
-    return every
+    return all_frames
 
 
 def _placed(mask: np.ndarray, instance: Instance, k: int, grid: _Grid) -> tuple[Region, np.ndarray]:
-    """Frame `k` as a slice of the image."""
-    found = [
+    """Place frame `k` on the image's grid. Returns the slice's region and its mask."""
+    geometry = [
         instance.get(k, "PlanePosition", "ImagePositionPatient"),
         instance.get(k, "PlaneOrientation", "ImageOrientationPatient"),
         instance.get(k, "PixelMeasures", "PixelSpacing"),
     ]
-    if any(value is None for value in found):
+    if any(value is None for value in geometry):
         raise grid.misfit("has frames without a position, so it cannot be placed on")
-    origin, directions, spacing = (np.array(value, float) for value in found)
+    origin, directions, spacing = (np.array(value, float) for value in geometry)
     steps = directions.reshape(2, 3)[::-1] * spacing[:, None]  # to the next row and column
     lengths = np.array(mask.shape)[:, None]
     corners = grid.voxels(origin + np.vstack([np.zeros(3), steps * lengths]))
@@ -193,7 +198,7 @@ def _areas(item: Any) -> list[Any]:
 
 
 class _Contours(Structures):
-    """Points and open lines cover no voxel, and are left out."""
+    """The structures of an RTSTRUCT. Points and open lines cover no voxel, and are left out."""
 
     has_positions = True
 
@@ -224,8 +229,8 @@ class _Contours(Structures):
                     continue
                 if traced or np.count_nonzero(np.ptp(ring, axis=0) > _ROUNDING) > 1:
                     by_plane[grid.plane(ring)].append(ring)
-            for (axis, index), own in by_plane.items():
-                flat = [np.delete(ring, axis, 1) for ring in own]
+            for (axis, index), plane_rings in by_plane.items():
+                flat = [np.delete(ring, axis, 1) for ring in plane_rings]
                 mask = _filled(flat, np.delete(grid.extent, axis).tolist(), traced)
                 yield number, grid.region(axis, index), np.expand_dims(mask, axis)
 
@@ -236,14 +241,15 @@ def _vertices(contour: Any, grid: _Grid) -> np.ndarray:
 
 
 def _filled(rings: list[np.ndarray], shape: list[int], with_rim: bool) -> np.ndarray:
-    """The pixels whose centres the rings of (row, column) enclose. One inside another is a hole."""
+    """Rasterise rings of (row, column) by pixel centres. A ring inside another is a hole."""
     mask = np.zeros(shape, bool)
     for ring in rings:
         xy = ring[:, ::-1] + 0.5
         mask ^= inside_rings(xy, np.roll(xy, -1, 0), tuple((0, size) for size in shape))
-    for ring in rings if with_rim else ():
-        pixels = _centres_on(ring.astype(int))
-        mask[tuple(pixels[((pixels >= 0) & (pixels < shape)).all(1)].T)] = True
+    if with_rim:
+        for ring in rings:
+            pixels = _centres_on(ring.astype(int))
+            mask[tuple(pixels[((pixels >= 0) & (pixels < shape)).all(1)].T)] = True
     return mask
 
 
