@@ -365,6 +365,8 @@ REFUSED = {
     "NaN": (feature([square(0, 0, float("nan"), 1)]), "not a number within"),
     "huge": (feature([square(0, 0, 1e300, 1)]), "not a number within"),
     "entities": ('<!DOCTYPE a [<!ENTITY x "y">]><Annotations>&x;</Annotations>', "entities"),
+    "external entities": ('<!DOCTYPE a [<!ENTITY x SYSTEM "a.txt">]><a>&x;</a>', "entities"),
+    "unknown encoding": ('<?xml version="1.0" encoding="runes"?><a/>', "runes"),
     "deep XML": ("<a>" * 10**4, "nested"),
     "deep JSON": ("[" * 10**5, "nested"),
     "deep geometry": ('{"type":"GeometryCollection","geometries":[' * 99 + "]}" * 99, "nested"),

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import Element
 
+from defusedxml import ElementTree, EntitiesForbidden
+
 from gigatrain.errors import Error
 from gigatrain.images.masks.annotations.shapes import MAX_DEPTH, TOO_DEEP, Malformed, points
 from gigatrain.units import format_bytes
@@ -17,6 +19,7 @@ _HEAD = 4096
 # The first character, after any byte order mark, white space and zero bytes of UTF-16.
 _XML = re.compile(rb"[\xef\xbb\xbf\xfe\xff\0\s]*<")
 _JSON = re.compile(rb"[\xef\xbb\xbf\xfe\xff\0\s]*[{\[]")
+_DECLARED_ENCODING = re.compile(rb"""<\?xml\s[^>]*?encoding\s*=\s*["']([\w.-]+)""")
 
 
 def is_annotation(path: str | Path) -> bool:
@@ -70,32 +73,27 @@ def _json(data: bytes) -> Any:
         raise Malformed(f"its JSON is damaged or cut short ({error})") from None
 
 
-def _xml(data: bytes) -> Element:
-    # Unlike the standard library's parser, lxml reads declared multi-byte encodings such as GBK.
-    from lxml import etree
+def _xml_encoding(data: bytes) -> str:
+    """The encoding by the byte order mark or zero bytes, or else by the XML declaration."""
+    detected, declared = json.detect_encoding(data), _DECLARED_ENCODING.match(data)
+    return declared[1].decode() if declared else detected
 
-    events = etree.iterparse(
-        io.BytesIO(data),
-        ("start", "end"),
-        remove_comments=True,
-        remove_pis=True,
-        resolve_entities=False,
-    )
+
+def _xml(data: bytes) -> Element:
     depth = 0
     try:
-        for event, element in events:
-            dtd = None if depth else element.getroottree().docinfo.internalDTD
-            if dtd is not None and dtd.entities():
-                raise Malformed("it declares XML entities, which could expand without bound")
+        # Python decodes the text, since the parser knows no multi-byte encodings such as GBK.
+        text = io.TextIOWrapper(io.BytesIO(data), _xml_encoding(data))
+        for event, element in ElementTree.iterparse(text, ("start", "end")):
             depth += 1 if event == "start" else -1
             if depth > MAX_DEPTH:
                 raise Malformed(TOO_DEEP)
             element.tag = element.tag.rpartition("}")[2]  # a namespace changes no meaning here
-    except etree.XMLSyntaxError as error:
-        if "Excessive depth" in error.msg:  # the parser reads ahead, and has a limit of its own
-            raise Malformed(TOO_DEEP) from None
-        if error.code == etree.ErrorTypes.ERR_INVALID_ENCODING:
-            cause = "its XML is not in the encoding that it declares, and must be saved as UTF-8"
-            raise Malformed(cause) from None
-        raise Malformed(f"its XML is damaged or cut short ({error.msg})") from None
+    except EntitiesForbidden:
+        raise Malformed("it declares XML entities, which could expand without bound") from None
+    except UnicodeError:
+        cause = "its XML is not in the encoding that it declares, and must be saved as UTF-8"
+        raise Malformed(cause) from None
+    except (ElementTree.ParseError, LookupError) as error:  # the latter for an unknown encoding
+        raise Malformed(f"its XML is damaged or cut short ({error})") from None
     return element  # the root is the last to end
