@@ -135,6 +135,11 @@ def written(name, folder):
     return folder / f"{name}.dat"
 
 
+def cached_files(folder):
+    """Entries, part files and their locks: all but the cache's own two files."""
+    return [file for file in folder.glob("*") if file.name not in ("lock", "total")]
+
+
 @pytest.fixture
 def always_on_disk(monkeypatch):
     monkeypatch.setattr(stored, "_SMALL", 0)
@@ -193,7 +198,7 @@ def test_damage_inside_is_never_read_as_pixels(name, tmp_path, always_on_disk, c
     file.write_bytes(data)
     with pytest.raises(gigatrain.Error, match=f"{name}.dat is .*damaged"):
         gigatrain.open(path)[:]
-    assert not list(cache_folder.glob("*"))
+    assert not cached_files(cache_folder)
 
 
 def huge_png(path, side):
@@ -282,7 +287,7 @@ def test_one_large_strip_is_decoded_once(tmp_path, monkeypatch, always_on_disk, 
     monkeypatch.setattr(tiff, "_LARGEST_PIECE", 100)
     tifffile.imwrite(tmp_path / "a.tif", last(COLOUR), compression="lzw", rowsperstrip=45)
     assert_array_equal(gigatrain.open(tmp_path / "a.tif")[:, 5:9], COLOUR[:, 5:9])
-    assert len(list(cache_folder.iterdir())) == 1
+    assert len(cached_files(cache_folder)) == 1
 
 
 def test_the_cache_is_bounded_and_never_stale(tmp_path, monkeypatch, always_on_disk, cache_folder):
@@ -290,7 +295,7 @@ def test_the_cache_is_bounded_and_never_stale(tmp_path, monkeypatch, always_on_d
     for k in range(7):
         path = write_nifti(tmp_path / f"{k % 5}.nii.gz", VOLUME[0] // (k + 1))
         assert_array_equal(gigatrain.open(path)[:], VOLUME // (k + 1))
-    assert sum(file.stat().st_size for file in cache_folder.iterdir()) == 3 * VOLUME.nbytes
+    assert sum(file.stat().st_size for file in cached_files(cache_folder)) == 3 * VOLUME.nbytes
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
@@ -299,7 +304,7 @@ def test_processes_fill_the_cache_together(tmp_path, always_on_disk, cache_folde
     with multiprocessing.get_context("fork").Pool(3) as pool:
         for part in pool.starmap(operator.getitem, [(image, ...)] * 6):
             assert_array_equal(part, CHANNELS)
-    assert [file.suffix for file in cache_folder.iterdir()] == [".raw"]
+    assert [file.suffix for file in cached_files(cache_folder)] == [".raw"]
 
 
 def test_a_cache_that_cannot_be_written_is_named(tmp_path, monkeypatch, always_on_disk):

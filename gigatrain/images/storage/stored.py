@@ -1,25 +1,34 @@
 """Levels that are one array in a file, either raw or decoded through the cache."""
 
 import errno
+import hashlib
 import io
 import math
 import os
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO, Protocol
 
 import numpy as np
 
+from gigatrain.disk_cache import DiskCache, NoRoom, cache_settings
 from gigatrain.errors import Error
 from gigatrain.images.regions import Region, corner, slices
-from gigatrain.images.storage import cache
 from gigatrain.images.storage.arrays import read_box
 from gigatrain.images.storage.blocks import File, Level, cached_handle, check_size, damaged
+from gigatrain.units import format_bytes
 
 _SMALL = 2**22  # bytes; smaller decoded arrays stay in memory, in the cache of open files
 _BLOCKS = {2: (256, 4096), 3: (8, 256, 512)}  # in the file's order of axes, so that runs are long
+_LAYOUT = 2  # part of every cache key: raise it whenever a format changes what it writes
+
+
+@lru_cache(maxsize=1)
+def _pixel_cache(folder: Path, limit: int) -> DiskCache:
+    return DiskCache(folder, limit, ".raw", required=True)
 
 
 class Array(Protocol):
@@ -102,10 +111,28 @@ class Decoded:
         self._write(stream := io.BytesIO())
         return np.frombuffer(stream.getbuffer(), self.dtype).reshape(self.shape)
 
+    def _cached_file(self) -> BinaryIO:
+        """Open the array's file in the disk cache, decoding it first if it is missing or cut."""
+        cache = _pixel_cache(*cache_settings("decoded"))
+        key = hashlib.sha256(repr((_LAYOUT, self.key)).encode()).hexdigest()[:32]
+        try:
+            with cache.locked(key):
+                if file := cache.open(key):
+                    if os.fstat(file.fileno()).st_size == self._size:
+                        return file
+                    file.close()
+                return cache.store(key, self._size, self._write)
+        except (NoRoom, OSError) as error:
+            raise Error(
+                f"{self.name} must be decoded into {cache.folder}, where it takes "
+                f"{format_bytes(self._size)}: {getattr(error, 'strerror', error)}. "
+                "Set GIGATRAIN_CACHE to a folder with room."
+            ) from None
+
     def _open(self) -> np.ndarray | Descriptor:
         if self._size <= _SMALL:
             return self.in_memory()
-        return Descriptor(cache.entry(self.name, self.key, self._size, self._write))
+        return Descriptor(self._cached_file())
 
     def read(self, box: Region) -> np.ndarray:
         source = cached_handle(Decoded._open, self, (), os.getpid())
