@@ -17,9 +17,9 @@ from gigatrain.images.formats import read_pyramid
 from gigatrain.images.levels.orientation import check_turned_alike
 from gigatrain.images.masks.background import given_mask
 from gigatrain.images.masks.options import MaskOptions
-from tests.images.test_annotations import feature, halo, square
-from tests.images.test_geometry import write_turned
-from tests.images.test_masks import classes_of, picture, png
+from tests.support.annotations import feature, halo, square
+from tests.support.formats import write_turned
+from tests.support.masks import classes_of, picture, png
 from tests.support.slides import noise, write_nifti
 
 STORED = np.zeros((12, 40), np.uint8)

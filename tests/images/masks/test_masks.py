@@ -2,9 +2,7 @@
 
 from pathlib import Path
 
-import nrrd
 import numpy as np
-import PIL.Image
 import pydicom
 import pytest
 import slicerio
@@ -16,7 +14,8 @@ from gigatrain.data.masks import can_go_by_names, labels_in, open_mask
 from gigatrain.images.formats import read_pyramid
 from gigatrain.images.masks.background import given_mask
 from gigatrain.images.masks.options import MaskOptions
-from tests.images.test_annotations import ndpa, ndpa_outline, square
+from tests.support.annotations import ndpa, ndpa_outline, square
+from tests.support.masks import NAMED, ORGANS, SWAPPED, classes_of, picture, png, slicer
 from tests.support.slides import noise, sample, write_dicom, write_nifti, write_series
 
 ITK = np.diag([-1, -1, 1, 1])
@@ -25,23 +24,6 @@ ITK = np.diag([-1, -1, 1, 1])
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def picture(height=20, width=20):
-    PIL.Image.fromarray(noise(height, width, 3)).save("image.png")
-    return read_pyramid(Path("image.png"))
-
-
-def classes_of(name, image, numbers=None, options=None, classes=()):
-    return open_mask(Path(name), image, None, numbers or {"1": 1}, 0, options, classes)[0]
-
-
-def png(name, values, palette=None):
-    saved = PIL.Image.fromarray(np.asarray(values, np.uint8))
-    if palette:
-        saved.putpalette(palette)
-    saved.save(name)
-    return name
 
 
 @pytest.mark.parametrize("form", ["y first", "x first", "x first with one slice"])
@@ -118,28 +100,6 @@ def test_black_paint_on_a_transparent_layer_needs_a_class(channels):
         assert_array_equal(classes_of("m.png", image, numbers, MaskOptions(version=1)), truth & 2)
 
 
-def slicer(name, voxels, segments=(), origin=(0, 0, 0)):
-    """Voxels are (k, j, i), or several layers of that. A segment is (name, layer, value)."""
-    layered = voxels.ndim == 4
-    header = {
-        "space": "right-anterior-superior",
-        "space origin": np.array(origin, float),
-        "kinds": ["list"] * layered + ["domain"] * 3,
-        "space directions": np.vstack([np.full((int(layered), 3), np.nan), np.eye(3)]),
-    }
-    nrrd.write(name, np.moveaxis(voxels.T, -1, 0) if layered else voxels.T, header)
-    fields = "".join(
-        f"\nSegment{n}_Name:={text}\nSegment{n}_Layer:={layer}\nSegment{n}_LabelValue:={value}"
-        for n, (text, layer, value) in enumerate(segments)
-    )
-    Path(name).write_bytes(Path(name).read_bytes().replace(b"\n\n", f"{fields}\n\n".encode(), 1))
-    return Path(name)
-
-
-ORGANS = np.zeros((6, 8, 10), np.uint8)
-ORGANS[1:5, 2:7, 3:9], ORGANS[2:4, 3:5, 4:6] = 1, 2
-SWAPPED = np.array([0, 2, 1], np.uint8)[ORGANS]
-NAMED = [("liver", 0, 1), ("cyst", 0, 2)]
 NUMBERS = {"liver": 1, "cyst": 2}
 
 

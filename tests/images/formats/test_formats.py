@@ -8,7 +8,6 @@ import subprocess
 import sys
 import time
 import tracemalloc
-import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import imagecodecs
@@ -25,16 +24,12 @@ from pydicom import uid
 import gigatrain
 from gigatrain.images.formats import looks_like_image, png, read_pyramid, tiff
 from gigatrain.images.storage import stored
-from tests.images.test_views import VIEWS, regions
+from tests.support.formats import BYTES, RGB, VOLUME, last, metaimage
 from tests.support.slides import noise, sample, write_dicom, write_nifti, write_series
+from tests.support.views import VIEWS, regions
 
 GREY, COLOUR = noise(1, 45, 52, dtype=np.uint16), noise(3, 45, 52, dtype=np.uint16)
-VOLUME, BYTES = noise(1, 11, 45, 52, dtype=np.int16), noise(3, 45, 52)
 CHANNELS = noise(2, 11, 45, 52, dtype=np.uint16)
-
-
-def last(values):
-    return np.ascontiguousarray(np.moveaxis(values, 0, -1))
 
 
 def tiff_with(**options):
@@ -55,15 +50,6 @@ def nrrd_with(encoding):
 
 def nifti_with(pack):
     return lambda path, v: path.write_bytes(pack(nibabel.Nifti1Image(last(v), None).to_bytes()))
-
-
-def metaimage(path, values, compressed=False, size="52 45 11", more=""):
-    data = zlib.compress(values.tobytes()) if compressed else values.tobytes()
-    header = (
-        f"ObjectType = Image\nNDims = 3\nDimSize = {size}\nCompressedData = {compressed}\n{more}"
-        f"CompressedDataSize = {len(data)}\nElementType = MET_SHORT\nElementDataFile = LOCAL\n"
-    )
-    path.write_bytes(header.encode() + data)
 
 
 def npy(path, values):
@@ -91,7 +77,6 @@ def ome_zarr(path, values):
     group.create_array("s0", data=values, chunks=(1, 8, 32, 32))
 
 
-RGB = {"SamplesPerPixel": 3, "PhotometricInterpretation": "RGB"}
 FORMATS = {
     "png": (GREY, lambda path, v: path.write_bytes(imagecodecs.png_encode(v[0]))),
     "colour png": (COLOUR, lambda path, v: path.write_bytes(imagecodecs.png_encode(last(v)))),
@@ -157,7 +142,7 @@ def test_any_region_is_what_was_written(name, tmp_path, always_on_disk):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_formats_and_views_read_alike_in_other_processes(method, tmp_path, always_on_disk):
     images = [gigatrain.open(written(name, tmp_path)) for name in FORMATS]
     images += [gigatrain.open(sample(f"wsi/{name}")) for name in ("small.svs", "dicom_boxes")]

@@ -11,7 +11,7 @@ from pydicom import uid
 
 import gigatrain
 from gigatrain.images.formats import read_pyramid
-from tests.images.test_formats import RGB, VOLUME, last
+from tests.support.formats import RGB, VOLUME, last
 from tests.support.slides import item, write_dicom, write_series
 
 

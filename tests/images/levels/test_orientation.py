@@ -11,15 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import gigatrain
 from gigatrain.images.formats import read_pyramid
-from tests.images.test_formats import VOLUME, metaimage
+from tests.support.formats import VOLUME, metaimage, write_turned
 from tests.support.slides import noise
-
-
-def write_turned(path, picture, orientation):
-    exif = PIL.Image.Exif()
-    exif[274] = orientation
-    picture.save(path, exif=exif)
-    return path
 
 
 @pytest.mark.parametrize("orientation", range(2, 9))

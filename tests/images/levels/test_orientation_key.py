@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import PIL.Image
+import pytest
 import tifffile
 from numpy.testing import assert_array_equal
 from typer.testing import CliRunner
@@ -15,10 +16,11 @@ from gigatrain.images.formats import read_pyramid
 from gigatrain.images.masks.background import given_mask
 from gigatrain.images.masks.labels import open_labels
 from gigatrain.images.masks.options import MaskOptions
-from tests.images.test_geometry import write_turned
+from tests.support.formats import write_turned
 from tests.support.slides import noise
 
 
+@pytest.mark.slow
 def test_a_model_keeps_the_orientation_that_it_was_trained_in(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for k in range(2):
