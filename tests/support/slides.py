@@ -10,7 +10,7 @@ import tifffile
 from gigatrain.images.image import Image
 from gigatrain.images.regions import slices
 
-SAMPLES = Path(__file__).resolve().parents[2] / "shared" / "samples"
+SAMPLES = Path(__file__).resolve().parents[3] / "shared" / "samples"
 
 
 def sample(name):
