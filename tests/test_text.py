@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from gigatrain import disk_cache
 from gigatrain.errors import Error
-from gigatrain.images.storage import cache
 from gigatrain.text import bare_name, read_text, write_text
 
 WESTERN = ["", "é", "20×", "€", "5 µm", "ÄÖÜ", "“a”", "l’œdème", "coding: cp1252 é"]
@@ -44,8 +44,8 @@ def test_the_cache_folder(tmp_path, monkeypatch):
     monkeypatch.delenv("GIGATRAIN_CACHE", raising=False)
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("XDG_CACHE_HOME", "")
-    assert cache.folder() == tmp_path / ".cache" / "gigatrain" / "decoded"
+    assert disk_cache.cache_settings("decoded")[0] == tmp_path / ".cache" / "gigatrain" / "decoded"
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
     monkeypatch.setenv("GIGATRAIN_CACHE", str(tmp_path / "own"))
-    assert cache.folder() == tmp_path / "own" / "decoded"
-    assert cache.user_cache() == tmp_path / "xdg" / "gigatrain"
+    assert disk_cache.cache_settings("decoded")[0] == tmp_path / "own" / "decoded"
+    assert disk_cache.user_cache() == tmp_path / "xdg" / "gigatrain"

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from gigatrain.config.files import relative
+from gigatrain.disk_cache import temporary_lock
 from gigatrain.engine.backend import cards
 from gigatrain.engine.execute.progress import OnTile
 from gigatrain.errors import Error
 from gigatrain.features.writing import is_as_written, read_record, write_features
 from gigatrain.images.identity import files_of
-from gigatrain.images.storage.cache import locked
 from gigatrain.runs.embedding.embedders import Embedder
 from gigatrain.runs.inference.staleness import Request
 from gigatrain.runs.processes.garbage import short_collections
@@ -95,7 +95,7 @@ class _Folder:
 
         def write() -> None:
             name = hashlib.sha256(os.fsencode(file.name)).hexdigest()  # its own may be too long
-            with locked(file.with_name(f".{name}.lock")):  # another embed may run here too
+            with temporary_lock(file.with_name(f".{name}.lock")):  # another embed may run here too
                 if (record := self.record(file)) and record["image"] != image:
                     raise Error(f"{file} was taken meanwhile. Run the command again.")
                 self._check_unedited(file, request)

@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from gigatrain.config.schema import Model
+from gigatrain.disk_cache import user_cache
 from gigatrain.errors import Error
-from gigatrain.images.storage.cache import user_cache
 from gigatrain.models.factories import code_digest, code_files, import_roots
 
 _SAME_FIT = 2  # seconds between writing a run's config and its mark
