@@ -48,7 +48,7 @@ class Patchwise(nn.Module):
 
 
 def encode_patches(x: Tensor, encoder: nn.Module, size: int) -> Tensor:
-    """One torch function, so that the engine sees a single operator."""
+    """Encode all patches in one overridable torch function, so the engine sees one operator."""
     if torch.overrides.has_torch_function((x,)):
         return torch.overrides.handle_torch_function(encode_patches, (x,), x, encoder, size)
     return encode_at_once(x, encoder, size)
@@ -61,7 +61,7 @@ def encode_at_once(x: Tensor, encoder: nn.Module, size: int) -> Tensor:
 
 
 def cut(x: Tensor, size: int) -> Tensor:
-    """From (N, C, H, W) to (N, rows, columns, C, size, size)."""
+    """Cut (N, C, H, W) into zero-padded patches of shape (N, rows, columns, C, size, size)."""
     below, right = (-n % size for n in x.shape[2:])
     x = F.pad(x, (0, right, 0, below)) if below or right else x
     return x.unflatten(3, (-1, size)).unflatten(2, (-1, size)).permute(0, 2, 4, 1, 3, 5)
@@ -70,7 +70,7 @@ def cut(x: Tensor, size: int) -> Tensor:
 def encoded(encoder: Callable[[Tensor], Tensor], patches: Tensor) -> Tensor:
     features = encoder(patches)
     if isinstance(features, Tensor) and len(patches) == features.ndim == 1:
-        return features[None]  # it ends in `squeeze()`
+        return features[None]  # the encoder ends in `squeeze()`
     if not isinstance(features, Tensor) or features.ndim != 2 or len(features) != len(patches):
         found = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
         raise Error(

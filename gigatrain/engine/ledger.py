@@ -18,7 +18,7 @@ from gigatrain.units import parse_bytes
 
 @dataclass(frozen=True)
 class Limits:
-    """What the user asked for. None stands for a safe share of what is free."""
+    """The memory limits that the user set. None stands for a safe share of what is free."""
 
     device: int | None = None
     host: int | None = None
@@ -33,14 +33,14 @@ class Limits:
         scratch: str | Path | bool | None = None,
         tile: int | None = None,
     ) -> Self:
-        """From the arguments of `stream`."""
+        """Build the limits from the arguments of `stream`."""
         if tile is not None and (not isinstance(tile, int) or tile < 1):
             raise Error(f"tile={tile!r} is not a size. Give a whole number of pixels, or None.")
         device, host = (None if n is None else parse_bytes(n) for n in (memory, host_memory))
         return cls(device, host, devices.scratch_folder(scratch), tile)
 
     def budget(self, module: nn.Module, device: torch.device, ranks: int = 1) -> Budget:
-        """In bytes, by what is free now. The module's weights and gradients count towards it."""
+        """The budget in bytes, given what is free now. It covers weights and gradients too."""
         state = [*module.parameters(), *module.buffers()]
         state += [p.grad for p in module.parameters() if p.grad is not None]
         own = sum(internals.size_of(t) for t in state if t.device == device)
@@ -69,14 +69,14 @@ class Ledger:
         self.leases: weakref.WeakSet[Lease] = weakref.WeakSet()
 
     def budget(self, module: nn.Module, device: torch.device) -> Budget:
-        """Settled at the first call, so that later calls are tiled, and rounded, alike."""
+        """The device's budget. It is fixed at the first call, so later calls tile alike."""
         if device not in self.budgets:
             self.ranks.warm_up(device)
             self.budgets[device] = self.limits.budget(module, device, self.ranks.size)
         return self.budgets[device]
 
     def free(self, module: nn.Module, device: torch.device, reserved: int) -> Budget:
-        """What a new call may use on every rank, besides `reserved` bytes on the device."""
+        """The budget left for a new call on every rank, after `reserved` device bytes."""
         leases = list(self.leases)
         on_device = reserved + sum(lease.device for lease in leases)
         free = self.budget(module, device).without(on_device)

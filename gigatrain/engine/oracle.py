@@ -1,4 +1,4 @@
-"""The one comparison: a streamed step against the same step in plain PyTorch."""
+"""The exactness check: a streamed step compared with the same step in plain PyTorch."""
 
 import copy
 from collections.abc import Callable
@@ -43,7 +43,7 @@ class Comparison:
 
 
 def step(net: nn.Module, module: nn.Module, args: tuple, seed: int = 0) -> Step:
-    """Forward through `net`, and backward from a loss that weights every output differently."""
+    """Run forward through `net`, and backward from a loss with random output weights."""
     args = trees.replace(args, Tensor, lambda t: t.detach().clone().requires_grad_(t.requires_grad))
     with torch.random.fork_rng([p.device for p in module.parameters() if p.is_cuda][:1]):
         torch.manual_seed(seed)
@@ -87,7 +87,7 @@ def differences(actual: Step, expected: Step) -> list[Difference]:
 
 
 class _Widened(TorchFunctionMode):
-    """Some layers cast to float32 for safety. In a float64 run, that rounding would hide faults."""
+    """A mode that turns casts to float32 into float64, since their rounding would hide faults."""
 
     def __torch_function__(
         self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
@@ -106,8 +106,8 @@ class _Widened(TorchFunctionMode):
 class _PairwiseBatchNorm(TorchFunctionMode):
     """Train-mode BatchNorm by its formula, whose sums PyTorch adds up pairwise.
 
-    Its CPU kernel adds pixel after pixel. Over an even background every addition rounds the same
-    way, and gradients lose three or four digits.
+    PyTorch's CPU kernel adds pixel after pixel. Over an even background every addition rounds the
+    same way, and gradients lose three or four digits.
     """
 
     def __torch_function__(
@@ -128,7 +128,7 @@ class _PairwiseBatchNorm(TorchFunctionMode):
 
 
 def reference_step(module: nn.Module, args: tuple, own_rules: bool = False) -> Step:
-    """The step in plain PyTorch; or, where the engine has rules of its own, in a single tile."""
+    """The reference step: in plain PyTorch, or in a single tile if `own_rules` is set."""
     if own_rules:
         return step(stream(module, tile=2**62), module, args)
     with _PairwiseBatchNorm():

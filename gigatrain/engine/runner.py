@@ -1,4 +1,4 @@
-"""Runs the calls of one module: asks the planner, then runs each whole or by its plan."""
+"""Runs the calls of one module, each untiled or by a plan, as the planner decides."""
 
 import logging
 import math
@@ -34,7 +34,7 @@ _WASTEFUL = 4  # times the work of plain PyTorch
 
 
 def warn_if_wasteful(plan: Plan, extent: tuple[int, ...], budget: Budget) -> bool:
-    """Returns whether it warned. Forced tiles are meant, and get no warning."""
+    """Warn if the plan repeats too much work, unless tiles are forced. Return whether it did."""
     wasteful = plan.work_ratio > _WASTEFUL and budget.tile is None
     if wasteful:
         log.warning(
@@ -47,7 +47,7 @@ def warn_if_wasteful(plan: Plan, extent: tuple[int, ...], budget: Budget) -> boo
 
 
 class Runner:
-    """Makes the calls of one module, for `stream` and for a `Session`."""
+    """The executor of one module's calls, used by `stream` and by a `Session`."""
 
     def __init__(
         self,
@@ -85,7 +85,7 @@ class Runner:
         sink: ops.Opener | None = None,
         upcoming: Iterable[Any] = (),
     ) -> Any:
-        """What the module returns.
+        """Call the module and return its result.
 
         `sink` makes the arrays that returned feature maps are written to. The `upcoming` images,
         those of the next call, are decoded meanwhile.
@@ -100,12 +100,12 @@ class Runner:
             self._weights_checked = True
         with rank_checks.synced_rng(self.ranks, arguments.device):
             result = self._run(arguments, on_tile, sink)
-        # A rank that shares a call reads only its own part, which the plan has yet to name.
+        # A rank that shares a call reads only its part of an image, which is not planned yet.
         self.decoded.read_ahead(upcoming if self.ranks.size == 1 else ())
         return result
 
     def always_tile(self) -> None:
-        """Even an image that fits whole, so that its background is never computed."""
+        """Tile even an image that fits whole, so that its background is never computed."""
         self._too_large = 0
 
     def budget(self, device: torch.device) -> Budget:
@@ -115,19 +115,19 @@ class Runner:
         return self.ledger.free(self.module, device, self.reserved)
 
     def decide(self, *args: Any) -> Whole | Tiled:
-        """How a call would be run now. The planner remembers it."""
+        """The decision on how a call would run now. The planner caches it."""
         arguments = find_arguments(self.module, args, {})
         return self._decide(arguments, self.free_budget(arguments.device), None)
 
     def take_sampling_error(self) -> tuple[float, float]:
-        """The two sums of `SamplingError`, over the backward passes since this was last asked."""
+        """Return the two sums of `SamplingError` since the last such call, and reset them."""
         error = self._sampling_error
         found = float(error.variance), float(error.squared_norm)
         error.variance = error.squared_norm = 0.0
         return found
 
     def learn_from(self, error: Exception) -> bool:
-        """If the last call ran whole and out of memory, tile its like from now on."""
+        """Lower the size limit if an untiled call ran out of memory. Return whether it did."""
         if self.last_whole is None or self.ranks.size > 1 or not devices.is_out_of_memory(error):
             return False
         self.size_limit.lower(self.last_whole.need.peak, "An image that should have fitted whole")

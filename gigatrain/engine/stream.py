@@ -1,4 +1,4 @@
-"""`stream`: a module that stands in for another, and has a `Runner` make its calls."""
+"""`stream`, which wraps a module so that a `Runner` makes its calls."""
 
 from pathlib import Path
 from typing import Any
@@ -53,7 +53,7 @@ def stream(
 
 
 class Streamed(nn.Module):
-    """What `stream` returns. Attributes that it lacks are those of its `module`."""
+    """The wrapper that `stream` returns. Attributes that it lacks are those of its `module`."""
 
     module: nn.Module
 
@@ -83,7 +83,7 @@ class Streamed(nn.Module):
         return not (own or private) and "_runner" in vars(self) and hasattr(self.module, name)
 
     def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
-        """The plain module's keys are taken too."""
+        """Load a state dict, accepting the keys of the unwrapped module too."""
         plain = {prefix + key for key in self.module.state_dict()}
         wrapped = {f"{prefix}module.{key.removeprefix(prefix)}" for key in plain}
         if len(plain & state.keys()) > len(wrapped & state.keys()):
@@ -93,9 +93,9 @@ class Streamed(nn.Module):
 
 
 def runner_of(net: nn.Module) -> Runner:
-    """Of a module that `stream` returned."""
+    """The `Runner` of a module that `stream` returned."""
     assert isinstance(net, Streamed)
-    if (old := net._runner).module is not net.module:  # the caller has put another in its place
+    if (old := net._runner).module is not net.module:  # the caller has replaced the module
         net._runner = Runner(
             net.module, old.ledger.limits, old.ranks, 0, old.planner.backward_samples
         )

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class ImageFile(Protocol):
-    """What an image needs to know of the file that it comes from. `Pyramid` implements it."""
+    """The facts that an image needs about its file. `Pyramid` implements this protocol."""
 
     affine: np.ndarray | None
     display: Tones | None
@@ -94,7 +94,7 @@ class Image:
         return self._read(region)[:, *(slice(None, None, step) for step in steps)]
 
     def _chain(self) -> "tuple[list[Mapped], Image]":
-        """The `Mapped` views that make it up, outermost first, and the image under them."""
+        """The `Mapped` views of this image, outermost first, and the base image under them."""
         return [], self
 
     def _block(self, number: tuple[int, ...]) -> np.ndarray:
@@ -103,7 +103,7 @@ class Image:
         return self._read(tuple((i * step, min((i + 1) * step, size)) for i, step, size in axes))
 
     def _blank(self, spans: Sequence[tuple[Any, Any]]) -> np.ndarray | None:
-        """Which regions are all background, or None if the image skips no background.
+        """A mask of the regions that are all background, or None if no background is skipped.
 
         `spans` has arrays of starts and stops for each axis, and a region is any combination.
         """
@@ -165,11 +165,11 @@ class Image:
 
     @property
     def identity(self) -> tuple:
-        """What ranks compare to check that they were given the same image."""
+        """The value that ranks compare to check that they were given the same image."""
         return Path(self._name).name, self._moves  # nodes may mount a file in different folders
 
     def _spatial_axes(self, axes: int | Sequence[int]) -> list[int]:
-        """From axes of `shape`, which may be negative, to positions among the spatial axes."""
+        """Convert axes of `shape`, which may be negative, to positions among the spatial axes."""
         count = len(self.shape)
         given = [operator.index(axis) for axis in np.atleast_1d(axes)]
         found = [axis % count - 1 for axis in given if 0 < abs(axis) < count]
@@ -181,12 +181,12 @@ class Image:
         return found
 
     def _moved(self, move: "Callable[[Image], Image]") -> "Image":
-        """`move(self)`. A view that must stay outermost applies `move` to its source instead."""
+        """Return `move(self)`. A view that must stay outermost moves its source instead."""
         return move(self)
 
 
 class View(Image):
-    """An image computed from one other. By default it has that one's shape, dtype and spacing."""
+    """An image computed from a source, by default with the source's shape, dtype and spacing."""
 
     def __init__(
         self, source: Image, shape: Sequence[int] | None = None, dtype: Any = None
@@ -213,7 +213,7 @@ class Mapped(View):
         return [need] if min(lengths(need)) > 0 else []
 
     def _compute(self, values: Any, have: Region, region: Region, backend: Backend) -> Any:
-        """`region`, from the source's `values` in `have`, the bounding box of `_boxes`."""
+        """Compute `region` from the source's `values` in `have`, the bounding box of `_boxes`."""
         raise NotImplementedError
 
     def _chain(self) -> "tuple[list[Mapped], Image]":
@@ -225,7 +225,7 @@ class Mapped(View):
 
 
 class Turned(Mapped):
-    """Axis k of the view is axis `order[k]` of the source, reversed where `flips[k]`."""
+    """A view whose axis k is axis `order[k]` of the source, reversed where `flips[k]`."""
 
     def __init__(self, source: Image, order: Sequence[int], flips: Sequence[bool]) -> None:
         super().__init__(source, (source.shape[0], *(source.shape[axis + 1] for axis in order)))
@@ -337,7 +337,7 @@ class Normalized(View):
 
 
 class _Foreground(View):
-    """True wherever `source` is not blank."""
+    """A boolean view that is True wherever `source` is not blank."""
 
     def __init__(self, source: Image) -> None:
         super().__init__(source, (1, *source.shape[1:]), bool)

@@ -32,7 +32,7 @@ class Intensity:
 
     kind: Literal["display", "window", "percentiles", "zscore", "minmax", "none"]
     limits: tuple[float, float] | None = None
-    moments: tuple[float, float] | None = None  # the mean and deviation to standardise a window by
+    moments: tuple[float, float] | None = None  # the mean and std that standardise a window
 
     def __post_init__(self) -> None:
         if self.kind == "window" and self.limits is None:
@@ -50,7 +50,7 @@ class Intensity:
 
     @property
     def statistics(self) -> tuple[float, float] | None:
-        """The mean and deviation of the scaled values, if the rule takes the network's place."""
+        """The mean and standard deviation after scaling, or None to use the network's own."""
         if self.moments and self.limits:
             (mean, std), (low, high) = self.moments, self.limits
             return (mean - low) / (high - low), std / (high - low)
@@ -80,7 +80,7 @@ class Intensity:
 
 
 def measure_channels(rules: Sequence[Intensity], image: Image, pyramid: Pyramid) -> Tones:
-    """With a rule for each channel, which may each come from a file of their own."""
+    """The scaling given by one rule per channel. Each channel may come from its own file."""
 
     @cache
     def measured(rule: Intensity, file: Pyramid) -> Tones:

@@ -13,7 +13,7 @@ newest_torch = pytest.mark.skipif(torch.__version__ < "2.14", reason="older rele
 
 
 class Fn(nn.Module):
-    """`function(self, *inputs)` as a module. Keyword arguments become its attributes."""
+    """A module that calls `function(self, *inputs)`. Keyword arguments become its attributes."""
 
     def __init__(self, function, **parts):
         super().__init__()
@@ -37,7 +37,7 @@ def picture(*shape, seed=0, grad=True):
 
 
 def liven(model, *inputs):
-    """In float64, with no weight at zero and calibrated statistics: a fresh model passes idly."""
+    """Give `model` float64, nonzero weights and calibrated statistics, so no test is vacuous."""
     training = model.training
     model.double()
     generator = torch.Generator().manual_seed(1)
@@ -66,7 +66,7 @@ def liven(model, *inputs):
 
 
 def assert_exact(module, *inputs, gathers=False, own_rules=False, idle=0.0, **options):
-    """Streamed equals plain to 1e-9, on several tiles along every axis.
+    """Assert that streamed equals plain to 1e-9, on several tiles along every axis.
 
     `idle` is the share of gradients that may be too small to prove anything.
     """

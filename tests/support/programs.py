@@ -11,7 +11,7 @@ from tests.support.exact import Fn, picture
 
 
 def net(function, **parts):
-    """With two convolutions, `a` from the image and `b` behind it."""
+    """A module with two convolutions: `a` takes the image, and `b` takes `a`'s output."""
     layers = {"a": nn.Conv2d(3, 4, 3, padding=1), "b": nn.Conv2d(4, 4, 3, padding=1)}
     return Fn(function, **layers | parts).double()
 
@@ -29,7 +29,7 @@ def trained(model, wrap, calls=1, x=None):
 
 
 def assert_as_plain(program, **options):
-    """`program(wrap)` returns tensors or numbers. Without options, it runs in tiles."""
+    """Assert that `program(wrap)` gives the same values plain and streamed, by default in tiles."""
     found = []
     for wrap in (lambda m: m, lambda m: gigatrain.stream(m, **options or {"tile": 12})):
         torch.manual_seed(0)
@@ -38,7 +38,7 @@ def assert_as_plain(program, **options):
 
 
 def outcome(program, **options):
-    """Says "exact", "refused", or "invalid" if plain PyTorch raises. A wrong result fails."""
+    """Return "exact", "refused", or "invalid" if plain PyTorch raises. A wrong result fails."""
     try:
         torch.manual_seed(0)
         program(lambda module: module)
@@ -52,7 +52,7 @@ def outcome(program, **options):
 
 
 def assert_exact_or_refused(programs, least_exact):
-    """Each drawn program is exact or refused, and at least the share `least_exact` is exact.
+    """Assert that each program is exact or refused, and the share `least_exact` is exact.
 
     `programs` is a strategy for pairs of a program and a tile size.
     """

@@ -24,7 +24,7 @@ class Unread:
 
 
 def assert_streams(module, *shape, budget=BUDGET, work=4):
-    """A training step on the sum of all its outputs gathers nothing.
+    """Assert that a training step on the sum of the module's outputs gathers nothing.
 
     It takes less than `work` times the FLOPs of a plain step.
     """

@@ -28,11 +28,11 @@ _STICKY = (
 
 
 class GpuFailure(Error):
-    """The process cannot go on with its GPU, whatever the image."""
+    """An error after which the process cannot use its GPU for any image."""
 
 
 def problem(index: int | None = None) -> str | None:
-    """Why the machine's GPU cannot be used. None if it can, or if it is hidden or absent.
+    """The reason why the GPU cannot be used, or None if it works, is hidden or is absent.
 
     With an `index`, that GPU becomes the current one.
     """
@@ -53,7 +53,7 @@ def problem(index: int | None = None) -> str | None:
     return None
 
 
-@cache  # so that it is said once
+@cache  # so that the warning appears once
 def warn_of_cpu(reason: str) -> None:
     log.warning(
         "The GPU cannot be used, so this runs on the CPU, which is many times slower. %s "
@@ -63,13 +63,13 @@ def warn_of_cpu(reason: str) -> None:
 
 
 def _hidden() -> bool:
-    """CUDA stops at the first entry that names no device, such as "", "-1" or "NoDevFiles"."""
+    """Whether CUDA_VISIBLE_DEVICES hides all GPUs, as "", "-1" and "NoDevFiles" do."""
     return not re.match(r"\s*(\d|GPU-|MIG-)", os.environ.get("CUDA_VISIBLE_DEVICES", "0"))
 
 
 @cache
 def _ask_driver() -> str:
-    """A line for each GPU that this process may use. A build without CUDA cannot tell."""
+    """The name and driver of each GPU, from nvidia-smi, which works without a CUDA build."""
     command = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
     try:
         return subprocess.run(command, capture_output=True, text=True, timeout=20).stdout
@@ -135,7 +135,7 @@ def causes(error: BaseException) -> list[BaseException]:
 
 
 def failure_behind(error: BaseException) -> GpuFailure | None:
-    """What to raise in place of `error`, if that came from a GPU that cannot be used any more."""
+    """The `GpuFailure` to raise in place of `error`, or None if the GPU is still usable."""
     for cause in causes(error):
         if isinstance(cause, GpuFailure):
             return cause
@@ -157,7 +157,7 @@ def failure_behind(error: BaseException) -> GpuFailure | None:
 
 
 def _pending_error() -> RuntimeError | None:
-    """cuDNN and cuBLAS report a sticky error in their own words. It shows at the next call."""
+    """The sticky error that a synchronisation raises. cuDNN and cuBLAS report it differently."""
     try:
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()

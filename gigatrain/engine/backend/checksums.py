@@ -18,7 +18,7 @@ def as_bytes(tensor: Tensor) -> Tensor:
 
 
 def crc(tensor: Tensor, start: int = 0) -> int:
-    """Of a tensor on the host. A value that is broadcast is read once."""
+    """The CRC-32 of a tensor on the host. A broadcast value is read once."""
     once = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
     tensor = tensor.detach()[once]
     tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
@@ -31,7 +31,7 @@ def crc(tensor: Tensor, start: int = 0) -> int:
 
 
 class Checksums:
-    """Of some tensors as they are now. Only the `shared` can be written through NumPy or `data`."""
+    """A record of some tensors' state. Only `shared` ones can be written via NumPy or `data`."""
 
     def __init__(self, tensors: Sequence[Tensor], shared: Sequence[bool]) -> None:
         # A computed tensor's graph leads back to the call that keeps these.
@@ -51,7 +51,7 @@ class Checksums:
         return list(map(internals.version, tensors)), sums, norms
 
     def changed(self) -> list[int]:
-        """Their numbers."""
+        """The indices of the tensors that have changed."""
         (versions, sums, norms), now = self._before, self._take()
         found = [i for i, (a, b) in enumerate(zip(versions, now[0], strict=True)) if a != b]
         found += [i for i, a, b in zip(self._on_host, sums, now[1], strict=True) if a != b]

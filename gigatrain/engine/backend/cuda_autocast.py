@@ -1,4 +1,4 @@
-"""CUDA's autocast rules on CPU tensors, to plan for a card that is not here.
+"""CUDA's autocast rules on CPU tensors, to plan for a GPU on a machine without one.
 
 The rules differ: CUDA runs `exp`, `layer_norm` and upsampling in float32, for example, and the CPU
 does that for 3D pooling and reflection pads. Fake CUDA tensors follow CUDA's rules, but cannot go
@@ -20,7 +20,7 @@ from gigatrain.engine.backend import internals, trees
 
 @contextmanager
 def cuda_autocast(dtype: torch.dtype) -> Iterator[None]:
-    """Like `torch.autocast("cpu", dtype)`, with CUDA's rules. They apply to the whole process."""
+    """Act like `torch.autocast("cpu", dtype)` with CUDA's rules, for the whole process."""
     on_cuda, on_cpu = map(internals.operators_with_kernel, ("AutocastCUDA", "AutocastCPU"))
     mode = internals.FakeMode()
     with internals.scoped_library("aten", "IMPL") as library:
@@ -54,7 +54,7 @@ def _dtype_on_cuda(mode: internals.FakeMode, operator: Any, args: tuple, kwargs:
     def fake(tensor: Tensor) -> Tensor:
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="cuda")
 
-    # By hand, since `torch.autocast("cuda")` switches itself off where there is no card.
+    # Set directly, since `torch.autocast("cuda")` switches itself off where there is no GPU.
     before = torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
     torch.set_autocast_enabled("cuda", True)
     torch.set_autocast_dtype("cuda", torch.get_autocast_dtype("cpu"))

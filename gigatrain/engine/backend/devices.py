@@ -71,16 +71,16 @@ class Budget:
     scratch: int
     kind: str = "cpu"
     tile: int | None = None
-    ranks: int = 1  # that share the call, each with a budget like this
-    taken: int = 0  # of the user's budget, besides `device`: by an optimizer or by earlier calls
+    ranks: int = 1  # the number of ranks that share the call, each with such a budget
+    taken: int = 0  # device bytes that an optimizer or earlier calls hold; not in `device`
 
     def without(self, size: int) -> "Budget":
-        """What is left once `size` bytes on the device are taken."""
+        """The budget that is left once `size` bytes on the device are taken."""
         return replace(self, device=self.device - size, taken=self.taken + size)
 
 
 def default_device() -> torch.device:
-    """With its index, as tensors name it. Warns if there is a GPU that cannot be used."""
+    """The current GPU, with its index, or else the CPU. Warns if a GPU cannot be used."""
     if problem := cards.problem():
         cards.warn_of_cpu(problem)
     elif torch.cuda.is_available():
@@ -95,7 +95,7 @@ def free_host_bytes() -> int:
 
 
 def cgroup_rooms(root: Path = Path("/")) -> Iterator[int]:
-    """What is left under each memory limit on this process, as containers and SLURM set them."""
+    """The bytes left under each cgroup memory limit, such as containers and SLURM set."""
     try:
         lines = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:
@@ -116,7 +116,7 @@ def cgroup_rooms(root: Path = Path("/")) -> Iterator[int]:
 
 
 def free_device_bytes(device: torch.device) -> int:
-    """What new tensors can take. On a GPU, that includes the allocator's unused cache."""
+    """The bytes free for new tensors. On a GPU, that includes the allocator's unused cache."""
     if device.type != "cuda":
         return free_host_bytes()
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
@@ -183,7 +183,7 @@ def resolve_budget(
 
 
 def found_no_engine(error: BaseException) -> bool:
-    """cuDNN says this both when no workspace fits and when it does not support a convolution."""
+    """Whether cuDNN found no algorithm, because no workspace fits or none is supported."""
     return isinstance(error, RuntimeError) and "unable to find an engine" in str(error)
 
 
@@ -195,7 +195,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def retry_on_oom(attempt: Callable[[], T]) -> T:
-    """For a small step that cannot be split: wait for another process to let go of the memory."""
+    """Run a small step that cannot be split, pausing and retrying if memory runs out."""
     for pause in _PAUSES:
         try:
             return attempt()
@@ -207,11 +207,11 @@ def retry_on_oom(attempt: Callable[[], T]) -> T:
 
 
 def laid_out(weight: torch.Tensor, tile: torch.Tensor) -> torch.Tensor:
-    """A convolution's weight, with channels last where that is faster. The tile then follows.
+    """A convolution's weight, with channels last where that is faster.
 
-    Tensor cores take nothing else. On a CPU forward gains a fifth or more, but without AVX-512
-    the weight's gradient takes up to three times as long. Nothing is timed to decide this, so a
-    resumed run rounds as before.
+    The tile then gets the same format. Tensor cores need channels last. On a CPU forward gains a
+    fifth or more, but without AVX-512 the weight's gradient takes up to three times as long.
+    Nothing is timed to decide this, so a resumed run rounds as before.
     """
     if tile.is_cuda:
         faster = tile.dtype.itemsize == 2

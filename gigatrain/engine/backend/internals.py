@@ -43,7 +43,7 @@ _NO_VALUES = (
 
 
 class UncompiledMode(DispatchMode):
-    """For calls that `torch.compile` never sees. Guarding against it costs time in each call."""
+    """A dispatch mode that skips the costly guard against `torch.compile`, which never sees it."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -51,7 +51,7 @@ class UncompiledMode(DispatchMode):
 
 
 def alone(mode: Any) -> AbstractContextManager:
-    """With `mode` as the only dispatch mode. Mostly it is already, and then that takes no time."""
+    """A context in which `mode` is the only dispatch mode. It is free if that is already so."""
     stack = _python_dispatch._get_current_dispatch_mode_stack()
     return nullcontext() if stack == [mode] else _instead_of_others(mode)
 
@@ -63,7 +63,7 @@ def _instead_of_others(mode: Any) -> Iterator[None]:
 
 
 class FakeMode(fake_tensor.FakeTensorMode):
-    """Once it is `spent`, its tensors raise when used, instead of making more fakes in silence."""
+    """A fake tensor mode whose tensors raise when they are used after it is `spent`."""
 
     spent = False
 
@@ -73,7 +73,7 @@ class FakeMode(fake_tensor.FakeTensorMode):
 
     @cached_property
     def avoid_device_init(self) -> bool:
-        """PyTorch would look for devices each time that the mode is entered."""
+        """PyTorch's own answer, cached, since it looks for devices on every entry to the mode."""
         return super().avoid_device_init
 
     def dispatch(self, func: Any, *args: Any, **kwargs: Any) -> Any:
@@ -82,7 +82,7 @@ class FakeMode(fake_tensor.FakeTensorMode):
         return super().dispatch(func, *args, **kwargs)
 
     def device_of(self, value: object) -> torch.device | None:
-        """Of a fake tensor of this mode that has nothing but its shape and strides. Else None."""
+        """The device of an ordinary strided fake tensor of this mode, or None for other values."""
         if type(value) is not fake_tensor.FakeTensor or value.fake_mode is not self:
             return None
         ordinary = value.constant is None and value.layout == torch.strided
@@ -95,12 +95,12 @@ class FakeMode(fake_tensor.FakeTensorMode):
         dtype: torch.dtype,
         device: torch.device,
     ) -> Tensor:
-        """As `torch.empty_strided` under this mode, in a fraction of the time."""
+        """A faster equivalent of `torch.empty_strided` under this mode."""
         with torch._C._DisableTorchDispatch(), without_function_modes():
             values = torch.empty_strided(shape, strides, dtype=dtype, device=_META)
             if device not in self._attributes:
                 fake = fake_tensor.FakeTensor(self, values, device)
-                if fake.fake_device == device:  # not "cuda", which may mean another card later
+                if fake.fake_device == device:  # not "cuda", which may mean another GPU later
                     self._attributes[device] = dict(vars(fake))
                 return fake
             fake = Tensor._make_subclass(
@@ -116,7 +116,7 @@ class FakeMode(fake_tensor.FakeTensorMode):
 
 
 def without_values(fake: Tensor, queries: Collection[str]) -> Tensor:
-    """Make it raise for any function but those `queries`, also one that runs no operator."""
+    """Make `fake` raise for every function but `queries`, even one that runs no operator."""
     fake.__class__ = _spent_class(frozenset(queries))
     return fake
 
@@ -139,7 +139,7 @@ def _spent_class(queries: frozenset[str]) -> type:
 
 @contextmanager
 def unlogged_fake_errors() -> Iterator[None]:
-    """PyTorch logs the traceback of an error on fake tensors before it raises it."""
+    """Suppress the traceback that PyTorch logs before it raises an error on fake tensors."""
 
     def is_no_traceback(record: logging.LogRecord) -> bool:
         return not record.exc_info
@@ -152,13 +152,13 @@ def unlogged_fake_errors() -> Iterator[None]:
 
 
 def is_too_large(error: Exception) -> bool:
-    """Whether PyTorch raised it because a tensor's size does not fit in 64 bits."""
+    """Whether PyTorch raised `error` because a tensor's size does not fit in 64 bits."""
     signs = "size calculation overflow", "integer multiplication overflow"
     return any(sign in str(error) for sign in signs)
 
 
 def is_about_fakes(error: Exception) -> bool:
-    """Whether PyTorch raised it because a tensor has no values."""
+    """Whether PyTorch raised `error` because a tensor has no values."""
     signs = "faketensor", "fake tensor", "meta tensor", "data pointer", "tensor subclass"
     return isinstance(error, NEEDS_VALUES + NO_FAKE_KERNEL) or any(
         sign in str(error).lower() for sign in signs
@@ -166,23 +166,23 @@ def is_about_fakes(error: Exception) -> bool:
 
 
 def transforms_active() -> bool:
-    """Within `torch.func`, `torch.vmap` or forward-mode differentiation."""
+    """Whether `torch.func`, `torch.vmap` or forward-mode differentiation is active."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def is_batched(tensor: Tensor) -> bool:
-    """Whether it stands for many, as gradients do in a vectorised Jacobian."""
+    """Whether the tensor is batched by vmap, as gradients are in a vectorised Jacobian."""
     functorch = torch._C._functorch
     return functorch.is_batchedtensor(tensor) or functorch.is_legacy_batchedtensor(tensor)
 
 
 def version(tensor: Tensor) -> int:
-    """How often it was written to, as far as autograd knows."""
+    """The number of in-place writes to the tensor that autograd knows of."""
     return 0 if tensor.is_inference() else tensor._version
 
 
 def size_of(tensor: Tensor) -> int:
-    """Bytes, also of a sparse tensor."""
+    """The bytes of a dense or sparse tensor."""
     if tensor.layout == torch.strided:
         return tensor.numel() * tensor.element_size()
     return tensor._nnz() * (tensor.element_size() + 8 * tensor.ndim)
@@ -214,7 +214,7 @@ def buffer_table(module: torch.nn.Module) -> dict:
 
 
 def is_watched(tensor: Tensor) -> bool:
-    """Whether someone has asked to see its gradient."""
+    """Whether the tensor retains its gradient or has a backward hook."""
     return tensor.retains_grad or bool(tensor._backward_hooks)
 
 
@@ -233,7 +233,7 @@ def is_sole_owner(tensor: Tensor) -> bool:
 
 
 def storage_id(tensor: Tensor) -> int:
-    """Equal for a tensor and its views, for as long as one of them lives."""
+    """An id that is equal for a tensor and its views, for as long as one of them lives."""
     with torch._C.DisableTorchFunction():
         try:
             return tensor.untyped_storage()._cdata
@@ -243,7 +243,7 @@ def storage_id(tensor: Tensor) -> int:
 
 @cache
 def argument_names(func: Any) -> list[str]:
-    """Of an ATen operator."""
+    """The argument names of an ATen operator."""
     return [argument.name for argument in func._schema.arguments]
 
 
@@ -261,7 +261,7 @@ def written_arguments(func: Any, args: tuple, kwargs: dict) -> list[Any]:
     if not _written_names(func) and "training" not in argument_names(func):
         return []
     given = dict(zip(argument_names(func), args, strict=False)) | kwargs
-    # The schemas of batch normalisation do not own up to their writes.
+    # The schemas of batch normalisation do not declare their writes.
     statistics = ("running_mean", "running_var") if given.get("training") else ()
     return [given.get(name) for name in (*_written_names(func), *statistics)]
 
@@ -279,12 +279,12 @@ def inside_checkpoint() -> bool:
 
 
 def inside_custom_function() -> bool:
-    """True within the forward of an `autograd.Function`, which switches forward-mode AD off."""
+    """Whether an `autograd.Function`'s forward is running, which switches forward-mode AD off."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def graph_is_retained() -> bool:
-    """During backward: whether it was called with `retain_graph=True`."""
+    """Whether the running backward pass was called with `retain_graph=True`."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
@@ -297,8 +297,8 @@ def custom_functions_through(
 ) -> Iterator[None]:
     """Route this thread's `autograd.Function.apply`, which no mode can see, to `handler`.
 
-    With `bound_early`, also one that was taken from its class before, as in `grl = Reverse.apply`.
-    That is caught when it looks up `forward`, and is then applied anew from within.
+    With `bound_early`, this includes an `apply` that was bound before, as in `grl = Reverse.apply`.
+    Such a call is caught when it looks up `forward`, and is then applied again from within.
     """
     function, thread, depth = torch.autograd.Function, threading.get_ident(), 0
 

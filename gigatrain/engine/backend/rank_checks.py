@@ -1,4 +1,4 @@
-"""What ranks must have in common before they share a call: inputs, weights, chance and budgets."""
+"""Makes sure that ranks have the same inputs, weights, random state and budget for a call."""
 
 import math
 import random
@@ -57,7 +57,7 @@ def least(ranks: Ranks, budget: Budget) -> Budget:
 
 @contextmanager
 def synced_rng(ranks: Ranks, device: torch.device) -> Iterator[None]:
-    """All ranks draw what rank 0 draws. One that was seeded otherwise goes back to its own."""
+    """Give all ranks rank 0's random state. A rank whose state differed gets it back on exit."""
     if ranks.size == 1:
         yield
         return

@@ -1,6 +1,6 @@
 """Processes that work together. Every use of `torch.distributed` in a call is here.
 
-All ranks call the same methods in the same order. Alone, each method does the obvious nothing.
+All ranks call the same methods in the same order. With a single rank, nothing is communicated.
 """
 
 import itertools
@@ -87,13 +87,13 @@ class Ranks:
         return [result for result, _ in outcomes]
 
     def each(self, work: Callable[[], T]) -> T:
-        """Like `together`, but each rank keeps its result to itself."""
+        """Run `work` as `together` does, but return only this rank's result."""
         own: list[T] = []
         self.together(lambda: own.append(work()))
         return own[0]
 
     def from_first(self, work: Callable[[], T]) -> T:
-        """What `work` gives on rank 0, the only one to run it."""
+        """Run `work` on rank 0 only, and return its result on every rank."""
         found: list[Any] = [self.each(lambda: None if self.rank else work())]
         if self.size > 1:
             dist.broadcast_object_list(found, group=self.group, group_src=0)
@@ -116,7 +116,7 @@ class Ranks:
         return wire.view(like.dtype).view(like.shape)
 
     def broadcast(self, tensor: Tensor, rank: int) -> Tensor:
-        """The tensor of `rank`. The others pass any of its shape and dtype."""
+        """Return the tensor of `rank`. Other ranks pass a tensor of the same shape and dtype."""
         wire = self._bytes(tensor)
         dist.broadcast(wire, group=self.group, group_src=rank)
         return wire.view(tensor.dtype).view(tensor.shape)
@@ -129,7 +129,7 @@ class Ranks:
         return "nccl" in dist.get_backend_config(self.group)
 
     def _wire(self, tensor: Tensor) -> torch.device:
-        """NCCL moves only what is on a GPU, and gloo sends only from RAM."""
+        """The device to send from: a GPU for NCCL, and the CPU for gloo."""
         if not self._uses_nccl():
             return torch.device("cpu")
         return tensor.device if tensor.is_cuda else torch.device("cuda")

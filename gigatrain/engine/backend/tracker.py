@@ -9,7 +9,7 @@ from gigatrain.engine.backend import internals, trees
 
 
 class Tracker(internals.DispatchMode):
-    """Sees the tensors that operators return while it is on, but not a kernel's own workspace."""
+    """A mode that counts the tensors that operators return, but not a kernel's own workspace."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -18,7 +18,7 @@ from gigatrain.engine.backend.devices import retry_on_oom
 _PIECE = 2**25  # bytes; PyTorch keeps pinned buffers for good, so they must not grow with tiles
 _ON_HOST = torch.empty((), device="cpu")
 
-_Parcel = tuple[Callable[[Tensor], Any], Tensor]  # who takes a piece on the host, and the piece
+_Parcel = tuple[Callable[[Tensor], Any], Tensor]  # a callback on the host, and its piece
 _Box = tuple[tuple[int, int], ...]
 
 
@@ -32,7 +32,7 @@ def _pinned(like: Tensor) -> Tensor:
 
 @cache
 def _lane(device: torch.device) -> Any:
-    """One for all calls, since the allocator keeps a pool for each stream."""
+    """The device's copy stream. All calls share it, since the allocator has a pool per stream."""
     return torch.get_device_module(device).Stream(device)
 
 
@@ -50,7 +50,7 @@ class Transfer:
 
     @property
     def is_apart(self) -> bool:
-        """Whether the device is another than the host. Meta tensors stand in for a GPU's."""
+        """Whether the device is separate from the host. Meta tensors stand in for a GPU's."""
         return self.device.type == "meta" or _apart(_ON_HOST, self.device)
 
     def buffer(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -70,7 +70,7 @@ class Transfer:
         return arrived
 
     def fetch(self, into: Tensor, values: Tensor) -> None:
-        """Copy to the device."""
+        """Copy `values` into a tensor on the device."""
         if not _apart(values, self.device):
             into.copy_(values)
             return
@@ -117,7 +117,7 @@ class Transfer:
 
     @contextmanager
     def on_stream(self, stream: Any) -> Iterator[None]:
-        """Launch on `stream`. What the caller launches afterwards waits for that."""
+        """Launch kernels on `stream`. The caller's stream waits for them afterwards."""
         outer = self.current_stream()
         with self._api.stream(stream):
             yield
@@ -125,14 +125,14 @@ class Transfer:
             outer.wait_stream(stream)
 
     def end_tile(self) -> None:
-        """All of a tile has been launched. Completes the one before."""
+        """Mark a tile as fully launched, and complete the tile before it."""
         end = self._api.Event()
         end.record(self._api.current_stream(self.device))
         self.complete()
         self._earlier, self._parcels = (end, self._parcels), []
 
     def end_sweep(self) -> None:
-        """The next sweep reads what this one sent. If it sent nothing, the host need not wait."""
+        """Deliver the last tile's results, if it has any, since the next sweep reads them."""
         if self._earlier and self._earlier[1]:
             self.complete()
 
@@ -153,7 +153,7 @@ class Transfer:
             take(buffer)
 
     def _download(self, values: Tensor) -> tuple[Tensor, Any]:
-        """Host memory, and the event after which it holds `values`."""
+        """Start a copy to the host. Returns the buffer, and the event that marks its arrival."""
         lane, arrival = _lane(self.device), self._api.Event()
         with self._api.stream(lane):
             buffer = _pinned(values).copy_(values, non_blocking=True)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-_ATOMS = int, float, type(None), str, torch.Size  # most of what is met, so tried first
+_ATOMS = int, float, type(None), str, torch.Size  # the commonest leaves, so tested first
 
 
 def replace(tree: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
@@ -39,7 +39,7 @@ def replace(tree: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def leaves(tree: Any, kind: Any) -> list[Any]:
-    """In the order in which `replace` meets them."""
+    """The leaves of type `kind`, in the order in which `replace` meets them."""
     found: list[Any] = []
     _collect((tree,), kind, found)
     return found
@@ -60,7 +60,7 @@ def _collect(items: Iterable[Any], kind: Any, found: list[Any]) -> None:
 
 
 def children(tree: Any) -> Iterable[Any] | None:
-    """None for a leaf."""
+    """The direct children of `tree`, or None for a leaf."""
     if isinstance(tree, (tuple, list)):
         return tree
     if isinstance(tree, dict):
@@ -80,7 +80,7 @@ def tensors(tree: Any) -> list[Tensor]:
 
 
 class Opaque:
-    """Hides a value from the functions here."""
+    """A wrapper that hides a value from the functions of this module."""
 
     def __init__(self, value: Any) -> None:
         self.value = value

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 _CHANNEL_BLOCK = 16  # oneDNN copies channels in blocks of this many
-_READ_AS_IT_IS = 3  # channels of an input that it does not copy so, unless for a gradient
+_READ_AS_IT_IS = 3  # an input with so few channels is not copied, unless it needs a gradient
 _THIN = 20480  # elements for each position along the last axis
 
 
 class Convolved(NamedTuple):
-    """What decides a convolution's workspace. Numbers, or arrays with one for each convolution."""
+    """The sizes that decide a convolution's workspace: numbers, or arrays for several."""
 
     inputs: Any  # channels
     outputs: Any
@@ -23,7 +23,7 @@ class Convolved(NamedTuple):
 
 
 def unfolded_limit(kind: str, dtype: torch.dtype, rank: int) -> float:
-    """Up to how many elements per last-axis position a convolution unfolds its input.
+    """The most elements per last-axis position for which a convolution unfolds its input.
 
     On a CPU, oneDNN takes neither float64 nor inputs this thin, and the fallback copies the input
     once for each kernel position. In 2D such an input is too small to matter.
@@ -43,7 +43,7 @@ def convolution_bytes(
     input_lengths: Any,
     output_pixels: Any,
 ) -> Any:
-    """A copy of the input and of the output in the kernel's own layout, and any unfolded input.
+    """The workspace: input and output in the kernel's own layout, and any unfolded input.
 
     `input_lengths` has an entry for each axis.
     """
@@ -64,7 +64,7 @@ def _in_blocks(channels: Any) -> Any:
 
 
 def workspace_of(x: Tensor, weight: Tensor, y: Tensor, transposed: bool, kind: str) -> int:
-    """Of one call in plain PyTorch, forward or backward."""
+    """The workspace bytes of one convolution in plain PyTorch, forward or backward."""
     narrow, pixels = x if transposed else y, math.prod(y.shape[2:])
     columns = narrow.numel() // narrow.shape[1] * math.prod(weight.shape[1:])
     conv = Convolved(x.shape[1], y.shape[1], len(x), columns / max(pixels, 1), x.requires_grad)

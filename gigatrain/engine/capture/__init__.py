@@ -1,1 +1,1 @@
-"""From a module and its arguments to a graph, by a run on fake tensors."""
+"""Turns a module and its arguments into a graph, by a run on fake tensors."""

@@ -35,7 +35,7 @@ _NOTHING = Like((), torch.uint8, False)
 
 @dataclass
 class _Binding:
-    tensor: Tensor  # kept alive, so that its id and its storage's stay its own
+    tensor: Tensor  # kept alive, so that its id and its storage's id are not reused
     storage: int
     node: Node
     epoch: int
@@ -87,7 +87,7 @@ class Builder:
         return fake
 
     def argument(self, tensor: Tensor) -> None:
-        """One that the caller passed, whose memory is the caller's own."""
+        """Declare a tensor that the caller passed. Its memory does not count towards the call."""
         self._declaring = True
         self.node(tensor).held_bytes = 0
         self._statistics.discard(storage_id(self.stand_in(tensor)))
@@ -102,12 +102,12 @@ class Builder:
         return [real for real in reals if storage_id(self.stand_ins.of(real)) in self._written]
 
     def note_view(self, view: Tensor, base: Tensor, index: Any) -> None:
-        """So that a write to `view` can be made to its field too."""
+        """Record that `view` is `base[index]`, so that a write to it reaches `base` too."""
         if storage_id(view) == storage_id(base) and view is not base and self.layout(base):
             self.views[id(view)] = base, index
 
     def reshaped(self, tensor: Tensor, node: Node) -> None:
-        """As by `transpose_`. No value changes, but indices to and from it no longer hold."""
+        """Rebind a tensor that was reshaped in place, and drop the views that involve it."""
         self.views = {
             view: (base, index)
             for view, (base, index) in self.views.items()
@@ -131,12 +131,12 @@ class Builder:
         return binding.node
 
     def knows(self, fake: Tensor) -> bool:
-        """Whether `node` can tell what it stands for."""
+        """Whether `fake` is bound to a node, and has missed no write since."""
         binding = self._bindings.get(id(fake))
         return binding is not None and binding.epoch == self._epochs.get(storage_id(fake), 0)
 
     def outlasts_call(self, fake: Tensor) -> bool:
-        """Whether it is a weight, a buffer or another real tensor, or a view of one."""
+        """Whether `fake` stands for a weight, a buffer or another real tensor, or for its view."""
         return storage_id(fake) in self._constants
 
     def layout(self, tensor: Tensor) -> Layout | None:
@@ -150,12 +150,12 @@ class Builder:
         return tensor
 
     def outdate(self, tensor: Tensor) -> None:
-        """A field is single assignment, so its other views cannot follow a write to `tensor`."""
+        """Invalidate the other views of `tensor` after a write, which they cannot follow."""
         storage = storage_id(tensor)
         self._epochs[storage] = self._epochs.get(storage, 0) + 1
 
     def forget(self, tensor: Tensor) -> None:
-        """It has missed a write through another view."""
+        """Mark `tensor` as having missed a write through another view."""
         self._bindings[id(tensor)].epoch = -1
 
     def add(
@@ -168,7 +168,7 @@ class Builder:
     ) -> Node:
         """Append a node whose value has the shape and dtype of `like`."""
         like = _NOTHING if like is None else like
-        with without_function_modes():  # or each question would go through the recorder
+        with without_function_modes():  # otherwise each attribute would go through the recorder
             shape, dtype, requires_grad = tuple(like.shape), like.dtype, like.requires_grad
         node = Node(
             index=len(self.graph.nodes),
@@ -210,7 +210,7 @@ class Builder:
     def derive(
         self, run: Callable[..., Any], nodes: list[Node], tensors: list[Tensor], like: list[Like]
     ) -> list[Node]:
-        """New small values that `run` makes from `nodes` and `tensors`, without trying it first."""
+        """Add the small values that `run` makes from `nodes` and `tensors`, without running it."""
         tensors = list(map(self.stand_in, tensors))
         smalls = [*nodes, *map(self.node, tensors)]
         every = self.add(SmallOp(lambda values: run(*values)), None, smalls=smalls)
@@ -253,7 +253,7 @@ class Builder:
             self.bind(tensor, node if single else self._pick(node, number, tensor))
 
     def evaluate(self, tensor: Tensor) -> Tensor | None:
-        """The present value of a small tensor, unless it depends on the image or on chance."""
+        """The current value of a small tensor, or None if it depends on pixels or random draws."""
         wanted, storages, chain = {self.node(tensor).index}, {storage_id(tensor)}, []
         for node in reversed(self.graph.nodes):
             if node.index in wanted or self._writes.get(node.index, set()) & storages:
@@ -273,7 +273,7 @@ class Builder:
         return values[self.node(tensor).index]
 
     def finish(self) -> None:
-        """Settle what could not be known before the module's last write."""
+        """Mark ordered operators and the snapshots that must copy, once all writes are known."""
         for node in self.graph.nodes:
             if isinstance(node.op, SmallOp):
                 touches = self._touches.get(node.index, set())
@@ -289,7 +289,7 @@ class Builder:
 
 
 def _is_on_foreign_memory(tensor: Tensor) -> bool:
-    """As from `torch.from_numpy`. Weights may be too, where they were mapped from a file."""
+    """Whether the tensor's memory is external, as from `torch.from_numpy` or a mapped file."""
     with without_function_modes():
         return type(tensor) is Tensor and tensor.is_cpu and not tensor.untyped_storage().resizable()
 

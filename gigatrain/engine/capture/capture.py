@@ -35,7 +35,7 @@ class Captured:
 
     @contextmanager
     def applied(self, module: nn.Module) -> Iterator[None]:
-        """Round the real run: Python's state is as after forward, and as before it on a failure."""
+        """Apply forward's changes to Python state for the real run, and undo them on failure."""
         with module_state.buffers_restored(module, self.large_buffers):
             self.changes.redo()  # only now, since it may put stand-ins in the place of buffers
             try:
@@ -52,9 +52,10 @@ class Captured:
 
 
 def capture(module: nn.Module, arguments: Arguments, sink: ops.Opener | None = None) -> Captured:
-    """Raises `UnsupportedModel` for what a graph cannot express. Leaves `module` as it was.
+    """Record a call of `module` as a graph, and leave the module as it was.
 
-    With `sink`, each field that the module returns is written to an object that `sink` makes.
+    Raises `UnsupportedModel` for what a graph cannot express. With `sink`, each field that the
+    module returns is written to an object that `sink` makes.
     """
     names = layers.layer_names(module)
     _check_layers(module, names)
@@ -143,7 +144,7 @@ def _record(module: nn.Module, arguments: Arguments, recorder: Recorder) -> tupl
 def _refusal_for(
     error: Exception, arguments: Arguments, recorder: Recorder, names: dict[int, str]
 ) -> UnsupportedModel | None:
-    """For an error that plain PyTorch would not have raised. None for the module's own."""
+    """The refusal for an error that only capture causes, or None for the module's own error."""
     if isinstance(error, Error) or error is recorder.own_error:
         return None
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
@@ -213,7 +214,7 @@ def _outputs(
 
 
 def _check_result(result: Any, builder: Builder) -> None:
-    """Tensors inside an object that we cannot rebuild would reach the user as fakes."""
+    """Refuse a result that cannot be rebuilt, since its tensors would reach the user as fakes."""
     if isinstance(result, _PLAIN_VALUES):
         return
     if isinstance(result, Selection):

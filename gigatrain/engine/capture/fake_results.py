@@ -24,7 +24,7 @@ Shape = tuple[int, ...]
 
 
 class _Result(NamedTuple):
-    """A tensor. A feature map has only its batch and channels here, and no strides."""
+    """A tensor's metadata. A feature map has only its batch and channels here, and no strides."""
 
     shape: Shape
     strides: Shape | None
@@ -50,7 +50,7 @@ class FakeMode(internals.FakeMode):
         return self.recall(func, args, kwargs or {}, ask_pytorch)
 
     def recall(self, func: Any, args: tuple, kwargs: dict, ask_pytorch: Callable) -> Any:
-        """An operator's result. Another mode may ask too, which saves a round of dispatch."""
+        """An operator's result, from the cache if possible. Other modes may call this directly."""
         if self.spent or not _is_common(func):
             return ask_pytorch()
         with internals.without_function_modes():
@@ -77,7 +77,7 @@ class FakeMode(internals.FakeMode):
         return result
 
     def _describe(self, func: Any, args: tuple, kwargs: dict) -> tuple[tuple, Shape]:
-        """The call without the extent of its feature maps, and the extent of its results."""
+        """A cache key without the extent of the feature maps, and the extent of the results."""
         first = args[0][0] if isinstance(args[0], (list, tuple)) and args[0] else args[0]
         extent = tuple(first.shape[2:]) if isinstance(first, Tensor) and first.ndim > 3 else ()
         if func.overloadpacket not in _WITH_WEIGHTS:
@@ -91,7 +91,7 @@ class FakeMode(internals.FakeMode):
             if isinstance(value, (list, tuple)):
                 return tuple(described(item, extent) for item in value)
             if isinstance(value, torch.device) and value.type == "cuda" and value.index is None:
-                raise _Unusual  # it means another card from time to time
+                raise _Unusual  # the current GPU may change between calls
             return float if isinstance(value, float) else (type(value), value)
 
         of_others = () if func.overloadpacket in _WITH_WEIGHTS else extent
@@ -110,7 +110,7 @@ class FakeMode(internals.FakeMode):
                 if strides == _strides(shape, channels_last):
                     return _Result(shape[:2], None, channels_last, tensor.dtype, device)
             raise _Unusual
-        # Whether it would fit with another extent, or be the same for it, cannot be told.
+        # There is no telling how such a tensor would change with another extent.
         if extent and (max(shape[-len(extent) :], default=1) > 1 if broadcast else len(shape) > 1):
             raise _Unusual
         return _Result(shape, strides, False, tensor.dtype, device)

@@ -43,7 +43,7 @@ class StandIns:
         requires_grad: bool,
         order: Sequence[int] | None = None,
     ) -> Tensor:
-        """`order` is that of the dimensions in memory, as from `memory_order`."""
+        """A new fake tensor. `order` is the order of its dimensions, as from `memory_order`."""
         with internals.without_function_modes(), internals.without_dispatch_modes(), self.mode:
             order = range(len(shape)) if order is None else order
             fake = torch.empty_permuted(shape, tuple(order), dtype=dtype, device=device)
@@ -66,7 +66,7 @@ def _is_plain_leaf(tensor: Tensor) -> bool:
 
 
 def memory_order(tensor: Tensor) -> list[int] | None:
-    """The dimensions from outermost to innermost. None if contiguous, or broadcast."""
+    """The dimensions from outermost to innermost, or None if contiguous or broadcast."""
     if tensor.is_contiguous() or 0 in tensor.stride():
         return None
     return sorted(range(tensor.ndim), key=lambda d: -tensor.stride()[d])

@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 class Generators:
-    """Moves each generator on at each draw, as a real run would, and checks that it stays there."""
+    """A check that advances generators at each draw, and notices if the module sets one."""
 
     def __init__(self, watch_default: bool) -> None:
         """The default generator cannot be watched while other threads may be using it."""
@@ -20,7 +20,7 @@ class Generators:
             self.draw([torch.default_generator])
 
     def draw(self, given: list[torch.Generator]) -> bool:
-        """For an operator that was `given` these. False if any generator has been set."""
+        """Advance the known generators and `generators`. Returns False if any had been set."""
         untouched = self.untouched()
         for generator in dict.fromkeys([*self._first, *given]):
             self._first.setdefault(generator, generator.get_state())

@@ -1,4 +1,4 @@
-"""What a module's Python code changes besides tensors: noting it, undoing it and redoing it."""
+"""Records, undoes and redoes the changes that a module makes to Python state."""
 
 import itertools
 import operator
@@ -30,7 +30,7 @@ _SEEDS = frozenset(
 _GENERATORS = random.Random, np.random.Generator, np.random.RandomState
 _HELD = Tensor, tuple  # the items of a place that are or may hold tensors, and are no places
 _VALUES = frozenset((bool, int, float, str, bytes, type(None)))
-SMALL_BUFFER = 2**16  # bytes; copies of such are not worth counting
+SMALL_BUFFER = 2**16  # bytes; a copy of a buffer up to this size is not counted
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ def _items(contents: list | dict | _State) -> Collection[Any]:
 
 
 def _mark(value: Any) -> Any:
-    """Tells `value` from others without keeping it alive. A tensor's values do not count."""
+    """A key that identifies `value` without keeping it alive. It ignores a tensor's values."""
     if type(value) in _VALUES:
         return value
     if isinstance(value, tuple):
@@ -131,7 +131,7 @@ class Changes:
         return not all(isinstance(place, np.ndarray) for place in changed)
 
     def new_items(self) -> list[list[Any]]:
-        """For each place, what was put there."""
+        """The items that were added to each place."""
         found: list[list[Any]] = []
         for _, before, after in self.places:
             if isinstance(after, dict):
@@ -148,7 +148,7 @@ class Changes:
             _write(place, before)
 
     def redo(self, items: list[list[Any]] | None = None) -> None:
-        """With `items` in place of what `new_items` gave."""
+        """Apply the changes again, with `items` in place of those from `new_items`."""
         olds = self.new_items()
         for (place, _, after), old, new in zip(self.places, olds, items or olds, strict=True):
             swap = {id(a): b for a, b in zip(old, new, strict=True) if a is not b}
@@ -167,7 +167,7 @@ class Snapshot:
     def __init__(
         self, module: nn.Module, arguments: Sequence[Any] = (), generators: bool = True
     ) -> None:
-        """Without `generators`, it leaves out Python's and NumPy's random state."""
+        """Without `generators`, Python's and NumPy's random state is left out."""
         self.reachable = found = reachable.find(module, arguments)
         # Rewinding a generator that the module does not use would repeat another thread's draws.
         alone = threading.active_count() == 1
@@ -236,7 +236,7 @@ class Snapshot:
 
 
 class _Noted:
-    """Stands in for an iterator, and keeps what is taken from it."""
+    """A wrapper around an iterator that records the items taken from it."""
 
     def __init__(self, iterator: Iterator) -> None:
         self.iterator = iterator
@@ -259,7 +259,7 @@ class DryRun:
 
 @contextmanager
 def unobserved() -> Iterator[None]:
-    """For work on fake tensors, which profilers, compilers and inference mode are not to see."""
+    """Hide work on fake tensors from profilers, compilers and inference mode."""
     grad = torch.is_grad_enabled()
     with internals.without_observers(), torch.inference_mode(False), torch.set_grad_enabled(grad):
         yield
@@ -267,7 +267,7 @@ def unobserved() -> Iterator[None]:
 
 @contextmanager
 def dry_run(module: nn.Module, arguments: Sequence[Any] = ()) -> Iterator[DryRun]:
-    """For a run of `module` on fake tensors. On exit, all that it changed is undone."""
+    """A context for running `module` on fake tensors, which undoes its changes on exit."""
     snapshot = Snapshot(module, arguments)
     run, seeded = DryRun(snapshot.may_seed), torch.get_rng_state()
     iterators = [(variable, _Noted(found)) for variable, found in snapshot.reachable.iterators]
@@ -294,7 +294,7 @@ def dry_run(module: nn.Module, arguments: Sequence[Any] = ()) -> Iterator[DryRun
 def undone_on_failure(
     module: nn.Module, device: torch.device, large: Collection[Tensor] = ()
 ) -> Iterator[None]:
-    """For a real run of `module` that can be tried again. See `buffers_restored` for `large`."""
+    """Undo a real run of `module` if it fails. See `buffers_restored` for `large`."""
     snapshot, on_host = Snapshot(module), torch.get_rng_state()
     on_card = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
     try:
@@ -312,7 +312,7 @@ def undone_on_failure(
 def buffers_restored(
     module: nn.Module, large: Collection[Tensor] = (), always: bool = False
 ) -> Iterator[None]:
-    """A forward pass that fails leaves no running statistic half updated.
+    """Restore the module's buffers if the block fails, or in any case with `always`.
 
     Of the buffers above `SMALL_BUFFER`, it keeps a copy only of those in `large`.
     """
@@ -331,7 +331,7 @@ def buffers_restored(
 
 
 def large_buffers(module: nn.Module, written: Collection[Tensor]) -> list[Tensor]:
-    """Those above `SMALL_BUFFER` that share their memory with one of `written`."""
+    """The buffers above `SMALL_BUFFER` that share their memory with one of `written`."""
     storages = set(map(internals.storage_id, written))
     found = (buffer for buffer in module.buffers() if internals.storage_id(buffer) in storages)
     return [buffer for buffer in found if internals.size_of(buffer) > SMALL_BUFFER]

@@ -38,7 +38,7 @@ class Observed:
 
 
 class OpObserver(internals.UncompiledMode):
-    """Describes the calls that the recorder makes, and reports operators that went round it."""
+    """A mode that describes the recorder's calls, and reports operators that bypass it."""
 
     def __init__(self, fakes: FakeMode, on_bypass: Callable[[], None]) -> None:
         super().__init__()

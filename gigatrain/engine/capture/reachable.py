@@ -92,7 +92,7 @@ def _is_open(module_name: str | None) -> bool:
 class _Walk:
     def __init__(self) -> None:
         self.found = Reachable(names={"forward", "__call__"})
-        self._seen: dict[Any, Any] = {}  # holds each value, so that its id stays its own
+        self._seen: dict[Any, Any] = {}  # keeps each value alive, so that its id is not reused
         self._namespaces: list[type | ModuleType] = []
 
     def unseen(self, values: Iterable[Any]) -> Iterator[Any]:
@@ -102,7 +102,7 @@ class _Walk:
                 yield value
 
     def named_members(self) -> list[Any]:
-        """Of the classes and Python modules that were met, those that any code mentions."""
+        """The members of the classes and Python modules seen so far that any code mentions."""
         found = []
         for space in self._namespaces:
             owner = space if isinstance(space, type) else vars(space)
@@ -194,6 +194,6 @@ def _is_iterator(value: object) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _is_iterator_type(kind: type) -> bool:
-    """One whose position cannot be read or set. A user's own class keeps it in attributes."""
+    """Whether this is an iterator whose position cannot be saved, unlike a user's own class."""
     builtin = not _is_open(kind.__module__)
     return builtin and issubclass(kind, Iterator) and not issubclass(kind, IOBase)

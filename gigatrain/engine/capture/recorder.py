@@ -19,7 +19,7 @@ from gigatrain.engine.capture.selection import Selection
 from gigatrain.engine.ir.graph import Node, SmallOp
 from gigatrain.patchwise import encode_at_once, encode_patches
 
-# These ask about a tensor, not about its values.
+# These functions ask about a tensor's metadata, not about its values.
 QUERIES = frozenset(
     """shape dtype device ndim requires_grad layout is_cuda is_cpu is_meta is_nested is_sparse
     is_quantized size dim numel stride is_contiguous is_floating_point __len__ __hash__""".split()
@@ -38,13 +38,13 @@ class Recorder(TorchFunctionMode):
         self.builder = builder
         self.observer = OpObserver(builder.stand_ins.mode, self._refuse_bypass)
         self.generators = Generators(watch_default=False)
-        self.own_error: Exception | None = None  # that PyTorch raised for the module's own call
+        self.own_error: Exception | None = None  # what PyTorch raised for the module's own call
         self.exported: set[int] = set()  # storages whose values went to NumPy
         self._training, self._paused = torch.is_grad_enabled(), False
         self._gathered: dict[tuple[int, int], Node] = {}
 
     def custom(self, func: Callable, args: tuple, kwargs: dict) -> Any:
-        """A custom `autograd.Function`: its backward is unknown, so it can only run as it is."""
+        """Record a custom `autograd.Function`. Its backward is unknown, so fields are refused."""
         if self.observer.busy or self._paused or not torch.is_grad_enabled():
             return func(*args, **kwargs)
         with internals.without_function_modes():
@@ -109,7 +109,7 @@ class Recorder(TorchFunctionMode):
         return not internals.is_fake(tensor)
 
     def _read(self, func: Callable, args: tuple, kwargs: dict) -> Any:
-        """Python looks at values. It gets a copy, so neither side sees the other's later writes."""
+        """Give Python a copy of a tensor's values, so neither side sees the other's writes."""
         values, named = trees.replace((args, kwargs), Tensor, self._value)
         with internals.without_dispatch_modes():
             result = func(*values, **named)
@@ -129,7 +129,7 @@ class Recorder(TorchFunctionMode):
         return value
 
     def _set(self, attribute: str, tensor: Tensor, value: Any) -> None:
-        """Only what changes nothing, as when `module.to` finds all in place."""
+        """Refuse to set a tensor's attribute, unless that changes nothing, as `module.to` may."""
         if attribute == "data":
             old, new = map(self.builder.stand_in, (tensor, value))
             same = internals.same_memory(old, new)
@@ -175,7 +175,7 @@ class Recorder(TorchFunctionMode):
         return value if internals.is_fake(value) else self.builder.stand_in(value)
 
     def _lower(self, site: ops.Site, nodes: list[Node]) -> None:
-        """By the call's rule, or else as it is, on whole tensors. `nodes` are its operands'."""
+        """Lower a call by its rule, or else record it on whole tensors. `nodes` are its inputs."""
         builder, name = self.builder, ops.name_of(site.func)
         try:
             with self:
@@ -243,7 +243,7 @@ class Recorder(TorchFunctionMode):
             builder.note_view(site.out, *site.args)
 
     def gather(self, tensor: Tensor, field: Node, why: str) -> Node:
-        """A field as a small value."""
+        """The node that holds all of `field` as a small value."""
         builder, key = self.builder, (id(tensor), field.index)
         if key not in self._gathered:
             like = builder.stand_ins.new(

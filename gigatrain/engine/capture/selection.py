@@ -28,7 +28,7 @@ _HARMLESS = 0.5  # in the rows that were not picked, so that no gradient there i
 
 
 def select(builder: Builder, func: Callable, args: tuple, kwargs: dict) -> "Selection | None":
-    """What the call selects, if it picks pixels of a feature map by a mask."""
+    """The `Selection` that the call makes, or None unless it masks a feature map's pixels."""
     if ops.name_of(func) == "masked_select" and len(args) == 2:
         x, mask, dim = args[0], args[1].expand_as(args[0]), 0
     elif func is Tensor.__getitem__ and (found := _mask_in(args[1])):
@@ -58,7 +58,7 @@ def _is_everything(item: Any) -> bool:
 
 
 class Selection:
-    """Stands in for the selected tensor. Dimension `dim` of `rows` has every pixel."""
+    """A stand-in for `x[mask]`. Dimension `dim` of `rows` holds every pixel, picked or not."""
 
     def __init__(self, builder: Builder, rows: Tensor, dim: int, mask: Tensor, key: int) -> None:
         self._builder, self._dim, self._mask, self._key = builder, dim, mask, key
@@ -93,7 +93,7 @@ class Selection:
         return Selection(self._builder, rows, self._dim, self._mask, self._key)
 
     def _by_row(self, func: Callable, args: tuple, kwargs: dict) -> Any:
-        """The call on all rows, if the graph shows that it treats each row alone."""
+        """Run the call on all rows, and refuse it unless it treats each row alone."""
         builder, name = self._builder, ops.name_of(func)
         count, rows = len(builder.graph.nodes), builder.node(self._rows).field.dims[self._dim]
         if any(map(builder.layout, trees.tensors((args, kwargs)))):
@@ -145,7 +145,7 @@ def _call(func: Callable, *args: Any, **kwargs: Any) -> Any:
 
 
 def apply(func: Callable, args: tuple, kwargs: dict) -> Any:
-    """A torch call with a selection among its arguments."""
+    """Run a torch call that has a selection among its arguments."""
     name, (first, *others) = ops.name_of(func), trees.leaves((args, kwargs), Selection)
     if any((s._key, s._dim) != (first._key, first._dim) for s in others):
         first.refuse(f"{name}` with another mask, or the same mask computed again, `{name}")
@@ -174,7 +174,7 @@ def apply(func: Callable, args: tuple, kwargs: dict) -> Any:
 
 
 def _assign(x: Tensor, index: Any, values: Selection) -> None:
-    """`x[mask] = y[mask]`, which is also how `x[mask] *= 2` ends."""
+    """Carry out `x[mask] = y[mask]`, which is also how `x[mask] *= 2` ends."""
     builder, found = values._builder, _mask_in(index)
     if not found or (builder.node(found[0]).index, found[1]) != (values._key, values._dim):
         values.refuse("setitem")

@@ -28,13 +28,13 @@ class Untiled:
     peak: int  # on top of the weights
     tensors: int  # the same without the workspace of convolutions
     held: int  # between forward and backward
-    complete: bool  # else the module needs real pixels to go on, and needs at least this
+    complete: bool  # False if the module needs real pixels to go on; the sizes are then minima
     output_shapes: tuple[tuple[int, ...], ...]
     flops: int = 0  # of convolutions and matrix products
     traffic: int = 0  # bytes that operators read and write
     operators: int = 0  # without views, which launch no kernel
     largest: int = 0  # elements of a tensor
-    guessed: bool = False  # the module asked for values, so a real run may take another way
+    guessed: bool = False  # whether the module read values, so a real run may take another path
     inputs: int = 0  # the part of `peak` that is images, read whole
     forward: int = 0  # the peak of forward alone, without the inputs
     large_buffers: tuple[Tensor, ...] = ()  # that it writes to; `weights` counts a copy of each
@@ -64,7 +64,7 @@ class StandInMode(TorchFunctionMode):
 
 
 class Gauge(Tracker):
-    """Adds convolution workspace, counts work, and makes up any value that the module asks for."""
+    """A tracker that adds convolution workspace, counts work, and makes up values on request."""
 
     def __init__(self, kind: str) -> None:
         super().__init__()
@@ -113,7 +113,7 @@ class Gauge(Tracker):
 
 
 def _distinct_bytes(tensor: Tensor) -> int:
-    """A broadcast value is read only once."""
+    """The bytes of a tensor, counting a broadcast value only once."""
     sizes = (size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride)
     return math.prod(sizes) * tensor.dtype.itemsize
 
@@ -121,7 +121,7 @@ def _distinct_bytes(tensor: Tensor) -> int:
 def measure(
     module: nn.Module, arguments: Arguments, kind: str, gauge: Gauge | None = None
 ) -> Untiled:
-    """Forward, and backward if there is one. Leaves `module` as it was."""
+    """Measure forward, and backward if there is one. `module` is left as it was."""
     stand_ins, gauge, device = fake_tensors.StandIns(), gauge or Gauge(kind), arguments.device
     mode = StandInMode(stand_ins)
     state = list(itertools.chain(module.parameters(), module.buffers()))
@@ -155,7 +155,7 @@ def measure(
                 if outputs and leaves:
                     seeds = [torch.ones_like(output) for output in outputs]
                     torch.autograd.grad(outputs, leaves, seeds, allow_unused=True)
-        except Exception as error:  # one of the module's own will come again in a real run
+        except Exception as error:  # the module's own errors come again in a real run
             gauge.error = error
     stand_ins.mode.spent = True
     peak = max(gauge.peak, gauge.busiest)

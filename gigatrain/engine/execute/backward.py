@@ -16,7 +16,7 @@ from gigatrain.engine.ir.graph import wide
 
 
 class Backward:
-    """Recomputes each tile under autograd, and adds up the gradients that come out."""
+    """A worker that recomputes each tile under autograd, and adds up the gradients."""
 
     def __init__(
         self, run: SweepRun, smalls: Values, given: Values, incoming: Store | None
@@ -39,7 +39,7 @@ class Backward:
         return gradient if factor == 1 else gradient * factor
 
     def reached(self, tiles: list[Boxes]) -> list[Boxes]:
-        """Without those that no gradient reaches, as under a maximum or an ignored label."""
+        """The tiles that a gradient reaches. A maximum or an ignored label may leave some out."""
         if self.run.device.type == "meta":
             return tiles
         found, on_device = set(), []
@@ -50,13 +50,13 @@ class Backward:
                 elif flag:
                     found.add(number)
                     break
-        if on_device:  # all at once, since each question waits for the device
+        if on_device:  # all at once, since each check waits for the device
             numbers, flags = zip(*on_device, strict=True)
             found.update(itertools.compress(numbers, torch.stack(flags).tolist()))
         return [tiles[number] for number in sorted(found)]
 
     def _flags(self, boxes: Boxes) -> Iterator[bool | Tensor]:
-        """One of them is true if a gradient reaches the tile."""
+        """Yield flags, of which at least one is true if a gradient reaches the tile."""
         run, owned = self.run, self.run.program.owned
         for index, box in itertools.product(self.given, boxes):
             region = owned(box, self.nodes[index].fields[0])
@@ -82,7 +82,7 @@ class Backward:
         )
 
     def _seeds(self, index: int, boxes: Boxes, targets: Values) -> list[tuple[Tensor, Tensor]]:
-        """Where backward starts for one reduction. Twins add their gradients to the first's."""
+        """The tensors and gradients that start backward for one reduction, summed over twins."""
         op, total, gradient = self.run.reductions[index], self.run.totals[index], self.given[index]
         if len(boxes) == 1 or not op.positional:
             gradient = self._scaled(gradient, len(boxes))

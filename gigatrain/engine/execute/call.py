@@ -27,7 +27,7 @@ from gigatrain.units import format_shape
 
 
 class Call:
-    """One call's stores. It lives as long as the autograd graph that needs them."""
+    """One tiled call with its stores. It lives as long as the autograd graph that needs them."""
 
     def __init__(self, plan: Plan, shared: Shared) -> None:
         self.plan, self.shared, self.graph = plan, shared, shared.graph
@@ -76,7 +76,7 @@ class Call:
                     run_once = partial(node.op.run, inputs)
                     # One that writes or draws may be half done, and cannot be tried again.
                     values[step] = run_once() if node.op.ordered else devices.retry_on_oom(run_once)
-        if self.plan.samples:  # after the module's own draws, which so stay what they were
+        if self.plan.samples:  # after the module's own draws, so that those do not change
             self.seed = int(torch.randint(2**62, (), device="cpu"))
         constants = (node.op for node in graph.nodes if isinstance(node.op, Constant))
         outside, reread = (
@@ -87,7 +87,7 @@ class Call:
         return [values[index] for index in graph.outputs], token
 
     def check_unchanged(self) -> None:
-        """Recomputation reads weights and inputs again, also those that PyTorch would not keep."""
+        """Raise if a weight or input that recomputation reads has changed since forward."""
         if changed := self._checksums.changed():
             node = self.graph.nodes[self._reread[changed[0]]]
             raise UnsupportedBackward(
@@ -150,7 +150,7 @@ class _SweepNode(torch.autograd.Function):
 
 
 class _SampleNode(torch.autograd.Function):
-    """Follows the sweep that ends a backbone, and has the backward pass of all its sweeps."""
+    """The autograd node after a backbone's last sweep, which runs its sampled backward pass."""
 
     @staticmethod
     def forward(
@@ -170,7 +170,7 @@ class _SampleNode(torch.autograd.Function):
 
 @dataclass
 class _Handover:
-    """What passes between the two nodes, beside their token."""
+    """The values that pass between `_CallNode` and `_OutputNode`, beside their token."""
 
     outputs: Sequence[Tensor] = ()
     feeding: Sequence[bool] = ()  # see `Call.feeds_output`
@@ -178,7 +178,7 @@ class _Handover:
 
 
 class _CallNode(torch.autograd.Function):
-    """Gives only a token on the CPU, so that its backward runs on the thread that asked for it.
+    """The call's autograd node. It returns only a CPU token, so backward stays on this thread.
 
     A node with a gradient on a GPU runs on another thread, and Ctrl-C would wait for its end.
     """

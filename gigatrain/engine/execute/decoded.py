@@ -13,15 +13,15 @@ from typing import Any
 import numpy as np
 
 SLAB = 2**24  # bytes
-_LEAST = 2**12  # bytes that a block counts for, so that Python's own for it do not add up
+_LEAST = 2**12  # the least bytes that a block counts for, to cover Python's overhead
 _LOCKS = 256
 
 
 class KeptBlocks:
-    """Those of one image. Any thread may ask."""
+    """The cached blocks of one image. Any thread may use it."""
 
     def __init__(self, new_slab: Callable[[], np.ndarray | None]) -> None:
-        self.growing = True  # else it only gives out what it has
+        self.growing = True  # whether new blocks are added
         self._new_slab, self._filling = new_slab, threading.Lock()
         self._locks = [threading.Lock() for _ in range(_LOCKS)]
         self.clear()
@@ -32,7 +32,7 @@ class KeptBlocks:
             self._rest = np.empty(0, np.uint8)
 
     def block(self, number: Hashable, decode: Callable[[Any], np.ndarray]) -> np.ndarray | None:
-        """The block as it was kept, or decoded now. None if there is no room for it."""
+        """The block, from the cache or decoded now. None if it is absent and the cache is full."""
         if (found := self._blocks.get(number)) is not None:
             return found
         # A thread that reads ahead may be decoding this very block.
@@ -82,7 +82,7 @@ class DecodeCache:
             kept.clear()
 
     def blocks_of(self, image: object, growing: bool) -> KeptBlocks:
-        """With what was read ahead of `image`. They are kept for as long as the result lives."""
+        """The block cache of `image`, with what was read ahead. It lasts while the result lives."""
         kept = next((kept for other, kept in self._ahead if other is image), None)
         kept = kept or KeptBlocks(self._new_slab)
         kept.growing = growing
@@ -90,7 +90,7 @@ class DecodeCache:
         return kept
 
     def read_ahead(self, images: Iterable[Any]) -> None:
-        """Start decoding `images`, in place of those before. See `inputs.Readable`."""
+        """Start decoding `images` in the background, in place of any that were read ahead."""
         images = [image for image in images if hasattr(image, "reader")]
         self._ahead = [(image.stored, self.blocks_of(image.stored, True)) for image in images]
         for image, (_, kept) in zip(images, self._ahead, strict=True):

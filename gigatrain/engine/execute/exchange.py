@@ -50,7 +50,7 @@ def drop_halos(sweep: Sweep, *tables: dict[int, Store]) -> None:
 
 
 class Peers:
-    """The other ranks, for one reduction. See `graph.Peers`."""
+    """The other ranks, as one reduction sees them. It implements `graph.Peers`."""
 
     def __init__(self, run: SweepRun, reduction: int) -> None:
         self._run, self._ranks = run, run.shared.ranks

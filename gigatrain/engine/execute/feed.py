@@ -1,7 +1,7 @@
 """Brings regions of an image to the device, as the values that the network takes.
 
 For a GPU, threads only decode a region's pieces into pinned memory. The pieces travel as they are
-stored, and are resampled, masked, turned and normalised on the card. For a CPU, threads do all but
+stored, and are resampled, masked, turned and normalised on the GPU. For a CPU, threads do all but
 the last. A GPU with memory to spare holds the result, before normalising, for backward.
 """
 
@@ -25,7 +25,7 @@ from gigatrain.engine.ir.layout import Region, fills_storage
 
 _PIECE = 2**27  # bytes as stored
 _PIECES_AHEAD = 2  # for each region that is on its way
-# Of this tile and the next, and two being copied. PyTorch rounds each up to a power of two.
+# The pieces of this tile and the next, and two being copied. PyTorch rounds up to powers of two.
 PINNED_BYTES = (2 * _PIECES_AHEAD + 2) * _PIECE
 _LEAST_WORKSPACE = 2**20
 _PREPARING = 16  # copies of its result that `prepare` may hold at once
@@ -45,7 +45,7 @@ class _Part(NamedTuple):
 
 
 class Request:
-    """A region on its way. Its first parts are being read."""
+    """A region that has been requested. Its first parts are already being read."""
 
     def __init__(self, region: Region, parts: list[_Part], workspace: float) -> None:
         self.region, self.workspace, self._parts = region, workspace, parts
@@ -56,7 +56,7 @@ class Request:
         return deque(_stagers(os.getpid()).submit(part.stage) for part in first)
 
     def __iter__(self) -> Iterator[tuple[tuple[slice, ...], Tensor]]:
-        """Each part's place and stored values. A second time, they are read anew."""
+        """Yield each part's place and stored values. A second iteration reads them again."""
         staged, self._started = self._started or self._start(), deque()
         for number, part in enumerate(self._parts):
             for later in self._parts[number + _PIECES_AHEAD :][:1]:
@@ -65,12 +65,12 @@ class Request:
 
 
 class Feed:
-    """Of one image, for one call."""
+    """The loader of one image's tiles during one call."""
 
     def __init__(
         self, given: Input, transfer: Transfer, kept: KeptBlocks, tabulates: bool, room: int = 0
     ) -> None:
-        """It may hold `room` bytes of pixels on the device."""
+        """`room` is the most bytes of pixels that it may keep on the device."""
         self._room = room
         self._held: dict[Region, list[tuple[tuple[slice, ...], Tensor]]] = {}
         self._given, self._transfer, self._tabulates = given, transfer, tabulates
@@ -111,7 +111,7 @@ class Feed:
         if self._tabulates and self._table is None:
             self._table = self._tabulated(request.workspace)
         region = request.region
-        if region not in self._held and not request.reads:  # it was let go of meanwhile
+        if region not in self._held and not request.reads:  # its pixels were freed meanwhile
             request = self.request(region, request.workspace)
         holding, parts, room = region not in self._held, [], self._room
         for place, stored in self._held.get(region) or self._joined(request):
@@ -125,7 +125,7 @@ class Feed:
         return tile
 
     def _joined(self, request: Request) -> Iterator[tuple[tuple[slice, ...], Tensor]]:
-        """Its pieces as one, if there is room, since preparing each takes a dozen launches."""
+        """Yield the pieces, joined if there is room, as preparing each takes a dozen launches."""
         extent, whole = [hi - lo for lo, hi in request.region], None
         undecided = self._in_pieces  # until the first piece shows the stored dtype
         for place, stored in request:
@@ -143,7 +143,7 @@ class Feed:
             yield (), whole
 
     def clear(self) -> None:
-        """Let go of the pixels on the device, for good."""
+        """Free the pixels on the device, and keep no more."""
         self._held, self._room = {}, 0
 
     def _read(self, region: Region) -> Tensor:
@@ -168,7 +168,7 @@ class Feed:
         return piece.compute(values.contiguous(), self._backend)
 
     def _prepare(self, into: Tensor, stored: Tensor, workspace: float) -> None:
-        """In slabs, so that whatever it needs on the way stays within `workspace`."""
+        """Prepare `stored` into `into`, in slabs whose temporaries stay within `workspace`."""
         copies = 2 if self._table is not None else _PREPARING
         count = min(math.ceil(copies * into.nbytes / workspace), 1 + into.numel() // _SMALLEST_SLAB)
         axis = 2 if into.shape[2] >= count else into.ndim - 2
@@ -186,7 +186,7 @@ class Feed:
         return prepare(stored, self._given.dtype) if prepare else stored
 
     def _tabulated(self, workspace: float) -> Tensor:
-        """A row for each colour."""
+        """The lookup table, with a row of network inputs for each colour."""
         given, device = self._given, self._transfer.device
         levels = torch.arange(256, dtype=torch.uint8, device=device)
         colours = torch.stack(torch.meshgrid(levels, levels, levels, indexing="ij"))

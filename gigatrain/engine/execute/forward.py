@@ -14,7 +14,7 @@ Computed = tuple[Values, dict[int, Any]]  # a tile's targets, and its share of e
 
 
 class Forward:
-    """Writes the sweep's store, and adds up the totals of its reductions."""
+    """A worker that writes the sweep's store, and adds up the totals of its reductions."""
 
     def __init__(self, run: SweepRun, smalls: Values, keep: Region | None) -> None:
         """The tile `keep` keeps its autograd graph, since backward starts with it."""

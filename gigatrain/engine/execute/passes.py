@@ -1,4 +1,4 @@
-"""Forward and backward of one sweep: this rank's tiles, with the ranks' exchanges round them."""
+"""Runs one sweep forward or backward on this rank's tiles, with the exchanges between ranks."""
 
 from functools import partial
 

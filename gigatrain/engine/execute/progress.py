@@ -1,4 +1,4 @@
-"""How far a call has come."""
+"""Reports the progress of a call."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,7 @@ OnTile = Callable[[int, int, float], None]  # takes the tiles done, all tiles, a
 
 
 class TileCount:
-    """Turns a rank's finished tiles into a count and a share of the call's time."""
+    """A counter that reports a rank's finished tiles and their share of the call's time."""
 
     def __init__(self, plan: Plan, rank: int, report: OnTile | None) -> None:
         self._report, self._done, self._spent = report, 0, 0.0

@@ -28,9 +28,9 @@ _SKETCHED = 4096  # elements of each weight's gradient, from which the error is 
 
 
 def probabilities(norms: np.ndarray, count: float) -> np.ndarray:
-    """In proportion to `norms` but for the even part, at most 1, and with `count` as their sum.
+    """The cells' probabilities, which follow `norms`, are at most 1 and add up to `count`.
 
-    A cell without a gradient is never drawn.
+    A small share is spread evenly. A cell without a gradient is never drawn.
     """
     if not np.isfinite(norms).all():  # as with too large a loss scale; let the caller see that
         return (np.arange(len(norms)) == np.argmin(np.isfinite(norms))).astype(float)
@@ -131,7 +131,7 @@ class _Cells:
         return squares
 
     def _by_cell(self, box: Region) -> Tensor:
-        """(cells, *depths, *lengths), with zeros beyond the map's edge."""
+        """The gradient in `box` as (cells, *depths, *lengths), with zeros beyond the map's edge."""
         values, lengths = (
             self._gradient.read(box).movedim(self._axes, self._ends),
             self._sweep.lengths,
@@ -153,7 +153,7 @@ class _Cells:
 
 
 class _Batches:
-    """Recomputes cells of one shape together, and adds up their weighted gradients."""
+    """A worker that recomputes cells of one shape together, and sums their weighted gradients."""
 
     def __init__(
         self, run: SweepRun, sample: Sample, smalls: Values, cells: _Cells, chances: np.ndarray
@@ -209,7 +209,7 @@ class _Batches:
             yield tile, fields if number else found | fields
 
     def estimate(self, error: SamplingError, sums: Values, unsampled: float) -> None:
-        """Of a cell drawn with p, a share of 1 - p is error. `unsampled` is the mean of that."""
+        """Add this step's variance to `error`. `unsampled` is the weighted mean of 1 - p."""
         whole = {index: _sketch(sums[index]) for index in sums if index in self._run.weights}
         if whole:
             parts = [self._differences.get(index, 0 * part) for index, part in whole.items()]
@@ -220,7 +220,7 @@ class _Batches:
 
 
 def _sketch(gradient: Tensor) -> Tensor:
-    """Some of its elements, scaled to about its norm."""
+    """A strided sample of the gradient's elements, scaled to about its norm."""
     step = (gradient.numel() // _SKETCHED) | 1
     step += 2 * (step % 3 == 0)  # or it would meet the same place of every 3 × 3 kernel
     return gradient.flatten()[::step].double() * math.sqrt(step)

@@ -31,7 +31,7 @@ def check_scratch(folder: Path | None, needed: int) -> None:
 
 
 class Space:
-    """What one call may still take of each kind of memory, fastest first."""
+    """The bytes that one call may still take of each kind of memory, fastest first."""
 
     def __init__(
         self, device: torch.device, on_device: int, on_host: int, scratch: Path | None, rank: int
@@ -44,7 +44,7 @@ class Space:
     def take(
         self, count: int, dtype: torch.dtype, device: torch.device | None, zero: bool
     ) -> "_Slab | _File | None":
-        """Memory on `device`, or on disk for None. None if the device has less than it should."""
+        """Allocate on `device`, or on disk if that is None. Returns None if the device is full."""
         if device is None:
             return _File(count, dtype, self.scratch)
         try:
@@ -166,7 +166,7 @@ class Store:
             self._space.transfer.send(Tensor.add_, values, tile[place])
 
     def any(self, region: Region) -> Iterator[Tensor]:
-        """Flags, of which one is true unless all of `region` is zero."""
+        """Yield flags, of which at least one is true unless all of `region` is zero."""
         for part, _ in self._parts(region):
             if part.is_cpu:
                 yield part[(0,) * (part.ndim - 1)].any()  # one row settles it for most tiles

@@ -24,13 +24,13 @@ _LARGEST_ERROR = 10  # beyond this, the exact gradient's norm cannot be told fro
 
 @dataclass
 class SamplingError:
-    """Sums over steps, of the backbone's gradient. On the device, so that no step waits."""
+    """The error of the backbone's sampled gradient, summed on the device so no step waits."""
 
     variance: Tensor | float = 0.0
     squared_norm: Tensor | float = 0.0  # of the sampled gradient, which includes the variance
 
     def relative(self) -> float:
-        """‖sampled − exact‖ / ‖exact‖ of one call's gradient, as a root mean square."""
+        """The root mean square of ‖sampled − exact‖ / ‖exact‖ for one call's gradient."""
         variance, squared_norm = float(self.variance), float(self.squared_norm)
         exact = max(squared_norm - variance, variance / _LARGEST_ERROR**2)
         return math.sqrt(variance / exact) if variance else 0.0
@@ -38,7 +38,7 @@ class SamplingError:
 
 @dataclass
 class Shared:
-    """What the sweeps of one call hand to each other."""
+    """The state that the sweeps of one call share."""
 
     graph: Graph
     space: Space
@@ -88,7 +88,7 @@ class SweepRun:
             return leaves, self.program.compute(tile, sources, smalls, training=True)
 
     def record_stacked(self, tiles: list[Tile], smalls: Values) -> tuple[Values, Tensor]:
-        """The same for tiles of one shape at once. Gives the stored field, with one for each."""
+        """Record stacked tiles of one shape, and return the leaves and the stored field."""
         each = [self._read(tile, smalls) for tile in tiles]
         sources = {i: torch.stack([read.pop(i) for read in each]) for i in self.subgraph.sources}
         leaves = self._leaves(sources, smalls)

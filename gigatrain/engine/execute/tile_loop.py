@@ -14,7 +14,7 @@ from gigatrain.errors import Error
 
 
 class Worker(Protocol):
-    """`Forward` or `Backward`."""
+    """The interface of `Forward` and `Backward`."""
 
     def work(self, tile: Tile, boxes: Boxes) -> Any:
         """Compute a tile. Changes nothing, so that it can be tried again in halves."""

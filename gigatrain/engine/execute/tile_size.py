@@ -11,7 +11,7 @@ _BACK_OFF = 0.75
 
 
 class TileSizeLimit:
-    """Kept for all later calls of a module."""
+    """The limit on a tile's bytes, which holds for all later calls of a module."""
 
     bytes = math.inf  # the largest estimate for a tile that is still believed to fit
     largest_tried = 0.0

@@ -35,7 +35,7 @@ class Tile:
 
 
 def read_around(layout: Layout, region: Region, read: Callable[[Region], Tensor]) -> Tensor:
-    """`read(region)`, also for a region that goes round the field's edges."""
+    """Return `read(region)`, also for a region that wraps around the field's edges."""
     pieces = list(layout.unwrap(region))
     if len(pieces) == 1:
         return read(pieces[0][0])
@@ -149,7 +149,7 @@ class TileProgram:
         smalls: dict[int, Tensor],
         spare: set[int],
     ) -> None:
-        """Adds to `values`, and to the `spare` ones that may be overwritten."""
+        """Compute one node into `values`, and add it to `spare` if it may be overwritten."""
         nodes = self.graph.nodes
         node, need, region = nodes[index], tile.needed[index], tile.held[index]
         assert isinstance(node.op, FieldOp)
@@ -171,6 +171,6 @@ class TileProgram:
 
 
 def _is_new(value: Tensor, operands: list[Tensor]) -> bool:
-    """Whether it has memory of its own. Overwriting a crop would cost more than it saves."""
+    """Whether `value` has its own memory. Overwriting a crop would cost more than it saves."""
     shared = is_view(value) or storage_id(value) in map(storage_id, operands)
     return fills_storage(value) and not shared

@@ -14,11 +14,11 @@ _BY_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
 class OverBudget(BaseException):
-    """Not an `Exception`, so that the module's own code does not catch it."""
+    """A call would exceed its budget. It is no `Exception`, so the module cannot swallow it."""
 
 
 class Watch(Tracker):
-    """Raises `OverBudget` before an operator would take the live bytes above `limit`.
+    """A tracker that raises `OverBudget` before an operator would take more than `limit` bytes.
 
     Until the first operator that looks at values, the call is as its trial was.
     """

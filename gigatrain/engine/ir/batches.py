@@ -25,5 +25,5 @@ def batch_sizes(count: int, largest: int) -> list[int]:
 
 
 def most_batches(count: np.ndarray, largest: int) -> np.ndarray:
-    """A bound on the batches of a tile of `count` patches, however many of them are blank."""
+    """An upper bound on the batches of a tile of `count` patches, however many are blank."""
     return count // largest + np.floor(np.log2(np.minimum(count + 1, largest)))

@@ -18,17 +18,17 @@ class Reach:
         raise NotImplementedError
 
     def phase(self, lo: Any, hi: Any) -> tuple[Any, ...]:
-        """Intervals of one length with equal phases are the same function of what they need."""
+        """A key that is equal for same-length intervals that are computed in the same way."""
         return (lo,)
 
     @property
     def excess(self) -> int:
-        """At most this many output pixels beyond the wanted ones are computed and cropped off."""
+        """The most output pixels that are computed beyond the wanted ones and cropped off."""
         return 0
 
     @property
     def wraps(self) -> bool:
-        """Whether `need` goes round the image's edge. Only a stored field can be read so."""
+        """Whether `need` wraps around the image's edge. Its input must then be stored."""
         return False
 
 
@@ -40,7 +40,7 @@ def clip(lo: Any, hi: Any, size: int) -> Span:
 
 @dataclass(frozen=True)
 class Window(Reach):
-    """Output i reads `span` inputs from i * stride - before."""
+    """A sliding window: output i reads `span` inputs, starting at i * stride - before."""
 
     size: int
     span: int
@@ -48,7 +48,7 @@ class Window(Reach):
     before: int
 
     def covered(self, lo: Any, hi: Any) -> Span:
-        """The inputs read, padding included."""
+        """The input interval that the outputs read, padding included."""
         return lo * self.stride - self.before, (hi - 1) * self.stride - self.before + self.span
 
     def need(self, lo: Any, hi: Any) -> Span:
@@ -81,7 +81,7 @@ class AlignedWindow(Window):
 
 @dataclass(frozen=True)
 class Enlarge(Reach):
-    """Input i becomes `factor` outputs, which look `halo` inputs to either side."""
+    """Upsampling: input i becomes `factor` outputs, which read `halo` inputs to either side."""
 
     size: int
     factor: int
@@ -129,7 +129,7 @@ class Spread(Reach):
 
 @dataclass(frozen=True)
 class Mirror(Reach):
-    """Output i is the i-th input from the end."""
+    """A flip: output i is the i-th input from the end."""
 
     size: int
 
@@ -154,7 +154,7 @@ class Border(Reach):
         left, right = np.maximum(self.before - lo, 0), np.maximum(hi - self.before - self.size, 0)
         if self.mode == "reflect":
             return left, right
-        return np.minimum(left, hi - lo), np.minimum(right, hi - lo)  # all of it is alike
+        return np.minimum(left, hi - lo), np.minimum(right, hi - lo)  # padding is uniform
 
     def need(self, lo: Any, hi: Any) -> Span:
         if self.wraps:

@@ -52,39 +52,39 @@ class Mode(NamedTuple):
 
 
 class Cost(NamedTuple):
-    """What the planner knows of an operator, per pixel of its output (a reduction's input)."""
+    """An operator's cost per output pixel, or per input pixel for a reduction."""
 
     flops: float = 0
     saves_inputs: tuple[int, ...] = ()  # which of the input fields autograd keeps
     saves_output: bool = False
-    saved_bytes: float = 0  # what else it keeps; for a reduction, its seed
+    saved_bytes: float = 0  # other tensors that autograd keeps; for a reduction, its seed
     temporary_bytes: float = 0
     convolved: Convolved | None = None  # of a convolution, for its workspace
-    is_view: bool = False  # its output keeps its input's memory alive, and has none of its own,
-    may_copy: bool = False  # or has its own for some tiles
+    is_view: bool = False  # whether the output shares its input's memory
+    may_copy: bool = False  # whether the view is a copy for some tiles
     # For an operator that is a whole network:
-    backward_flops: float | None = None  # by default, worked out as for a product
+    backward_flops: float | None = None  # None: derived as for a matrix product
     operators: int = 1  # kernels that it launches for a tile
-    fixed_bytes: int = 0  # that it takes for a tile of any size
+    fixed_bytes: int = 0  # memory that a tile of any size takes
     largest_batch: int = 0  # on a GPU, where a tile runs in several; see batches.py
-    batch_bytes: int = 0  # that each batch keeps for backward, such as weights cast by autocast
+    batch_bytes: int = 0  # memory kept per batch for backward, such as autocast's weights
 
 
 class Op:
     cost = Cost()
-    reach: tuple[Reach | None, ...] = ()  # per axis; None or absent: pixel for pixel
+    reach: tuple[Reach | None, ...] = ()  # per axis; None or absent means pointwise
     positional = False  # whether equal tiles give different results in different places
-    # Masks over the output. The pixels of one are all equal, and a tile computes only one of them.
+    # Masks over the output. The pixels of a mask are all equal, so a tile computes only one.
     shared: Sequence[np.ndarray] = ()
 
 
 class FieldOp(Op):
-    # Computes the same into the memory of its first tile, and takes no small values.
+    # An in-place version of `run`, which overwrites its first tile and takes no small values.
     overwrite: Callable[[Sequence[Tensor]], Tensor] | None = None
 
     @property
     def crops_itself(self) -> bool:
-        """Whether `run` also takes its one tile with more than it needs."""
+        """Whether `run` accepts an input tile that is larger than the region it needs."""
         return False
 
     def run(
@@ -100,7 +100,7 @@ class FieldOp(Op):
         needs: Sequence[Region],
         regions: Sequence[Region],
     ) -> Tensor:
-        """`run` on several tiles of one shape and phase, which lie along a new first dimension."""
+        """Apply `run` to tiles of one shape and phase, stacked along a new first dimension."""
         if stacks and not self.positional and len(regions) > 1:
             return torch.vmap(lambda *tiles: self.run(tiles, smalls, needs[0], regions[0]))(*stacks)
         tiles = list(zip(*stacks, strict=True)) or [()] * len(regions)
@@ -112,28 +112,28 @@ class Peers(Protocol):
     """The ranks that share a sweep, as one of its reductions sees them."""
 
     def totals(self, own: Any) -> list[Any]:
-        """Of all ranks that have one, in the order of the ranks."""
+        """The totals of all ranks that have one, in rank order. `own` is this rank's."""
 
     def tiles(self, read: Callable[[Region], Tensor]) -> Iterator[tuple[Region, Tensor]]:
         """Sends this rank's tiles, which `read` gives in split form, and yields the others'."""
 
 
 class Reduction(Op):
-    """Folds the disjoint tiles of some fields into one small value."""
+    """An operator that folds the disjoint tiles of some fields into one small value."""
 
     positional = True
     needs_same_bits = False  # whether backward compares recomputed values with those of forward
 
     def partial(self, tiles: Sequence[Tensor], region: Region) -> Any:
-        """One tile's share. Changes nothing, so that it can be tried again."""
+        """One tile's partial result. It has no side effects, so it can be retried."""
         raise NotImplementedError
 
     def merge(self, total: Any, partial: Any, region: Region) -> Any:
-        """The total, None at first, with one more share. Allocates before it changes anything."""
+        """Add `partial` to `total`, which is None at first. Allocate before any change."""
         raise NotImplementedError
 
     def absorb(self, total: Any, other: Any) -> Any:
-        """The total of two ranks' totals."""
+        """Combine the totals of two ranks."""
         raise NotImplementedError
 
     def across_ranks(self, total: Any, peers: Peers) -> Any:
@@ -144,13 +144,13 @@ class Reduction(Op):
         raise NotImplementedError
 
     def reaches(self, region: Region, total: Any) -> bool | Tensor:
-        """False if the gradient is known to be zero all over `region`."""
+        """Whether a gradient may reach `region`. False means that it is zero all over."""
         return True
 
     def seed(
         self, tiles: Sequence[Tensor], region: Region, total: Any, gradient: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Where backward starts on a tile: a tensor that depends on it, and its gradient."""
+        """A tensor computed from the tile and its gradient, from which backward starts."""
         raise NotImplementedError
 
 
@@ -164,7 +164,7 @@ class ImageSource(Source):
 
 
 class Broadcast(Source):
-    """The node's one small input, repeated along its dimensions of size one."""
+    """A field that repeats the node's one small input along its dimensions of size one."""
 
 
 @dataclass(eq=False)
@@ -220,11 +220,11 @@ class Graph:
     extent: tuple[int, ...]  # of the first input
     nodes: list[Node] = field(default_factory=list)
     outputs: tuple[int, ...] = ()
-    gathers: dict[int, str] = field(default_factory=dict)  # why a field is needed whole
-    other_bytes: int = 0  # of weights and buffers that the call does not use, or keeps a copy of
+    gathers: dict[int, str] = field(default_factory=dict)  # by node: why it needs a whole field
+    other_bytes: int = 0  # weights and buffers that the call does not use, or keeps a copy of
     backward_samples: int | None = None  # cells on which backward runs; None for all
-    own_rules: bool = False  # the result differs from PyTorch's, so it must always come from us
-    rules_depend_on_size: bool = False  # `own_rules` may be otherwise for an image of another size
+    own_rules: bool = False  # whether the result differs from PyTorch's, so it is never run untiled
+    rules_depend_on_size: bool = False  # whether `own_rules` may change with the image's size
     needs_channels_first: bool = False  # plain PyTorch may give another result with channels last
 
     @property
@@ -237,7 +237,7 @@ class Graph:
         return any(self.nodes[index].requires_grad for index in self.outputs)
 
     def structure(self) -> tuple:
-        """Equal for the graphs of one network at different sizes."""
+        """A key that is equal for the graphs of one network at different image sizes."""
         return (self.outputs, self.backward_samples), tuple(
             (type(n.op), getattr(n.op, "ordered", None), n.fields, n.smalls)
             + (n.dtype, n.requires_grad, n.layout and n.layout.depth)
@@ -246,7 +246,7 @@ class Graph:
         )
 
     def sizes(self) -> tuple:
-        """Equal, with `structure`, for graphs that can share a plan."""
+        """A key for the graph's sizes. Graphs equal in this and `structure` share a plan."""
         return (
             tuple((n.op.cost, n.op.reach, n.shape, n.layout, n.held_bytes) for n in self.nodes),
             self.other_bytes,

@@ -67,7 +67,7 @@ class Input:
     value: Any
     layout: Layout
     dtype: torch.dtype
-    memory_format: torch.memory_format = torch.contiguous_format  # in which an image is made
+    memory_format: torch.memory_format = torch.contiguous_format  # the format of an image's tiles
 
     @property
     def requires_grad(self) -> bool:
@@ -82,12 +82,12 @@ class Input:
 
     @property
     def view_bytes(self) -> int:
-        """Of one pixel of `stored`."""
+        """The bytes of one pixel of `stored`."""
         return self.stored.shape[0] * self.stored.dtype.itemsize
 
     @cached_property
     def decoded_bytes(self) -> float:
-        """That are decoded for each pixel, judged by the middle of the image."""
+        """The bytes decoded per pixel, estimated from the middle of the image."""
         if not hasattr(self.value, "reader"):
             return self.view_bytes
         extent = self.layout.extent
@@ -100,11 +100,11 @@ class Input:
 
     @property
     def sent_bytes(self) -> int:
-        """That travel to a GPU for each pixel."""
+        """The bytes sent to a GPU per pixel."""
         return math.ceil(self.decoded_bytes) if self.views_on_device else self.view_bytes
 
     def table_bytes(self, budget: Budget) -> int:
-        """Of the table with the network's values for every colour. 0 if there is to be none."""
+        """The bytes of the lookup table of all colours, or 0 if no table is to be made."""
         size = COLOURS * self.layout.depth * self.dtype.itemsize
         affordable = size <= _TABLE_SHARE * budget.device
         return size if affordable and getattr(self.value, "worth_a_table", False) else 0
@@ -120,7 +120,10 @@ class Arguments:
     device: torch.device  # on which the call runs
 
     def map(self, change: Callable[[Input], Any]) -> tuple[tuple, dict]:
-        """An argument in which nothing changes is the caller's own, so a module can fill it."""
+        """The args and kwargs, with `change(input)` in place of each field.
+
+        An argument in which nothing changes stays the caller's object, so a module can fill it.
+        """
         made = {given: change(given) for given in self.inputs}
 
         def mapped(marked: Any, original: Any) -> Any:
@@ -133,7 +136,7 @@ class Arguments:
         return tuple(map(mapped, args, own_args)), named
 
     def in_channels_last(self) -> "Arguments":
-        """Its images. Tensors stay as the caller made them."""
+        """A copy whose images are made with channels last. Tensors keep their format."""
 
         def changed(given: Input) -> Input:
             order = CHANNELS_LAST.get(len(given.layout.shape), given.memory_format)
@@ -142,7 +145,7 @@ class Arguments:
         return self._with(changed)
 
     def resized(self, extent: tuple[int, ...]) -> "Arguments":
-        """For a trial on fake tensors only: the values keep their size."""
+        """A copy with another extent, for a trial on fake tensors. The values are not resized."""
 
         def changed(given: Input) -> Input:
             shape = *given.layout.shape[: -len(extent)], *extent

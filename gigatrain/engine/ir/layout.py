@@ -41,7 +41,7 @@ class Layout:
 
     @cached_property
     def groups(self) -> tuple[Dim, ...]:
-        """`dims`, with its size for each dimension that is not spatial."""
+        """`dims`, with each dimension that is not spatial replaced by its size."""
         return tuple(dim or (size,) for dim, size in zip(self.dims, self.shape, strict=True))
 
     @cached_property
@@ -50,7 +50,7 @@ class Layout:
 
     @cached_property
     def depth(self) -> int:
-        """Elements per pixel."""
+        """The number of elements per pixel."""
         return math.prod(self._pixel_shape)
 
     @cached_property
@@ -65,7 +65,7 @@ class Layout:
         return None
 
     def resized(self, shape: tuple[int, ...]) -> "Layout":
-        """The same arrangement with other sizes."""
+        """The same arrangement of dimensions, with another shape."""
         extent = list(self.extent)
         for dim, size in enumerate(shape):
             if (axis := self.axis_of(dim)) is not None:
@@ -87,12 +87,12 @@ class Layout:
 
     @cached_property
     def _spatial(self) -> tuple[tuple[int, int], ...]:
-        """Each spatial axis, after the dimension that holds it."""
+        """The pair (dimension, axis) for each spatial axis."""
         dims = enumerate(self.dims)
         return tuple((dim, f.number) for dim, group in dims for f in group if isinstance(f, Axis))
 
     def index(self, region: Region, within: Region) -> tuple[slice, ...]:
-        """Selects `region` from the split form of a tile that covers `within`."""
+        """The index that selects `region` from the split form of a tile covering `within`."""
         slices = [slice(a - o, b - o) for (a, b), (o, _) in zip(region, within, strict=True)]
         return tuple(slices[f.number] if isinstance(f, Axis) else slice(None) for f in self.factors)
 
@@ -105,7 +105,7 @@ class Layout:
         return tile if tile.shape == shape else tile.reshape(shape)
 
     def unwrap(self, region: Region) -> Iterator[tuple[Region, tuple[slice, ...]]]:
-        """A region that may go round the field's edges, as pieces inside it, with their places."""
+        """Split a region that may wrap around the field's edges into (piece, index) pairs."""
         axes = []
         for (lo, hi), size in zip(region, self.extent, strict=True):
             turns = range(lo // size * size, hi, size)
@@ -120,7 +120,7 @@ class Layout:
         return self.join(cut(self.split(tile, have), self.index(want, have)), want)
 
     def crop_stacked(self, tiles: Tensor, have: Region, want: Region) -> Tensor:
-        """`crop` for each tile along the first dimension."""
+        """Apply `crop` to each tile along the first dimension."""
         if have == want:
             return tiles
         tiles = tiles.reshape(-1, *self.split_shape(have))
@@ -128,12 +128,12 @@ class Layout:
 
 
 def fills_storage(tile: Tensor) -> bool:
-    """Whether it is all of its memory, and neither a crop nor a broadcast."""
+    """Whether the tile spans all of its storage, so it is neither a crop nor a broadcast."""
     return tile.nbytes == tile.untyped_storage().nbytes() and 0 not in tile.stride()
 
 
 def cut(tile: Tensor, index: Sequence[slice]) -> Tensor:
-    """`tile[..., *index]`.
+    """Return `tile[..., *index]`.
 
     Its backward makes one tensor, where slicing makes one for each axis.
     """

@@ -1,1 +1,1 @@
-"""From a graph and a budget to sweeps, tiles and stores. Computes nothing."""
+"""Chooses sweeps, tiles and stores for a graph and a budget. It computes no tensors."""

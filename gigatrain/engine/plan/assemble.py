@@ -1,4 +1,4 @@
-"""From chosen sweeps to a plan: the order of steps, and the bytes in each place."""
+"""Assembles the chosen sweeps into a plan: the order of steps, and the bytes in each place."""
 
 import math
 from dataclasses import replace
@@ -40,7 +40,7 @@ def plan(
     stored: np.ndarray,
     squeezed: bool,
 ) -> Plan | None:
-    """None if the stores do not fit."""
+    """The plan with these sweeps, or None if its stores do not fit."""
     graph = schedule.graph
     tile = max([0, *(s.tile_bytes for s in sweeps), *(s.tile_bytes for s in samples.values())])
     samples = {end: replace(s, batch=tile // s.tile_bytes) for end, s in samples.items()}
@@ -101,7 +101,7 @@ def _plain_flops(schedule: Schedule) -> float:
 
 
 def _image_bytes(graph: Graph, sweeps: list[Sweep]) -> tuple[int, int]:
-    """Of the images that are read more than once: as the network takes them, and as decoded."""
+    """The bytes of the images that are read more than once: after their views, and as decoded."""
     viewed = decoded = 0.0
     for index, image in graph.images.items():
         if reads(sweeps, index) > 1:

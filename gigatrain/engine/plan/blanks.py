@@ -33,7 +33,7 @@ class Blanks:
 
     @cached_property
     def _fields(self) -> dict[int, tuple[Input | None, np.ndarray]]:
-        """For each field that can be blank: an image behind it, and its halo in image widths."""
+        """An image behind each field that can be blank, and the field's halo in image widths."""
         found: dict[int, tuple[Input | None, np.ndarray]] = {}
         for node in self.graph.nodes:
             if node.layout and not self._varies(node) and all(i in found for i in node.fields):
@@ -69,7 +69,7 @@ class Blanks:
         )
 
     def share(self, subgraph: Subgraph, lengths: np.ndarray) -> np.ndarray:
-        """Roughly what share of the tiles must be computed, for each column of tile `lengths`."""
+        """The estimated share of tiles to compute, for each column of tile `lengths`."""
         if not self._apply_to(subgraph):
             return np.ones(lengths.shape[1])
         extent = np.array(subgraph.extent)[:, None]
@@ -82,12 +82,12 @@ class Blanks:
         return np.minimum(busy + kinds / (extent / lengths).prod(0), 1)
 
     def busy_pixels(self) -> float:
-        """Roughly how many of the first input's are not blank."""
+        """The estimated number of the first input's pixels that are not blank."""
         shares = [self._curve(image)[1][0] for image in self._images.values()]
         return max(math.prod(self.graph.extent) * max(shares, default=1), 1)
 
     def _curve(self, image: Input) -> tuple[np.ndarray, np.ndarray]:
-        """Sides of windows, and the share of such windows that are not blank."""
+        """A range of window sides, and the share of such windows that are not blank."""
         if image not in _curves:
             extent = image.layout.extent
             sides, shares = np.geomspace(1, max(extent), _SIDES).astype(int), []
@@ -103,7 +103,7 @@ class Blanks:
         return _curves[image]
 
     def twins(self, subgraph: Subgraph, bounds: Sequence[np.ndarray]) -> np.ndarray | None:
-        """For each tile in row order, the first tile that is its twin. None if no two are."""
+        """The first twin of each tile, in row order, or None if there are no twins."""
         if not self._apply_to(subgraph):
             return None
         subgraph = find_subgraph(self.graph, subgraph.store, subgraph.reductions, stored=())
@@ -118,7 +118,7 @@ class Blanks:
 
 
 def count_in(mask: np.ndarray, spans: Sequence[Span]) -> np.ndarray:
-    """The true pixels in each combination of one interval along each axis."""
+    """The number of true pixels in each combination of one interval per axis."""
     counts = mask
     for axis, (lo, hi) in enumerate(spans):
         before = np.insert(counts.cumsum(axis), 0, 0, axis)

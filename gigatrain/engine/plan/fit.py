@@ -1,4 +1,4 @@
-"""Whether one call fits whole, by what is known of other sizes or by a trial on fake tensors."""
+"""Checks whether a call fits untiled, from cached measurements or a trial on fake tensors."""
 
 import math
 from dataclasses import dataclass, replace
@@ -17,14 +17,14 @@ _FILLED = 0.95  # of the budget, by a trial image
 
 
 def _exceeds_a_batch(node: Node) -> bool:
-    """Whether it is a patch encoder that plain PyTorch would give too many patches at once."""
+    """Whether the node is a patch encoder that would get too many patches at once untiled."""
     largest = node.op.cost.largest_batch
     return largest > 0 and node.shape[0] * math.prod(node.field.extent) > largest
 
 
 @dataclass
 class Fit:
-    """Each method gives a verdict if the call is to run whole, and else None."""
+    """The check for one call. Each method returns a `Whole` if it is to run untiled, else None."""
 
     module: nn.Module
     arguments: Arguments
@@ -40,13 +40,13 @@ class Fit:
         self._bound = self._measured or self.sizes.at_most(self._extent)
 
     def known(self) -> Whole | None:
-        """Without running the module."""
+        """Decide from earlier measurements, without running the module."""
         verdict = self._if_fits(self._bound)
         plain = not self.sizes.without_own_rules.isdisjoint((self._extent, None))
         return verdict if verdict and (verdict.refusal or plain) else None
 
     def despite(self, refusal: UnsupportedModel) -> Whole | None:
-        """For a call that cannot be tiled."""
+        """Decide for a call that cannot be tiled."""
         if not self._allowed:
             return None
         need = self._measured.need if self._measured else self._measure(self.arguments)
@@ -54,7 +54,7 @@ class Fit:
         return self._if_fits(verdict)
 
     def judged(self, graph: Graph, try_others: bool) -> Whole | None:
-        """For a call that can be tiled. `try_others` also measures sizes that may follow."""
+        """Decide for a call that can be tiled. `try_others` also measures other sizes."""
         sizes, budget, extent = self.sizes, self.budget, self._extent
         largest = max(node.nbytes for node in graph.nodes if node.layout)
         if not self._allowed or graph.own_rules or budget.ranks > 1 or largest > budget.device:
@@ -75,7 +75,7 @@ class Fit:
         if verdict is None or not self._allowed:
             return None
         need = verdict.need
-        # What cannot be tiled may as well be tried.
+        # A call that cannot be tiled is tried even if its tensors may be too large to index.
         indexable = verdict.refusal or need.largest <= self._most_elements
         fits = need.total <= self.budget.device and need.peak <= self.most_bytes and indexable
         return verdict if fits else None
@@ -84,7 +84,7 @@ class Fit:
         return untiled.measure(self.module, arguments, self.budget.kind)
 
     def _trial(self, arguments: Arguments, graph: Graph) -> Whole:
-        """With channels last where that is faster, unless the module cannot take it."""
+        """Measure the call, with channels last where that is faster and the module allows it."""
         halves = self.budget.kind == "cuda" and Mode.current(graph.device).autocast
         images = any(not isinstance(given.value, torch.Tensor) for given in arguments.inputs)
         # A returned feature map is copied back to channels first. If another output is computed
@@ -93,12 +93,12 @@ class Fit:
         feeding = len(wanted) > 1 and any(len(graph.nodes[index].shape) > 2 for index in wanted)
         if halves and images and not feeding and not graph.needs_channels_first:
             need = self._measure(arguments.in_channels_last())
-            if need.complete:  # as it is not where the module takes a `view` of a feature map
+            if need.complete:  # the trial fails if the module takes a `view` of a feature map
                 return Whole(need, channels_last=True)
         return Whole(self._measure(arguments))
 
     def _try_others(self, need: untiled.Untiled, graph: Graph) -> None:
-        """Measure a small image and one that nearly fills the budget, to spare all between."""
+        """Measure a small image and one that nearly fills the budget, to bound those between."""
         sizes, extent = self.sizes, self._extent
 
         def measure(extent: Extent) -> untiled.Untiled:

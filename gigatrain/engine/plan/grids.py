@@ -42,13 +42,14 @@ def _tile_lengths(extent: tuple[int, ...], shared_axis: int, ranks: int) -> np.n
 
 
 class Grids:
-    """In its arrays, a row is a field of the subgraph and a column is a grid.
+    """The candidate tile grids of one sweep, with the time and memory of each.
 
-    Grids are priced from their first, middle and last tile. `sweep` counts all tiles of one.
+    In the arrays, a row is a field of the subgraph and a column is a grid. Grids are priced from
+    their first, middle and last tile. `sweep` counts all tiles of one grid.
     """
 
     def __init__(self, cache: "GridsCache", subgraph: Subgraph, cell: tuple[int, ...] = ()) -> None:
-        """With `cell`, the one grid of such tiles, for a backward pass without a forward."""
+        """With `cell`, the only grid has tiles of that size, for a sampled backward pass."""
         self.graph = graph = cache.schedule.graph
         self.blanks = blanks = cache.blanks
         self.subgraph = subgraph
@@ -146,7 +147,7 @@ class Grids:
         return lengths, lengths + excess
 
     def _sample(self) -> tuple[list[np.ndarray], np.ndarray]:
-        """From the first, middle and last tile: the longest lengths, and all tiles' pixels."""
+        """Each field's longest tile and total pixels, from the first, middle and last tile."""
         largest, total = [], np.ones(1)
         for axis, (lengths, counts) in enumerate(zip(self.lengths, self.counts, strict=True)):
             lo = np.stack([0 * counts, (counts - 1) // 2, counts - 1]) * lengths
@@ -203,7 +204,7 @@ class Grids:
         )
 
     def _skipped(self, bounds: list[np.ndarray]) -> dict[int, Any]:
-        """By row, how many blank pixels each tile leaves out."""
+        """The number of blank pixels that each tile skips, by row."""
         found = {}
         for row, shared in self._shared():
             walks = (

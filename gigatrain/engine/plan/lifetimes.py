@@ -1,4 +1,4 @@
-"""From when to when each store exists. The search, the plan and the executor all go by this.
+"""The lifetime of each store, which the search, the plan and the executor all follow.
 
 With n sweeps there are 2n *moments*: the sweeps in order, then their backward passes in reverse.
 Say that sweep 0 stores A, sweep 1 reads A and stores B, and sweep 2 reads B:
@@ -77,7 +77,7 @@ def stored_bytes(stores: Sequence[Lifetime], shares: np.ndarray) -> np.ndarray:
 
 
 def freed_after(stores: Sequence[Lifetime], moments: int) -> tuple[tuple[int, ...], ...]:
-    """For each moment, the fields whose stores end with it. A gradient ends when it is used."""
+    """The fields whose stores end at each moment. A gradient ends when it is used."""
     freed: list[list[int]] = [[] for _ in range(moments)]
     for store in stores:
         if not store.is_gradient:

@@ -59,7 +59,7 @@ class TileMemory:
         self._training = training
 
     def _own_bytes(self) -> tuple[np.ndarray, ...]:
-        """Of each field's value; of what lasts beside it; and by moment, of temporaries."""
+        """The bytes of each field's value, of what is kept beside it, and of its temporaries."""
         count, own = len(self.fields), self.sizes.copy()
         extra, passing = np.zeros(count), np.zeros((count + 1, count))
         for i, node in enumerate(self.fields):
@@ -79,7 +79,7 @@ class TileMemory:
         return own, extra, passing
 
     def _in_transit(self, subgraph: Subgraph) -> np.ndarray:
-        """The next tile's inputs and the last one's results, as if no store were on the GPU."""
+        """The bytes of the next tile's inputs and the last one's results, if no store is on GPU."""
         sizes = np.zeros(len(self.fields))
         ends = [self.graph.nodes[index] for index in subgraph.reductions]
         sunk = {node.fields[0] for node in ends if isinstance(node.op, Sink)}
@@ -98,7 +98,7 @@ class TileMemory:
         return not (elsewhere or wraps or any(len(dim) > 1 for dim in node.field.dims))
 
     def _lifetimes(self) -> tuple[np.ndarray, np.ndarray]:
-        """Until when forward needs each field, and the first moment whose backward does."""
+        """The last moment when forward needs each field, and the first whose backward does."""
         count = len(self.fields)
         alive, saver = self.last_use.copy(), np.full(count, count + 1)
         saver[self.targets] = 0
@@ -115,7 +115,7 @@ class TileMemory:
     def _backward(
         self, saved: np.ndarray, seeds: np.ndarray, passing: np.ndarray
     ) -> list[np.ndarray]:
-        """Each node's own backward, and the undoing of crops just before and after it."""
+        """The bytes held during each node's backward, and while crops are undone around it."""
         sizes, count = self.sizes * self.wanted, len(self.fields)
         # A gradient exists from its field's last use on; at that moment it is being made.
         earlier = (self.made & (self.time < self.last_use)) * sizes

@@ -24,7 +24,7 @@ def disk_price(kind: str) -> float:
 
 
 def place(stores: Any, block: Any, room: Any, budget: Budget) -> Placement:
-    """`stores` is their peak, `block` their largest block, `room` what the tile leaves free."""
+    """Place `stores` bytes, whose largest block is `block`, given `room` beside the tile."""
     if budget.kind == "cpu":
         # Both budgets are RAM. The host's is used first, to leave the other to further calls.
         on_device = np.clip(stores - budget.host, 0, np.maximum(room, 0))

@@ -49,7 +49,7 @@ class Sweep:
 
     @cached_property
     def tiles(self) -> int:
-        """How many are computed."""
+        """The number of tiles that are computed."""
         return math.prod(self.grid) if self.twins is None else len(np.unique(self.twins))
 
     @cached_property
@@ -58,7 +58,7 @@ class Sweep:
         return Grid(self.cuts, firsts, 0 * firsts if self.owners is None else self.owners)
 
     def tiles_of(self, rank: int) -> list[int]:
-        """The numbers of those that a rank computes."""
+        """The numbers of the tiles that a rank computes."""
         return np.unique(self.sharing.firsts[self.sharing.owners == rank]).tolist()
 
     def borrowed(self, field: int, rank: int) -> dict[int, Region]:
@@ -66,7 +66,7 @@ class Sweep:
         return {h.block: h.region for h in self.halos if (h.field, h.reader) == (field, rank)}
 
     def boxes_of(self, rank: int) -> list[list[Region]]:
-        """The same tiles, each followed by its twins."""
+        """The boxes of the tiles that a rank computes, each followed by its twins."""
         groups: dict[int, list[Region]] = defaultdict(list)
         for first, box in zip(self.sharing.firsts.tolist(), self.boxes, strict=True):
             groups[first].append(box)
@@ -88,7 +88,7 @@ class Sample:
 
     @property
     def share(self) -> float:
-        """Of the cells, that are drawn."""
+        """The share of the cells that are drawn."""
         return self.drawn / self.cells.tiles
 
     @property
@@ -127,14 +127,14 @@ class Plan:
     plain_flops: float
     own_rules: bool  # see Graph
     gathered: tuple[str, ...]  # each layer that needs a feature map whole, and why
-    squeezed: bool  # whether stores were given up for want of memory
+    squeezed: bool  # whether stores were given up for lack of memory
 
     @cached_property
     def sweeps(self) -> list[Sweep]:
         return [step for step in self.steps if isinstance(step, Sweep)]
 
     def reads(self, field: int) -> int:
-        """How often a call goes through all of a source."""
+        """The number of times that a call reads all of a source."""
         return reads(self.sweeps, field)
 
     @property
@@ -155,7 +155,7 @@ class Plan:
 
     @property
     def work_ratio(self) -> float:
-        """FLOPs over those of plain PyTorch."""
+        """The plan's FLOPs divided by those of plain PyTorch."""
         return self.flops / self.plain_flops if self.plain_flops else 1.0
 
 

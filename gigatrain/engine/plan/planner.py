@@ -1,4 +1,4 @@
-"""Decides how a call is run: whole, or by a plan. Computes nothing."""
+"""Decides how a call is run: untiled, or by a plan. It computes no tensors."""
 
 import gc
 import math
@@ -28,13 +28,13 @@ from gigatrain.errors import UnsupportedModel
 
 _CACHED = 512  # plans, and kinds of call whose needs are known
 SIMILAR = 1.4  # images whose pixels differ by at most this factor get the same stores
-_SLOWER = 1.25  # an adapted plan that is so much slower for its size is searched anew
+_SLOWER = 1.25  # an adapted plan that is this much slower for its size is searched again
 _SETTINGS = int, float, str  # attributes that may change what a module does
 
 
 @contextmanager
 def _without_collection() -> Iterator[None]:
-    """Deciding makes many objects that soon die. Looking through them would take a third longer."""
+    """Pause garbage collection, which would make deciding a third slower."""
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -50,14 +50,17 @@ class Tiled(NamedTuple):
 
 
 class _Plans:
-    """Those of one network and one budget."""
+    """The cached plans for one network and one budget."""
 
     def __init__(self) -> None:
         self.by_sizes: dict[tuple, Plan] = {}
         self.searched: dict[float, Plan] = {}  # by the pixels that are computed
 
     def adapted(self, graph: Graph, budget: Budget, pixels: float) -> Plan | None:
-        """From the plan nearest in size. Where memory is short, the best stores change sooner."""
+        """A plan with the stores of the cached plan nearest in size, or None if none suits.
+
+        A plan that was short of memory must be nearer, since its best stores change sooner.
+        """
         ratios = {n: max(n / pixels, pixels / n) for n in self.searched}
         near = [
             n for n, p in self.searched.items() if ratios[n] <= SIMILAR ** (1 if p.squeezed else 3)
@@ -71,10 +74,10 @@ class _Plans:
 
 
 class Planner:
-    """Of one module.
+    """The planner of one module's calls, with its caches.
 
-    A plan takes its stores from that of an earlier call of a similar size. So tiles, and with them
-    rounding, can depend on the calls that came before, until `learning` is switched off.
+    A plan reuses the stores of an earlier call of a similar size. So tiles, and with them rounding,
+    can depend on the calls that came before, until `learning` is switched off.
     """
 
     def __init__(
@@ -93,7 +96,7 @@ class Planner:
         sink: ops.Opener | None = None,
         most_whole: float = math.inf,
     ) -> Whole | Tiled:
-        """Raises if the call cannot be run. `most_whole` limits the peak of a whole call."""
+        """Decide how to run a call, or raise. `most_whole` limits an untiled call's peak."""
         key, one_size = _signature(self.module, arguments, budget)
         sizes = self._sizes.get(key) or _remember(self._sizes, key, Sizes())
         fit = Fit(self.module, arguments, budget, sizes, most_whole)
@@ -135,9 +138,9 @@ class Planner:
 
 
 def _signature(module: nn.Module, arguments: Arguments, budget: Budget) -> tuple[tuple, bool]:
-    """What the memory of a plain call depends on, as far as can be told without running it.
+    """A key for what an untiled call's memory depends on, found without running it.
 
-    Also whether that includes the extents, since one size would say nothing about others.
+    Also returns whether the key includes the extents, as it does when the inputs differ in size.
     """
     inputs, parts = arguments.inputs, list(module.modules())
     extents = tuple(given.layout.extent for given in inputs)

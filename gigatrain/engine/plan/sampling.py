@@ -1,4 +1,4 @@
-"""For a sampled backward pass: where the backbone ends, and the cells of its last feature map.
+"""Finds the backbone of a sampled backward pass, and the cells of its last feature map.
 
 The backbone is all that comes before the last trainable operator that looks at neighbouring pixels,
 up to the first field through which all its gradient passes. The rest is the head, and stays exact.
@@ -26,7 +26,7 @@ class Backbone:
 
 
 def find_backbones(schedule: Schedule) -> list[Backbone]:
-    """One for each image, as a rule. None if no such operator is trained."""
+    """The trained backbones, usually one for each image. The list may be empty."""
     graph, found = schedule.graph, []
     pending = [n.index for n in schedule.fields if n.requires_grad and _looks_around(n)]
     while pending and graph.training:

@@ -6,7 +6,7 @@ from gigatrain.engine.ir.graph import Graph, Node, Reduction, SmallOp, Source
 
 
 class Schedule:
-    """A node's *level* is the number of reductions in a row that must finish before it."""
+    """The order of a graph's nodes. A node's *level* counts the chained reductions before it."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -37,7 +37,7 @@ class Schedule:
         self.groups = self._group_reductions()
 
     def _group_reductions(self) -> list[tuple[int, ...]]:
-        """Reductions that share a sweep: those of one field, and final ones that share work."""
+        """Group the reductions into sweeps: those of one field, and final ones that share work."""
         groups: list[tuple[set, list[int]]] = []
         for node in self.reductions:
             level = self.levels[node.index]
@@ -63,7 +63,7 @@ class Schedule:
         return found
 
     def required_stores(self) -> set[int]:
-        """Fields that are read round the image's edge."""
+        """The fields that must be stored, since they are read with wrap-around."""
         return {
             index
             for node in self.fields
@@ -73,7 +73,7 @@ class Schedule:
         }
 
     def possible_stores(self) -> set[int]:
-        """Fields worth considering: not those that only become another that is as small."""
+        """The fields worth storing. One whose only use is a cheap, no larger field is left out."""
         found = set()
         for node in self.fields:
             user, *others = self.users[node.index]

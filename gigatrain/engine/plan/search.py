@@ -29,7 +29,7 @@ _STEPS = 64  # limits on the ladder for each doubling
 # Fewer stores, or smaller tiles, can by luck be faster than those before, but not by this much.
 _LUCK = 0.97
 
-# The least seconds of what it leads to, and either a plan or the way to more branches.
+# A lower bound on the seconds, and either a plan or a function that gives more branches.
 Branch = tuple[float, "Plan | Callable[[], Iterable[Branch]]"]
 
 
@@ -42,7 +42,7 @@ def make_plan(graph: Graph, budget: Budget) -> Plan:
 def adapt_plan(model: Plan, graph: Graph, budget: Budget) -> Plan | None:
     """A plan with the stores of `model`, which is for the same graph at a similar size.
 
-    That takes no search. None if those stores do not fit as well as they did there.
+    This takes no search. Returns None if those stores do not fit as well as they did in `model`.
     """
     search = _Search(graph, budget)
     if search.free <= 0:
@@ -92,7 +92,7 @@ class _Search:
         yield from self._at_size(2.0 ** math.ceil(math.log2(useful)))
 
     def _at_size(self, size: float) -> Iterator[Branch]:
-        """Stores chosen for tiles of `size` bytes, tried with half to twice that."""
+        """Branches with the stores chosen for `size`-byte tiles, at half to twice that size."""
         if size in self._searched:
             return
         self._searched.add(size)
@@ -146,7 +146,7 @@ class _Tilings:
         yield seconds[limit], partial(self._work_out, limit)
 
     def _work_out(self, limit: int) -> Iterator[Branch]:
-        """Prices come from a sample of the tiles. A plan has counted every one."""
+        """Build the plan for one limit, counting every tile instead of a sample."""
         search, columns = self._search, self._columns[:, limit]
         self._untried &= (self._columns != columns[:, None]).any(0)
         sweeps = [grids.sweep(int(c)) for grids, c in zip(self._sweeps, columns, strict=True)]

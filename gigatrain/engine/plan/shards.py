@@ -32,7 +32,7 @@ def assign(weights: np.ndarray, axis: int, ranks: int) -> np.ndarray:
 
 
 class Grid(NamedTuple):
-    """A sweep's tiles, as far as sharing them goes. The arrays are by tile, in row order."""
+    """A sweep's tiles, with their twins and owners. The arrays are by tile, in row order."""
 
     cuts: list[list[int]]
     firsts: np.ndarray  # the tile that is computed in its place: itself, or its first twin
@@ -43,7 +43,7 @@ class Grid(NamedTuple):
         return [len(at) - 1 for at in self.cuts]
 
     def pieces(self, region: Sequence[tuple[int, int]]) -> Iterator[tuple[int, Region, Region]]:
-        """For each tile that `region` touches: its first twin, the overlap, and the twin's."""
+        """Yield (first twin, overlap, the overlap in that twin) for each tile in `region`."""
         touched = [
             range(bisect.bisect(at, lo) - 1, bisect.bisect_left(at, hi))
             for at, (lo, hi) in zip(self.cuts, region, strict=True)
@@ -65,7 +65,7 @@ class Grid(NamedTuple):
 def halos(
     graph: Graph, subgraph: Subgraph, grid: Grid, makers: dict[int, Grid]
 ) -> tuple[Halo, ...]:
-    """All that a sweep's ranks borrow, in an order in which neighbours can trade at once."""
+    """The halos that a sweep's ranks borrow, ordered so that neighbours can trade at once."""
     axes = [np.array(at) for at in grid.cuts]
     held = [walk(graph, subgraph, axis, at[:-1], at[1:]).held for axis, at in enumerate(axes)]
     found: dict[tuple[int, int, int, int], Region] = {}
@@ -87,7 +87,7 @@ def halos(
 
 
 def borrowed_bytes(graph: Graph, all_halos: Sequence[Halo], gradients: bool) -> int:
-    """The most that any one rank borrows; with `gradients`, also what it collects to send back."""
+    """The most bytes that any rank borrows, optionally with the gradients that it sends back."""
     totals = dict.fromkeys((halo.reader for halo in all_halos), 0)
     for halo in all_halos:
         node = graph.nodes[halo.field]

@@ -22,7 +22,7 @@ _SMALLER = 0.99  # times the bytes of the choice before, for a new one to be off
 
 
 class Job(NamedTuple):
-    """What a sweep is for."""
+    """The results of a sweep: a field to store and some reductions."""
 
     store: int | None
     reductions: tuple[int, ...]
@@ -37,7 +37,7 @@ class Priced(NamedTuple):
 
 
 class StoreSearch:
-    """For tiles of at most `tile_limit` bytes. It starts from `stored`, or else from all stores."""
+    """A search for stores with tiles of at most `tile_limit` bytes, from `stored` or from all."""
 
     def __init__(
         self, cache: GridsCache, tile_limit: float, stored: Collection[int] | None = None
@@ -66,11 +66,11 @@ class StoreSearch:
 
     @property
     def seconds(self) -> float:
-        """Infinite if some sweep has no tile within the limit."""
+        """The total time, which is infinite if some sweep has no tile within the limit."""
         return sum(job.seconds for job in self._jobs.values())
 
     def sweeps(self) -> list[Grids]:
-        """In the order in which they run."""
+        """The current sweeps, in the order in which they run."""
         return [job.grids for job in self._ordered()]
 
     def ever_fewer(self) -> Iterator[list[Grids]]:

@@ -10,7 +10,7 @@ _LOOP_OPERATORS = 4  # the tile loop's own work, as so many operators
 
 
 def backward_flops(graph: Graph, node: Node) -> float:
-    """For each pixel. A product's backward repeats it for each factor that wants a gradient."""
+    """A node's backward FLOPs per pixel. A product repeats once per factor with a gradient."""
     if not node.requires_grad:
         return 0
     if (known := node.op.cost.backward_flops) is not None:
@@ -20,10 +20,10 @@ def backward_flops(graph: Graph, node: Node) -> float:
 
 
 class TileTime:
-    """Its arrays have an entry for each of `fields`: the subgraph's sources, then its nodes.
+    """The time model of a sweep's tiles.
 
-    A node runs in `forward`, and again in `backward` to be differentiated. That
-    moves twice the bytes of one run.
+    The arrays have an entry for each of `fields`: the subgraph's sources, then its nodes. A node
+    runs in `forward`, and again in `backward`. Differentiating it moves twice the bytes of a run.
     """
 
     def __init__(

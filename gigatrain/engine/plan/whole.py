@@ -18,9 +18,9 @@ class Whole:
 
     need: Untiled
     refusal: str | None = None  # why it could not be tiled
-    channels_last: bool = False  # how its images are to be made
-    nodes: int = 0  # of its graph, which tell one branch of the module from another
-    measured: bool = True  # else `need` is that of a larger image
+    channels_last: bool = False  # whether its images are made with channels last
+    nodes: int = 0  # the size of its graph, which tells the module's branches apart
+    measured: bool = True  # False if `need` comes from a larger image
 
 
 class Sizes:
@@ -42,7 +42,7 @@ class Sizes:
         return sorted(found, key=lambda pair: math.prod(pair[0]))
 
     def at_most(self, extent: Extent) -> Whole | None:
-        """The need of an image that is no smaller along any axis.
+        """An upper bound on the need, from a measured image that is no smaller along any axis.
 
         That holds only if a smaller one is known too, for which the module ran as many operators
         and did no more work for each pixel. Else it may branch on the size, or resize its input.
@@ -63,7 +63,7 @@ class Sizes:
         return min(bounds, key=lambda verdict: verdict.need.peak, default=None)
 
     def at_least(self, extent: Extent, nodes: int) -> float:
-        """Bytes, with the weights, for a module whose need grows no faster than the pixels."""
+        """A lower bound on the bytes with the weights, if they grow no faster than the pixels."""
         needs = (
             v.need.weights + v.need.peak * min(math.prod(extent) / _padded(e), 1) / _MARGIN
             for e, v in self._comparable()
@@ -73,7 +73,7 @@ class Sizes:
 
 
 def _trial_sides(extent: Extent) -> tuple[int, int]:
-    """Trial images differ by multiples of the first, as some networks need, down to the second."""
+    """The step between trial sides, as some networks need, and the least side."""
     return (128, 48) if len(extent) < 3 else (32, 8)
 
 

@@ -14,7 +14,7 @@ from gigatrain.engine.ir.layout import Axis, Layout, Region
 class _Over(Reduction):
     """A reduction over some dimensions. Totals are in split form, with 1 for what is reduced."""
 
-    copies: float = 2  # of a tile, in wide floats, that it needs at once
+    copies: float = 2  # the wide-float copies of a tile that it needs at once
 
     def __init__(self, layout: Layout, dims: Sequence[int], like: Tensor) -> None:
         reduced = [d in dims for d, group in enumerate(layout.groups) for _ in group]
@@ -104,14 +104,14 @@ class Sum(_Over):
 
 
 class Moments(_Over):
-    """The biased variance and the mean, stacked. Merged about the means, which is stable."""
+    """A reduction to the stacked biased variance and mean. Merging about the means is stable."""
 
     def partial(self, tiles: Sequence[Tensor], region: Region) -> tuple[int, Tensor, Tensor]:
         x = self.values(tiles, region)
         mean = x.mean(self.over, keepdim=True)
         count, centred = x.numel() // mean.numel(), x - mean
         # The mean's rounding error is taken out. A constant map must have a variance of exactly
-        # zero, as in PyTorch, or the gradient of its deviation would be noise over noise.
+        # zero, as in PyTorch, or the gradient of its standard deviation would be pure noise.
         error = centred.mean(self.over, keepdim=True).nan_to_num_(0, 0, 0)
         squares = centred.square_().sum(self.over, keepdim=True) - count * error.square()
         return count, mean + error, squares.clamp_(min=0)
@@ -145,7 +145,7 @@ class Moments(_Over):
 
 
 class LogSumExp(_Over):
-    """The total is the maximum, and the sum of the exponentials with that taken off."""
+    """A log-sum-exp, whose total is the maximum and the sum of exp(x - maximum)."""
 
     @staticmethod
     def _shift(top: Tensor) -> Tensor:
@@ -259,8 +259,8 @@ class Extreme(_Over):
 class TopK(_Over):
     """The k largest or smallest values along one dimension, or their positions.
 
-    The total has both, best first, along a last dimension. Of equal values, the first in row order
-    is the better.
+    The total holds values and positions, best first, along a last dimension. Among equal values,
+    the first in row order wins.
     """
 
     def __init__(
@@ -317,7 +317,7 @@ class TopK(_Over):
         return result.to(dtype, memory_format=torch.contiguous_format, copy=True)
 
     def _winners(self, region: Region, total: Any) -> tuple[Tensor, Tensor]:
-        """For each of the k: whether the tile has it, and where along the tile's row."""
+        """Whether each of the k winners lies in the tile, and its position in the tile's row."""
         wanted = total[1][self.place(region)].contiguous()
         places = self._places(region, wanted.device)
         at = torch.searchsorted(places, wanted).clamp_(max=len(places) - 1)

@@ -22,7 +22,7 @@ _MOST_NESTED = 2
 
 @dataclass(eq=False)
 class Boundary(FieldOp):
-    """Passes its input on, which no other node reads."""
+    """An identity operator, whose input no other node reads."""
 
     reach: tuple[Reach | None, ...] = ()
     cost = Cost(is_view=True)
@@ -38,16 +38,16 @@ def is_far(site: Site, pixels: int) -> bool:
 
 
 def stored(site: Site, x: Tensor) -> Tensor:
-    """`x`, computed once in a sweep of its own. Every reader then sees the same bits."""
+    """Return `x` as a stored field, so that it is computed once and all readers see equal bits."""
     layout = site.field(x)
-    # What may be read round its edges is always stored.
+    # A field that is read with wrap-around is always stored.
     for reach in ((), tuple(Border(size, 0, 0, "circular") for size in layout.extent)):
         x = site.emit(Boundary(reach), site.new(x.shape, x.dtype, x), [x], layout=layout)
     return x
 
 
 def apart(site: Site, x: Tensor) -> Tensor:
-    """`x`, such that no sweep shares a field between it and anything else."""
+    """Return a duplicate of `x` whose computation shares no field with other readers."""
     nodes, last = site.builder.graph.nodes, site.builder.node(x)
     behind = _same_sweep(nodes, last)
     if sum(isinstance(node.op, Boundary) for node in behind) > _MOST_NESTED:

@@ -13,7 +13,7 @@ from gigatrain.engine.ir.graph import wide
 
 
 def _check_few(site: Site, query: Tensor, key: Tensor, dim: int) -> None:
-    """That the pixels are not both the queries and the keys, which lie along `dim`."""
+    """Raise if the pixels are both the queries and the keys, which lie along `dim`."""
     layouts = site.layout(query), site.layout(key)
     if all(layout and layout.dims[dim] for layout in layouts):
         raise NotLocal("pairs every pixel with other pixels")
@@ -28,7 +28,7 @@ def _attend(
     dropout_p: float,
     scale: float | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The result and the weights. At least float32, since one pixel's weight is tiny."""
+    """The output and the attention weights, in at least float32, since each weight is tiny."""
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     scores = (query * scale) @ key.mT
     scores = scores if bias is None else scores + bias

@@ -35,7 +35,7 @@ class _Bins:
         return ..., *(self.met(dim, region) for dim in self.dims)
 
     def pixels(self, dim: int, region: Region, device: torch.device) -> tuple[Tensor, Tensor]:
-        """A row of positions in the tile for each bin, and which only repeat its last pixel."""
+        """A row of tile positions for each bin, and a mask of those that only pad the row."""
         lo, hi = region[self.axes[dim]]
         met = self.met(dim, region)
         start, stop = (edge[met, None].clip(lo, hi) - lo for edge in self.edges[dim])
@@ -74,7 +74,7 @@ class BinSum(Sum):
 
 
 class BinMax(Extreme):
-    """Its positions count the pixels in row order."""
+    """Adaptive max pooling as a reduction. Its positions count the pixels in row order."""
 
     def __init__(self, layout: Layout, bins: _Bins, like: Tensor) -> None:
         dims = [dim % like.ndim for dim in bins.dims]
@@ -100,7 +100,7 @@ class BinMax(Extreme):
         return x, first, torch.ones_like(first)
 
     def _winners(self, region: Region, total: Any) -> tuple[Tensor, Tensor]:
-        """For the bins that a tile meets: whether it has the winner, and where in the tile."""
+        """Whether each bin that the tile touches has its maximum in the tile, and where."""
         rest = self.local(total[1], region)
         inside, place, stride = torch.ones_like(rest, dtype=torch.bool), torch.zeros_like(rest), 1
         for dim in reversed(self.bins.dims):

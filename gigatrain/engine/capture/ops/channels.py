@@ -15,7 +15,7 @@ _THIN = 16  # times shorter than the whole
 
 
 def along(site: Site, x: Tensor, dims: tuple[int, ...]) -> Any:
-    """A call that works along `dims` of `x`, and keeps or drops them."""
+    """Lower a call that works along `dims` of `x`, and keeps or drops them."""
     layout = site.across(x, *dims)
     site.field(x, *(tensor for tensor in site.operands if tensor is not x))
     out = site.out if isinstance(site.out, Tensor) else site.out[0]

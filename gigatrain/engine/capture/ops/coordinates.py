@@ -18,7 +18,7 @@ def _check_large(out: Tensor) -> None:
 
 
 def grows_by_broadcast(site: Site) -> bool:
-    """Whether a call on small values is pointwise, and spreads them to a large one."""
+    """Whether a pointwise call broadcasts small values to a large result."""
     out = site.out
     if not (site.seen.pointwise and isinstance(out, Tensor) and site.operands and is_large(out)):
         return False
@@ -26,7 +26,7 @@ def grows_by_broadcast(site: Site) -> bool:
 
 
 def broadcast(site: Site) -> Any:
-    """The same call, with the first operand that varies in space as a field."""
+    """Lower the call, with the first operand that varies in space turned into a field."""
     layout, operands = as_large_as_a_field(site), site.operands
     if site.out.device != site.builder.graph.device or site.seen.random:
         raise NotLocal("makes a tensor that is not a feature map")

@@ -15,7 +15,7 @@ _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}  # which PyTorch takes too
 
 
 def lower(site: Site) -> Any:
-    """Fake tensors, made by the graph, that equal the call's result. Else raises `NotLocal`."""
+    """Add a call to the graph and return its results as fake tensors, or raise `NotLocal`."""
     found = RULES.get(site.func)
     if not any(map(site.layout, site.operands)) and not (found and found.grows):
         if grows_by_broadcast(site):

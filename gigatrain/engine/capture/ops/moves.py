@@ -18,7 +18,7 @@ from gigatrain.engine.ir.layout import Axis, Layout, Region
 
 @dataclass(eq=False)
 class Move(FieldOp):
-    """A call that makes exactly a region from what its reach needs."""
+    """An operator that maps exactly the input region that its reach needs to the output region."""
 
     call: Callable[[Tensor], Tensor]
     reach: tuple[Reach | None, ...]

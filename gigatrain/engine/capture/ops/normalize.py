@@ -26,7 +26,7 @@ def _scale_and_shift(
 def _standardize(
     x: Tensor, variance: Tensor, mean: Tensor, weight: Any, bias: Any, eps: float
 ) -> Tensor:
-    """With a weight and a bias per channel."""
+    """Normalise `x` with these statistics, and apply a weight and a bias per channel."""
     shape = (-1, *[1] * (x.ndim - 2))
     weight, bias = (None if t is None else t.reshape(shape) for t in (weight, bias))
     scale, shift = _scale_and_shift(variance, mean, weight, bias, eps)
@@ -49,7 +49,7 @@ def _with_own_statistics(
             running, (mean, variance), (1, count / max(count - 1, 1)), strict=True
         ):
             if buffer is not None:
-                # Like PyTorch's kernel, unseen by earlier calls that saved the buffer for backward.
+                # Through `data`, so earlier calls that saved the buffer can still go backward.
                 buffer.data.mul_(1 - momentum).add_(now.mean(0).flatten(), alpha=momentum * factor)
     return _standardize(x, variance, mean, *affine, eps)
 

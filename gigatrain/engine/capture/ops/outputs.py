@@ -11,12 +11,12 @@ from torch import Tensor
 from gigatrain.engine.ir.graph import Peers, Reduction
 from gigatrain.engine.ir.layout import Layout, Region
 
-# From a shape (C, *spatial) and a dtype, an image that also has `write(region, array)`.
+# A function from a shape (C, *spatial) and a dtype to an image with `write(region, array)`.
 Opener = Callable[[tuple[int, ...], np.dtype], Any]
 
 
 class Gather(Reduction):
-    """A whole field, as an ordinary tensor."""
+    """A reduction that assembles a whole field into an ordinary tensor."""
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
@@ -25,7 +25,7 @@ class Gather(Reduction):
         return self.layout.split(tiles[0], region)
 
     def part(self, total: Any, region: Region) -> Tensor:
-        """What was merged for `region`."""
+        """The view of `total` that holds `region`."""
         layout = self.layout
         return layout.split(total, layout.whole)[layout.index(region, layout.whole)]
 
@@ -35,7 +35,7 @@ class Gather(Reduction):
         return total
 
     def across_ranks(self, total: Any, peers: Peers) -> Any:
-        """Tile by tile, since the total is too large to send."""
+        """Exchange the field tile by tile, since the total is too large to send."""
         for region, tile in peers.tiles(functools.partial(self.part, total)):
             total = self.merge(total, tile, region)
         return total
@@ -65,7 +65,7 @@ class Sink(Gather):
         self.write(region, self.pixels(partial).cpu())
 
     def pixels(self, partial: Tensor) -> Tensor:
-        """As (*spatial, C), the order of a file. A GPU makes that order as it sends them."""
+        """The tile as (*spatial, C), a file's order. A GPU reorders it while sending it."""
         return partial[0].movedim(0, -1)
 
     def write(self, region: Region, pixels: Tensor) -> None:
@@ -76,5 +76,5 @@ class Sink(Gather):
 
 
 def _as_array(values: Tensor) -> np.ndarray:
-    """NumPy has no bfloat16, and float32 holds it exactly."""
+    """The values as a NumPy array. bfloat16 becomes float32, which holds it exactly."""
     return (values.float() if values.dtype == torch.bfloat16 else values).numpy()

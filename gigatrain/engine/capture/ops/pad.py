@@ -18,7 +18,7 @@ from gigatrain.engine.ir.layout import Dim, Region, cut
 
 
 def by_axis(rank: int, axes: Sequence[int | None], reaches: Sequence[Any]) -> tuple[Any, ...]:
-    """Reaches in the order of the spatial axes, from the order of a tensor's dimensions."""
+    """Reorder reaches from the order of a tensor's dimensions to that of the spatial axes."""
     found = dict(zip(axes, reaches, strict=True))
     return tuple(found.get(axis) for axis in range(rank))
 
@@ -44,7 +44,7 @@ class Pad(FieldOp):
     ) -> Tensor:
         mode = self.borders[0].mode
         if mode == "circular":
-            return tiles[0]  # the read went round the edge
+            return tiles[0]  # the read has already wrapped around the edge
         amounts: list[int] = []
         index = []
         for axis, border in zip(self.axes, self.borders, strict=True):
@@ -86,7 +86,7 @@ def pad(
 
 @dataclass(eq=False)
 class Crop(FieldOp):
-    """A slice along each spatial axis. Its start is in the reach, which leaves the step."""
+    """A slice along each spatial axis. The reach holds its start, and `index` its step."""
 
     index: tuple[slice, ...]
     reach: tuple[Reach | None, ...]
@@ -158,7 +158,7 @@ def getitem(site: Site, x: Tensor, index: Any) -> Any:
 
 
 def _takes_one_dim(item: Any) -> bool:
-    """Or none, as `None` does, or the rest, as `...` does."""
+    """Whether an index item is supported: it takes one dimension, or is `None` or `...`."""
     if isinstance(item, list):
         return all(type(number) is int for number in item)
     if isinstance(item, Tensor):
@@ -178,7 +178,7 @@ def _pick_tokens(x: Tensor, dim: int, items: list[Any], place: int) -> Tensor:
 
 
 def _pick(site: Site, x: Tensor, items: list[Any]) -> Tensor:
-    """A pixel, a row or a plane. It lacks one of the image's axes, and so is a small value."""
+    """Gather a pixel, a row or a plane, which lacks a spatial axis and so is a small value."""
     sizes, slices, rest = iter(x.shape), [], []
     for item in items:
         size = 1 if item is None else next(sizes)
@@ -193,7 +193,7 @@ def _pick(site: Site, x: Tensor, items: list[Any]) -> Tensor:
 
 
 def crop(site: Site, x: Tensor, crops: dict[int, range]) -> Tensor:
-    """The pixels in `crops`, which are by dimension."""
+    """Crop `x` to the range of pixels that `crops` gives for each dimension."""
     layout = site.field(x)
     axes = [layout.axis_of(d) for d in crops]
     if None in axes:

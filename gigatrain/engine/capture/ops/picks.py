@@ -16,7 +16,7 @@ from gigatrain.engine.ir.layout import Layout, Region
 
 
 class Pick(Sum):
-    """Each tile adds the pixels that it has. A second field holds the positions, in every pixel."""
+    """A sum in which each tile adds the wanted pixels it has. A second field holds positions."""
 
     def __init__(self, layout: Layout, dim: int, index_shape: Sequence[int], like: Tensor) -> None:
         super().__init__(layout, [dim], like, self._picked)
@@ -45,9 +45,9 @@ def _picks_pixels(site: Site, x: Tensor, dim: int, index: Tensor) -> bool:
 
 
 def _pick(site: Site, x: Tensor, dim: int, index: Tensor) -> Tensor:
-    """`index` has the dimensions of the result, or size one where it is the same for all."""
+    """Pick the pixels at `index`, which has the result's dimensions or broadcasts to them."""
     layout, wanted = site.field(x), index.flatten().long()
-    # No tile would miss a position outside the image. This raises for one, as PyTorch does.
+    # Tiles would ignore a position outside the image, so raise for one here, as PyTorch does.
     wanted.new_zeros(1).gather(0, wanted // x.shape[dim])
     everywhere = Layout.trailing((len(wanted), *layout.extent), site.rank)
     positions = site.builder.lift(wanted.view(-1, *[1] * site.rank), everywhere)

@@ -70,13 +70,13 @@ def _normal(uniform: Tensor) -> Tensor:
 
 
 def _is_ours(site: Site, draws: Tensor) -> bool:
-    """Few draws are left to PyTorch. That depends on their number alone, never on the budget."""
+    """Whether position-keyed noise replaces PyTorch's. Only the number of draws decides this."""
     site.builder.graph.rules_depend_on_size = True
     return is_large(draws)
 
 
 def _draw(site: Site) -> Tensor:
-    """Uniform values in the shape of the call's result, if they are to follow our own rule."""
+    """Uniform noise in the result's shape. Raises `NotLocal` if PyTorch should draw it."""
     out, graph = site.out, site.builder.graph
     if site.in_place and site.layout(out) is None:
         raise NotLocal("changes a tensor in place")
@@ -92,7 +92,7 @@ def _draw(site: Site) -> Tensor:
 
 
 def inner_dropout(site: Site, x: Tensor, p: float) -> Tensor:
-    """The dropout inside another call."""
+    """Apply the dropout that is part of another call, such as attention."""
     if p and site.layout(x) and not _is_ours(site, x):
         # In one row, so that it is not taken for a feature map.
         ones = torch.ones(1, x.numel(), 1, dtype=x.dtype, device=x.device)

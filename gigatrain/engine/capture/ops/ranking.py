@@ -43,7 +43,7 @@ def topk(
 
 
 def sum_of_top(site: Site, values: Tensor, dims: tuple[int, ...]) -> Tensor:
-    """The sum over `dims` of what `topk` gave for a large k, which so is never computed."""
+    """The sum over `dims` of `topk`'s values for a large k, without listing those values."""
     graph, node = site.builder.graph, site.builder.node(values)
     op = node.op
     if not isinstance(op, TopK) or op.gives_position or op.k <= FEW or op.dim not in dims:
@@ -91,7 +91,7 @@ class _Ranked:
         return first
 
     def _histogram(self, bins: Tensor) -> Tensor:
-        """For each row: how many are below the range, at each of its 256 places, and above it."""
+        """Count, for each row, the values below the range, in each of its 256 bins, and above."""
         dims, rows = self.dims, math.prod(self.shape)
 
         def share(tiles: Sequence[Tensor], region: Region) -> Tensor:
@@ -106,7 +106,7 @@ class _Ranked:
         return counts
 
     def only(self, key: Tensor, with_nan: bool = False) -> Tensor:
-        """A field whose maximum is the value with this key, or NaN if that is asked to spread."""
+        """A field whose maximum is the value with this key. `with_nan` lets NaN propagate."""
         chosen = self.keys == key
         chosen = chosen | self.values.isnan() if with_nan else chosen
         return torch.where(chosen, self.values, -math.inf)

@@ -51,7 +51,7 @@ def count(site: Site, input: Tensor, dim: Any = None, keepdim: bool = False) -> 
 
 
 def moments(site: Site, x: Tensor, dims: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-    """The biased variance and the mean over `dims`, which are kept. At least float32."""
+    """The biased variance and the mean over `dims`, with `keepdim` and in at least float32."""
     if site.layout(x) is None or _is_local(site, x, dims):
         return torch.var_mean(x.to(wide(x.dtype)), dims, correction=0, keepdim=True)
     both = site.new([2, *_kept_shape(x, dims)], wide(x.dtype), x)

@@ -18,12 +18,12 @@ from gigatrain.engine.ir.graph import Cost, FieldOp, wide
 from gigatrain.engine.ir.layout import Region
 
 _HALOS = {"nearest": 0, "nearest-exact": 0, "linear": 1, "cubic": 2}
-_FEW_TAPS = 9  # are added one by one. More are gathered all at once.
+_FEW_TAPS = 9  # up to this many taps are added one by one, and more are gathered at once
 
 
 @dataclass(frozen=True)
 class Taps(Reach):
-    """Each output is a weighted sum of a few inputs."""
+    """A resampling along one axis, in which each output is a weighted sum of a few inputs."""
 
     size: int
     length: int  # of the output
@@ -56,7 +56,7 @@ class Taps(Reach):
         return positions.astype(np.int64).clip(0, self.size - 1), weights
 
     def _kernel(self, offsets: np.ndarray, a: float) -> np.ndarray:
-        """A triangle, or Keys' cubic with the parameter `a`."""
+        """The weights of a triangle filter, or of Keys' cubic filter with the parameter `a`."""
         d = np.abs(offsets)
         if self.mode == "linear":
             return np.maximum(1 - d, 0)
@@ -64,7 +64,7 @@ class Taps(Reach):
         return np.where(d <= 1, near, far * (d < 2))
 
     def _antialiased(self, i: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The kernel is stretched to an output pixel's width, and ends at the image's edge."""
+        """The table for antialiasing, whose kernel is stretched and ends at the image's edge."""
         if self.scale == 1 and self.length == self.size:
             return i, np.ones(i.shape)
         stretch, centres = max(self.scale, 1), (i + 0.5) * self.scale
@@ -80,7 +80,7 @@ class Taps(Reach):
 
     @property
     def is_ambiguous(self) -> bool:
-        """Whether PyTorch's kernels may disagree with each other about this."""
+        """Whether PyTorch's kernels may disagree with each other about this resampling."""
         # Some take a short cut for an output once or twice as long, and ignore the scale.
         short_cuts = (self.size,) if self.antialias else (self.size, 2 * self.size)
         if self.length in short_cuts and not self.corners:

@@ -25,7 +25,7 @@ class _Cut(NotLocal):
 
 @dataclass(eq=False)
 class Reshape(FieldOp):
-    """Gives a tile the shape that its region has in `layout`."""
+    """An operator that gives a tile the shape that its region has in `layout`."""
 
     layout: Layout
     method: Callable[[Tensor, tuple[int, ...]], Tensor] = Tensor.reshape
@@ -71,7 +71,7 @@ def _size(factor: int | Axis, layout: Layout) -> int:
 
 
 def _tidy(factors: Sequence[int | Axis]) -> Dim:
-    """Without ones, and with neighbouring numbers multiplied, so that equal layouts are equal."""
+    """The factors without ones and with adjacent numbers merged, so that layouts compare equal."""
     result: list[int | Axis] = []
     for factor in factors:
         if isinstance(factor, int) and result and isinstance(last := result[-1], int):

@@ -37,13 +37,13 @@ class Rule:
 
 
 RULES: dict[Any, Rule] = {}
-LARGE = 2**22  # elements, from which a grid or noise is a field. No budget may change that.
+LARGE = 2**22  # elements from which a grid or noise is a field, whatever the budget
 
 
 def rule(*funcs: Any, grows: bool = False, writes: bool = False) -> Callable[[Callable], Callable]:
-    """Enter a rule.
+    """A decorator that registers a rule for `funcs`.
 
-    With `grows`, it also gets calls on small values alone, which may make a feature map. With
+    With `grows`, the rule also gets calls on small values alone, which may make a feature map. With
     `writes`, it gets calls that work in place, and returns the new value of their target.
     """
 
@@ -58,13 +58,13 @@ def rule(*funcs: Any, grows: bool = False, writes: bool = False) -> Callable[[Ca
 
 
 def methods(names: str) -> list[Any]:
-    """`torch.name` and `Tensor.name`, where they exist, for each of the names."""
+    """The functions `torch.name` and `Tensor.name`, where they exist, for each of the names."""
     found = (getattr(owner, name, None) for name in names.split() for owner in (torch, Tensor))
     return [func for func in found if callable(func) and not isinstance(func, type)]
 
 
 def functions(names: str) -> list[Any]:
-    """`torch.nn.functional.name` for each of the names."""
+    """The function `torch.nn.functional.name` for each of the names."""
     return [getattr(F, name) for name in names.split()]
 
 
@@ -78,7 +78,7 @@ def is_large(tensor: Tensor) -> bool:
 
 
 def replay(site: "Site") -> Callable[[Sequence[Any]], Any]:
-    """The same call, on other values in place of its operands."""
+    """A function that repeats the call with other values in place of its operands."""
     func, count = site.func, len(site.operands)
     if count <= len(site.args) and all(isinstance(arg, Tensor) for arg in site.args[:count]):
         # As in most calls. A copy, since the module may change a list afterwards.
@@ -94,7 +94,7 @@ def replay(site: "Site") -> Callable[[Sequence[Any]], Any]:
 
 
 def per_axis(value: Any, count: int) -> tuple[int, ...]:
-    """An argument that is one number, or one for each dimension."""
+    """Expand an argument that is one number, or one per dimension, to a tuple."""
     values = tuple(value) if isinstance(value, (tuple, list)) else (value,)
     return tuple(map(int, values * count if len(values) == 1 else values))
 
@@ -149,7 +149,7 @@ class Site:
         return self.builder.layout(value) if isinstance(value, Tensor) else None
 
     def field(self, x: Tensor, *smalls: Any) -> Layout:
-        """The layout of `x`, given that it is a field and that the others are not."""
+        """The layout of `x`. Raises `NotLocal` unless it is a field and the others are not."""
         layout = self.layout(x)
         if layout is None or any(map(self.layout, smalls)):
             raise NotLocal("takes a feature map where it usually takes weights")
@@ -164,7 +164,7 @@ class Site:
         return tuple(axis for axis in axes if axis is not None)
 
     def across(self, x: Tensor, *dims: int) -> Layout:
-        """The layout of `x`, given that nothing spatial lies in `dims`."""
+        """The layout of `x`. Raises `NotLocal` if a spatial axis lies in `dims`."""
         layout = self.field(x)
         if any(layout.dims[dim] for dim in dims):
             raise NotLocal("works along the image's axes")

@@ -40,7 +40,7 @@ class Convolution(FieldOp):
 
     @cached_property
     def crops_itself(self) -> bool:
-        """A strided 1×1 convolution, as in a shortcut, copies only the pixels that it reads."""
+        """Whether this is a strided 1×1 convolution, which copies only the pixels it reads."""
         # Along every axis: one that lies in the batch, as a volume's slices do, has no window.
         single = all(type(w) is Window and w.span == 1 and not w.before for w in self.reach)
         return single and any(window.stride > 1 for window in self.reach)
@@ -83,7 +83,7 @@ class Convolution(FieldOp):
 def _as_one_batch(
     op: FieldOp, axes: int, stack: Tensor, smalls: Sequence[Tensor], need: Region, region: Region
 ) -> Tensor:
-    """For an operator that takes any batch. Unlike `torch.vmap`, this keeps channels last."""
+    """Run a stack of tiles as one batch. Unlike `torch.vmap`, this keeps channels last."""
     batch = stack.shape[: -axes - 1]
     return op.run([stack.flatten(0, len(batch) - 1)], smalls, need, region).unflatten(0, batch)
 
@@ -161,7 +161,7 @@ def convolution(
 
 
 def field_to_enlarge(site: Site, x: Tensor) -> Tensor:
-    """`x` as a field. A small value becomes one when it is enlarged to the size of one."""
+    """Return `x` as a field. A small value is lifted if the call enlarges it to a field's size."""
     if site.layout(x):
         return x
     if x.ndim != site.rank + 2 or x.device != site.builder.graph.device:
@@ -192,7 +192,7 @@ def transposed_convolution(
 
 @dataclass(eq=False)
 class Aligned(FieldOp):
-    """A call that treats an aligned crop as it treats the image, but for the crop's own rim."""
+    """An operator that runs unchanged on an aligned crop, whose spoiled border is then cut off."""
 
     call: Callable[[Sequence[Tensor]], Tensor]
     axes: tuple[int, ...]  # of the last dimensions

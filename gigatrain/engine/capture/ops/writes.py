@@ -12,7 +12,7 @@ from gigatrain.engine.ir.graph import Node
 
 
 def check_writable(site: Site, target: Tensor) -> None:
-    """That a write to `target` can be made into a new field."""
+    """Raise unless the in-place write to `target` can be rewritten as a new field."""
     if site.seen.reshapes_in_place and site.layout(target):
         site.builder.refuse(
             f"`{name_of(site.func)}` changes a feature map's strides or size in place",
@@ -29,7 +29,7 @@ def check_writable(site: Site, target: Tensor) -> None:
 
 
 def in_place(site: Site) -> Any:
-    """Single assignment, but a tile that nothing else needs may be overwritten after all."""
+    """Lower an in-place call as a new field. A tile that nothing else needs is still reused."""
     builder = site.builder
     given, count = [builder.node(tensor) for tensor in site.operands], len(builder.graph.nodes)
     result = _out_of_place(site)
@@ -65,14 +65,14 @@ def _out_of_place(site: Site) -> Any:
 
 
 def _replaced(old: Tensor, new: Tensor) -> Tensor:
-    """`new`, but what it overwrites gets a gradient of zero, and not None."""
+    """Return `new`, such that the overwritten `old` gets a gradient of zero instead of None."""
     if not old.requires_grad:
         return new
     return torch.where(torch.zeros((), dtype=torch.bool, device=old.device), old, new)
 
 
 def overwrite(builder: Builder, x: Tensor, value: Node) -> None:
-    """From now on `x` stands for `value`. Any field that it is a slice of gets the write too."""
+    """Bind `x` to `value`, and apply the write to any field that `x` is a slice of."""
     bases, view = [], x
     while id(view) in builder.views and builder.knows(builder.views[id(view)][0]):
         base, index = builder.views[id(view)]
@@ -89,7 +89,7 @@ def overwrite(builder: Builder, x: Tensor, value: Node) -> None:
 
 @rule(Tensor.__setitem__)
 def setitem(site: Site, x: Tensor, index: Any, value: Any) -> None:
-    """`x[mask] = number`, and `x[slices] = value`."""
+    """The rule for `x[mask] = number` and `x[slices] = value`."""
     builder = site.builder
     site.field(x)
     check_writable(site, x)
@@ -107,7 +107,7 @@ def setitem(site: Site, x: Tensor, index: Any, value: Any) -> None:
 
 
 def _spans(x: Tensor, index: Any) -> list[int | slice]:
-    """An item for each dimension."""
+    """Expand `index` to one item for each dimension."""
     items = list(index) if isinstance(index, tuple) else [index]
     at = next((i for i, item in enumerate(items) if item is Ellipsis), len(items))
     items[at : at + 1] = [slice(None)] * (x.ndim - len(items) + (at < len(items)))

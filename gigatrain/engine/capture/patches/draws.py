@@ -18,7 +18,7 @@ def _normal(uniform: Tensor) -> Tensor:
     return torch.erfinv(2 * uniform - 1) * math.sqrt(2)
 
 
-# From uniform values and the operator's arguments by name.
+# Each maps uniform values and the operator's named arguments to its result.
 _DISTRIBUTIONS: dict[str, Callable[[Tensor, dict], Tensor]] = {
     "bernoulli": lambda u, a: u < a.get("p", a["self"]),
     "bernoulli_": lambda u, a: u < a.get("p", 0.5),
@@ -37,7 +37,7 @@ def _named(func: Any, args: tuple, kwargs: dict) -> dict[str, Any]:
 
 
 def is_draw(func: Any, args: tuple, kwargs: dict) -> bool:
-    """Fused attention and RReLU count as random even when they draw nothing."""
+    """Whether the call draws random numbers. Attention and RReLU are tagged so even if not."""
     if torch.Tag.nondeterministic_seeded not in func.tags:
         return False
     named, names = _named(func, args, kwargs), internals.argument_names(func)
@@ -50,7 +50,7 @@ def can_be_keyed(name: str) -> bool:
 
 
 class KeyedDraws(internals.DispatchMode):
-    """Each value is a function of the seed, the draw's number, the patch and its place in that.
+    """A mode that derives each random value from the seed, the draw, the patch and the position.
 
     `dims` has, for each draw in turn, the dimension along which the patches lie. A draw without
     one is the same for all batches. `keys` has a number for each patch of the batch.

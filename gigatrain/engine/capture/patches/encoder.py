@@ -15,11 +15,11 @@ from gigatrain.patchwise import encoded
 
 @dataclass(frozen=True)
 class Habits:
-    """What a trial showed that an encoder does besides computing."""
+    """The side effects that a trial found in an encoder."""
 
     draws: tuple[int | None, ...] = ()  # see `KeyedDraws`
-    attention_draws: bool = False  # in a fused kernel, where they cannot be keyed
-    leaves_values: bool = False  # in attributes or through hooks, and not only in a cache
+    attention_draws: bool = False  # whether fused attention draws, which cannot be keyed
+    leaves_values: bool = False  # whether it leaves more than a cache in attributes or hooks
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Encoder:
     def run(
         self, batches: Iterable[tuple[Tensor, Tensor]], values: Sequence[Tensor], seed: Tensor
     ) -> list[Tensor]:
-        """The features of each batch of patches and their keys, with `values` for `tensors`.
+        """Encode each batch of patches and keys, with `values` in place of `tensors`.
 
         It leaves the encoder's state as it found it.
         """
@@ -47,7 +47,7 @@ class Encoder:
         return features
 
     def run_as_it_is(self, patches: Tensor, keys: Tensor, seed: Tensor) -> Tensor:
-        """One batch, in the encoder's present state. `keys` and `seed` decide its random draws."""
+        """Encode one batch in the encoder's current state. `keys` and `seed` fix its draws."""
         with ExitStack() as stack:
             if self.habits.attention_draws:
                 stack.enter_context(sdpa_kernel(SDPBackend.MATH))

@@ -19,7 +19,7 @@ MIXES = (
 
 
 class NotPatchwise(Exception):
-    """The message continues "its encoder ...", and ends with a way out."""
+    """An encoder cannot run patchwise. The message continues "its encoder" and ends in a fix."""
 
 
 def _storages(tree: Any) -> list[torch.UntypedStorage]:
@@ -34,7 +34,7 @@ def _fails_on_nan(name: str, source: Tensor, made: list[Tensor]) -> bool:
 
 
 class PixelFlow(internals.DispatchMode):
-    """Follows the values of a batch of patches through the operators of one forward pass.
+    """A mode that tracks which tensors of a forward pass depend on the patches.
 
     A tensor that keeps the patches apart has a whole number of elements for each. If the batch's
     size is a large prime, any other tensor that depends on the pixels has pooled the batch.
@@ -51,11 +51,11 @@ class PixelFlow(internals.DispatchMode):
         self.takes_nan = True  # false if NaN would become an index, or make a solver fail
 
     def follow(self, seed: Tensor) -> None:
-        """What is computed from `seed` counts as drawn at random."""
+        """Treat everything that is computed from `seed` as random."""
         self._from_draws.update(_storages(seed))
 
     def varies(self, tensor: Tensor) -> bool:
-        """Whether a tensor depends on the pixels or on chance."""
+        """Whether a tensor depends on the pixels or on a random draw."""
         return any(s in self._from_pixels or s in self._from_draws for s in _storages(tensor))
 
     def __torch_dispatch__(
@@ -128,7 +128,7 @@ class Trace(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
     def check_like(self, other: "Trace") -> None:
-        """Raise unless both made the same calls. Only numbers such as a length may differ."""
+        """Raise unless both traces have the same calls. Only batch-sized numbers may differ."""
 
         def alike(a: Any, b: Any) -> bool:
             return a == b or (type(a) is int and a * other.count == b * self.count) or a != a

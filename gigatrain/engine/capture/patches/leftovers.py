@@ -41,7 +41,7 @@ def leave_values(encoder: Encoder, x: Tensor, size: int) -> None:
     """Change Python's state as one plain call on `x` does, however many batches will run.
 
     The call is made on fake tensors. Of the tensors that it leaves, those that depend on the pixels
-    or on chance raise when they are used. The others are taken from a real run on one patch.
+    or on random draws raise when they are used. The others come from a real run on one patch.
     """
     snapshot, module = encoder.snapshot, encoder.module
     zero = torch.zeros(1, dtype=torch.int32, device=x.device)

@@ -24,7 +24,7 @@ _CACHED_PIXELS = 2**19  # in a batch whose maps stay in a CPU's cache, which is 
 
 @dataclass(eq=False)
 class Patches(FieldOp):
-    """A tile runs in batches. Its small inputs are a seed, then the encoder's tensors."""
+    """The operator that runs an encoder in batches. Its small inputs are a seed and weights."""
 
     encoder: Encoder
     size: int
@@ -75,7 +75,7 @@ class Patches(FieldOp):
 def prepare(
     builder: Builder, x: Tensor, module: nn.Module, size: int
 ) -> tuple[Encoder, Trial] | None:
-    """None if `x` is no ordinary feature map. The recorder must not see this."""
+    """The encoder and its trial, or None if `x` is no 2D feature map. Pause the recorder first."""
     layout = builder.layout(x)
     if layout is None or layout != Layout.trailing(layout.shape, 2) or len(layout.extent) != 2:
         return None
@@ -126,7 +126,7 @@ def lower(builder: Builder, x: Tensor, size: int, encoder: Encoder, trial: Trial
 
 
 def _blank_patches(graph: Graph, node: Node, size: int) -> np.ndarray | None:
-    """Known if the field comes from one image, pixel by pixel and alike in every place."""
+    """A mask of the blank patches, or None unless the field is a pointwise map of one image."""
     while not isinstance(node.op, ImageSource):
         before = [graph.nodes[index] for index in set(node.fields)]
         if len(before) != 1 or any(node.op.reach) or node.op.positional:

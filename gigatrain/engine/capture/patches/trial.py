@@ -36,7 +36,7 @@ class Trial:
     cost: Cost  # of one patch
     habits: Habits
     tensors: list[weakref.ref[Tensor]]  # see `Encoder.tensors`
-    reads_values: bool  # in Python, so that it may take another way once its weights have changed
+    reads_values: bool  # whether Python reads tensor values, so new weights may change its path
     takes_nan: bool  # see `PixelFlow`
 
     def encoder(self, module: nn.Module, snapshot: Snapshot) -> Encoder:
@@ -48,7 +48,7 @@ _trials: weakref.WeakKeyDictionary[nn.Module, dict[tuple, Trial]] = weakref.Weak
 
 
 def try_encoder(module: nn.Module, patch: Tensor) -> tuple[Encoder, Trial]:
-    """For patches like `patch`, which is (C, size, size). Raises `NotPatchwise`.
+    """Try the encoder on patches like `patch`, (C, size, size). Raises `NotPatchwise`.
 
     A trial is made again whenever anything that the encoder can reach in Python has changed.
     """
@@ -75,7 +75,7 @@ def try_encoder(module: nn.Module, patch: Tensor) -> tuple[Encoder, Trial]:
 
 
 class _Gauge(untiled.Gauge):
-    """Also notes the name and the shape of each random draw."""
+    """A gauge that also records the name and the shape of each random draw."""
 
     def __init__(self, kind: str) -> None:
         super().__init__(kind)
@@ -118,7 +118,7 @@ def _run_on_fakes(module: _Watched, patch: Tensor, count: int) -> _FakeRun:
     need = untiled.measure(module, arguments, kind, gauge := _Gauge(kind))
     if error := gauge.error:
         if not gauge.outputs and not internals.is_about_fakes(error):
-            raise error  # its own, as for patches of another size than it takes
+            raise error  # the encoder's own error, such as for a wrong patch size
         raise NotPatchwise(
             f"cannot be measured without pixels ({type(error).__name__}: {error}). Switch off "
             "its gradient checkpointing, and any step whose shape depends on values"
