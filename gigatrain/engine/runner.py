@@ -92,7 +92,7 @@ class Runner:
         """
         self.ledger.clear_caches()
         arguments = find_arguments(self.module, args, kwargs or {})
-        facts = [(i.layout, i.dtype, getattr(i.value, "identity", None)) for i in arguments.inputs]
+        facts = [(i.layout, i.dtype, i.identity) for i in arguments.inputs]
         rank_checks.check_alike(self.ranks, "inputs", facts, trees.tensors(arguments.original))
         if not self._weights_checked:
             state = trees.tensors(list(self.module.state_dict().values()))

@@ -16,6 +16,7 @@ from gigatrain.images.reading.backend import Backend
 from gigatrain.images.reading.reader import Kept, Reader
 from gigatrain.images.regions import Region, blocks_in, corner, lengths
 from gigatrain.images.tones import Jitter, Tones, per_channel
+from gigatrain.tile_source import TileSource
 from gigatrain.units import format_shape
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ class ImageFile(Protocol):
     def inverted(self) -> bool: ...
 
 
-class Image:
+class Image(TileSource):
     """An image that is read by region. A pixel's value never depends on the region asked for.
 
     Attributes:
@@ -46,6 +47,7 @@ class Image:
     `image[:, y0:y1, x0:x1]` is a NumPy array. Any thread or process may read.
     """
 
+    stored: "Image"
     _foreground_share = 1.0
     _pyramid: ImageFile | None = None  # the file that it is a view of
     _canonical = False  # whether it was turned from the file's axes to those of `Pyramid.view`

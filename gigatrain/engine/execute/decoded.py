@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from gigatrain.tile_source import TileSource
+
 SLAB = 2**24  # bytes
 _LEAST = 2**12  # the least bytes that a block counts for, to cover Python's overhead
 _LOCKS = 256
@@ -91,11 +93,13 @@ class DecodeCache:
 
     def read_ahead(self, images: Iterable[Any]) -> None:
         """Start decoding `images` in the background, in place of any that were read ahead."""
-        images = [image for image in images if hasattr(image, "reader")]
-        self._ahead = [(image.stored, self.blocks_of(image.stored, True)) for image in images]
-        for image, (_, kept) in zip(images, self._ahead, strict=True):
-            # By a proxy, so that the work ends when no call can use it any more.
-            steps = image.reader(weakref.proxy(kept)).decode_ahead()
+        sources = [i for i in images if isinstance(i, TileSource) and i.reader() is not None]
+        self._ahead = [(source.stored, self.blocks_of(source.stored, True)) for source in sources]
+        for source, (_, kept) in zip(sources, self._ahead, strict=True):
+            # A weak proxy, so that the work ends when no call can use it any more.
+            reader = source.reader(weakref.proxy(kept))
+            assert reader is not None
+            steps = reader.decode_ahead()
             threading.Thread(target=_exhaust, args=[steps], name="gigatrain-ahead").start()
 
     def _new_slab(self) -> np.ndarray | None:

@@ -74,7 +74,7 @@ class Feed:
         self._room = room
         self._held: dict[Region, list[tuple[tuple[slice, ...], Tensor]]] = {}
         self._given, self._transfer, self._tabulates = given, transfer, tabulates
-        self._reader = given.value.reader(kept) if hasattr(given.value, "reader") else None
+        self._reader = given.source.reader(kept)
         self._in_pieces = transfer.is_apart and given.views_on_device
         self._table: Tensor | None = None
         self._backend = DeviceBackend(transfer)
@@ -182,8 +182,7 @@ class Feed:
             colours = torch.add(blue, torch.add(green, red.int(), alpha=256), alpha=256)
             rows = self._table.index_select(0, colours.flatten())
             return rows.view(1, *colours.shape, -1).movedim(-1, 1)
-        prepare = getattr(self._given.value, "prepare", None)
-        return prepare(stored, self._given.dtype) if prepare else stored
+        return self._given.source.prepare(stored, self._given.dtype)
 
     def _tabulated(self, workspace: float) -> Tensor:
         """The lookup table, with a row of network inputs for each colour."""

@@ -16,6 +16,7 @@ from gigatrain.engine.backend.devices import CHANNELS_LAST, Budget
 from gigatrain.engine.ir.geometry import Span
 from gigatrain.engine.ir.layout import Layout
 from gigatrain.errors import Error
+from gigatrain.tile_source import ArraySource, TileSource
 
 _DENSEST = 25  # stored pixels for each of the network's; beyond this the host resamples
 _SAMPLE = 1024  # pixels a side
@@ -24,39 +25,20 @@ COLOURS = 2**24
 
 
 @runtime_checkable
-class Readable(Protocol):
-    """A lazy image of shape (C, *spatial), sliced like an array, from any thread.
-
-    It may also have `stored`, another `Readable`, and `prepare(tile, dtype)`. Tiles are then read
-    from `stored`, travel to the device as they are, and get their values there, pixel by pixel.
-    With `reader(kept)`, a `Reader` of `stored`, its blocks are decoded only once
-    and its views are computed on the device. It is `worth_a_table` if `stored` has three channels
-    of bytes, and `prepare` takes longer on all of it than on every colour once.
-
-    And it may have `blank(spans)`. Given the starts and stops of some intervals along each axis, it
-    tells for every combination of them whether that region is all one constant, the same for all.
-    It gives None if the image has no such regions.
-
-    With `batch`, a number, its channels are those of so many images, one after the other.
-
-    An `identity`, if it has one, must be equal on all ranks that share a call.
-    """
-
+class _ArrayLike(Protocol):
     shape: tuple[int, ...]
     dtype: np.dtype
 
     def __getitem__(self, index: Any) -> np.ndarray: ...
 
 
-def is_image(value: object) -> bool:
+def _is_image(value: Any) -> bool:
+    """Whether `value` is a `TileSource`, or an array-like object that is no NumPy array."""
     return (
         not isinstance(value, (Tensor, np.ndarray))
-        and hasattr(value, "dtype")
-        and (
-            isinstance(value, Readable)
-            and isinstance(value.dtype, np.dtype)
-            and len(value.shape) > 1
-        )
+        and isinstance(getattr(value, "dtype", None), np.dtype)
+        and isinstance(value, _ArrayLike)
+        and len(value.shape) > 1
     )
 
 
@@ -64,7 +46,7 @@ def is_image(value: object) -> bool:
 class Input:
     """An argument that is a field: a tensor, or an image."""
 
-    value: Any
+    value: Tensor | TileSource
     layout: Layout
     dtype: torch.dtype
     memory_format: torch.memory_format = torch.contiguous_format  # the format of an image's tiles
@@ -74,11 +56,21 @@ class Input:
         return isinstance(self.value, Tensor) and self.value.requires_grad
 
     @property
-    def stored(self) -> Readable:
-        return self.value.stored if hasattr(self.value, "prepare") else self.value
+    def source(self) -> TileSource:
+        """The value of an input that is known to be an image."""
+        assert isinstance(self.value, TileSource)
+        return self.value
+
+    @property
+    def identity(self) -> object:
+        return None if isinstance(self.value, Tensor) else self.value.identity
+
+    @property
+    def stored(self) -> TileSource:
+        return self.source.stored
 
     def blank(self, spans: Sequence[Span]) -> np.ndarray | None:
-        return self.value.blank(spans) if hasattr(self.value, "blank") else None
+        return self.source.blank(spans)
 
     @property
     def view_bytes(self) -> int:
@@ -88,15 +80,16 @@ class Input:
     @cached_property
     def decoded_bytes(self) -> float:
         """The bytes decoded per pixel, estimated from the middle of the image."""
-        if not hasattr(self.value, "reader"):
+        if (reader := self.source.reader()) is None:
             return self.view_bytes
         extent = self.layout.extent
         middle = tuple((max(n - _SAMPLE, 0) // 2, min((n + _SAMPLE) // 2, n)) for n in extent)
-        return self.value.reader().sizes(middle)[0] / math.prod(hi - lo for lo, hi in middle)
+        return reader.sizes(middle)[0] / math.prod(hi - lo for lo, hi in middle)
 
-    @property
+    @cached_property
     def views_on_device(self) -> bool:
-        return hasattr(self.value, "reader") and self.decoded_bytes <= _DENSEST * self.view_bytes
+        has_reader = self.source.reader() is not None
+        return has_reader and self.decoded_bytes <= _DENSEST * self.view_bytes
 
     @property
     def sent_bytes(self) -> int:
@@ -107,7 +100,7 @@ class Input:
         """The bytes of the lookup table of all colours, or 0 if no table is to be made."""
         size = COLOURS * self.layout.depth * self.dtype.itemsize
         affordable = size <= _TABLE_SHARE * budget.device
-        return size if affordable and getattr(self.value, "worth_a_table", False) else 0
+        return size if affordable and self.source.worth_a_table else 0
 
 
 @dataclass
@@ -161,7 +154,7 @@ class Arguments:
 
 class _Candidates(type):
     def __instancecheck__(cls, value: object) -> bool:
-        return isinstance(value, Tensor) or is_image(value)
+        return isinstance(value, Tensor) or _is_image(value)
 
 
 class _TensorOrImage(metaclass=_Candidates):
@@ -178,7 +171,8 @@ def find_arguments(module: nn.Module, args: Sequence[Any], kwargs: dict) -> Argu
     inputs: dict[int, Input] = {}
 
     def mark(value: Any) -> Any:
-        shape = tuple(value.shape) if isinstance(value, Tensor) else _batch_shape(value)
+        field = value if isinstance(value, Tensor | TileSource) else ArraySource(value)
+        shape = tuple(field.shape) if isinstance(field, Tensor) else _batch_shape(field)
         first = next(iter(inputs.values())).layout if inputs else None
         rank = len(first.extent) if first else len(shape) - 2
         if first is None and (rank < 1 or 0 in shape):
@@ -198,7 +192,7 @@ def find_arguments(module: nn.Module, args: Sequence[Any], kwargs: dict) -> Argu
                 "Pass image.normalized(mean, std)."
             )
         else:
-            given = Input(value, Layout.trailing(shape, rank), dtype)
+            given = Input(field, Layout.trailing(shape, rank), dtype)
         return inputs.setdefault(id(value), given)
 
     tree = trees.replace(original, _TensorOrImage, mark)
@@ -209,9 +203,8 @@ def find_arguments(module: nn.Module, args: Sequence[Any], kwargs: dict) -> Argu
     return Arguments(tree, list(inputs.values()), original, device)
 
 
-def _batch_shape(image: Any) -> tuple[int, ...]:
-    count = getattr(image, "batch", 1)
-    return count, image.shape[0] // count, *image.shape[1:]
+def _batch_shape(image: TileSource) -> tuple[int, ...]:
+    return image.batch, image.shape[0] // image.batch, *image.shape[1:]
 
 
 def _is_field(shape: tuple[int, ...], first: Layout) -> bool:
