@@ -72,9 +72,11 @@ def encoded(encoder: Callable[[Tensor], Tensor], patches: Tensor) -> Tensor:
     if isinstance(features, Tensor) and len(patches) == features.ndim == 1:
         return features[None]  # the encoder ends in `squeeze()`
     if not isinstance(features, Tensor) or features.ndim != 2 or len(features) != len(patches):
-        found = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
+        returned = (
+            tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
+        )
         raise Error(
-            f"The patch encoder returns {found} for patches of {tuple(patches.shape)}. It must "
+            f"The patch encoder returns {returned} for patches of {tuple(patches.shape)}. It must "
             "return one tensor (n, D). Wrap it in a module that pools, or picks the class token."
         )
     return features

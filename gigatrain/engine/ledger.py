@@ -43,9 +43,9 @@ class Limits:
         """The budget in bytes, given what is free now. It covers weights and gradients too."""
         state = [*module.parameters(), *module.buffers()]
         state += [p.grad for p in module.parameters() if p.grad is not None]
-        own = sum(internals.size_of(t) for t in state if t.device == device)
+        state_bytes = sum(internals.size_of(t) for t in state if t.device == device)
         return devices.resolve_budget(
-            device, self.device, self.host, self.scratch, self.tile, ranks, own
+            device, self.device, self.host, self.scratch, self.tile, ranks, state_bytes
         )
 
 

@@ -34,8 +34,8 @@ class Comparison:
     plan: Plan | None
 
     def worst(self, kind: str | None = None) -> Difference | None:
-        found = [d for d in self.differences if kind in (None, d.kind)]
-        return max(found, key=lambda difference: difference.error, default=None)
+        of_kind = [d for d in self.differences if kind in (None, d.kind)]
+        return max(of_kind, key=lambda difference: difference.error, default=None)
 
     @property
     def error(self) -> float:
@@ -54,18 +54,18 @@ def step(net: nn.Module, module: nn.Module, args: tuple, seed: int = 0) -> Step:
     generator = torch.Generator().manual_seed(seed)
     ends = [output for output in outputs if output.requires_grad]
     weights = [(torch.rand(end.shape, generator=generator) + 0.2).to(end) for end in ends]
-    found: Any = [None] * len(leaves)
+    gradients: Any = [None] * len(leaves)
     if ends:
-        found = torch.autograd.grad(ends, list(leaves.values()), weights, allow_unused=True)
+        gradients = torch.autograd.grad(ends, list(leaves.values()), weights, allow_unused=True)
     return {
         "outputs": {f"output {i}": output.detach() for i, output in enumerate(outputs)},
-        "gradients": dict(zip(leaves, found, strict=True)),
+        "gradients": dict(zip(leaves, gradients, strict=True)),
         "buffers": {name: buffer.clone() for name, buffer in module.named_buffers()},
     }
 
 
 def differences(actual: Step, expected: Step) -> list[Difference]:
-    found = []
+    results = []
     for kind, tensors in expected.items():
         norms = {
             name: 0.0 if t is None else float(t.double().norm()) for name, t in tensors.items()
@@ -82,8 +82,8 @@ def differences(actual: Step, expected: Step) -> list[Difference]:
                 error = (
                     float((gap / (norms[name] + floor)).nan_to_num(torch.inf)) if gap != 0 else 0.0
                 )
-            found.append(Difference(kind, name, error, norms[name] <= TOLERANCE * floor))
-    return found
+            results.append(Difference(kind, name, error, norms[name] <= TOLERANCE * floor))
+    return results
 
 
 class _Widened(TorchFunctionMode):

@@ -122,9 +122,9 @@ class Runner:
     def take_sampling_error(self) -> tuple[float, float]:
         """Return the two sums of `SamplingError` since the last such call, and reset them."""
         error = self._sampling_error
-        found = float(error.variance), float(error.squared_norm)
+        sums = float(error.variance), float(error.squared_norm)
         error.variance = error.squared_norm = 0.0
-        return found
+        return sums
 
     def learn_from(self, error: Exception) -> bool:
         """Lower the size limit if an untiled call ran out of memory. Return whether it did."""

@@ -78,17 +78,23 @@ class Streamed(nn.Module):
             super().__setattr__(name, value)
 
     def _passes_on(self, name: str) -> bool:
-        own = name in vars(self) or name in ("module", "_runner") or hasattr(type(self), name)
+        on_wrapper = (
+            name in vars(self) or name in ("module", "_runner") or hasattr(type(self), name)
+        )
         private = name.startswith(("__", "_torchdynamo", "_compiled"))
-        return not (own or private) and "_runner" in vars(self) and hasattr(self.module, name)
+        return (
+            not (on_wrapper or private) and "_runner" in vars(self) and hasattr(self.module, name)
+        )
 
     def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
         """Load a state dict, accepting the keys of the unwrapped module too."""
         plain = {prefix + key for key in self.module.state_dict()}
         wrapped = {f"{prefix}module.{key.removeprefix(prefix)}" for key in plain}
         if len(plain & state.keys()) > len(wrapped & state.keys()):
-            found = {key: state.pop(key) for key in list(state) if key.startswith(prefix)}
-            state.update({f"{prefix}module.{k.removeprefix(prefix)}": v for k, v in found.items()})
+            entries = {key: state.pop(key) for key in list(state) if key.startswith(prefix)}
+            state.update(
+                {f"{prefix}module.{k.removeprefix(prefix)}": v for k, v in entries.items()}
+            )
         super()._load_from_state_dict(state, prefix, *args)
 
 

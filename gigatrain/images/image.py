@@ -69,10 +69,10 @@ class Image(TileSource):
     def __getitem__(self, index: Any) -> np.ndarray:
         items = list(index) if isinstance(index, tuple) else [index]
         at = next((i for i, item in enumerate(items) if item is Ellipsis), len(items))
-        given = len(items) - (at < len(items))
-        if given > len(self.shape):
+        indexed = len(items) - (at < len(items))
+        if indexed > len(self.shape):
             raise IndexError(f"{self!r} has only {len(self.shape)} dimensions.")
-        items[at : at + 1] = [slice(None)] * (len(self.shape) - given)
+        items[at : at + 1] = [slice(None)] * (len(self.shape) - indexed)
         region, steps, within = [], [], [items[0]]
         for item, size in zip(items[1:], self.shape[1:], strict=True):
             if isinstance(item, slice):
@@ -173,14 +173,14 @@ class Image(TileSource):
     def _spatial_axes(self, axes: int | Sequence[int]) -> list[int]:
         """Convert axes of `shape`, which may be negative, to positions among the spatial axes."""
         count = len(self.shape)
-        given = [operator.index(axis) for axis in np.atleast_1d(axes)]
-        found = [axis % count - 1 for axis in given if 0 < abs(axis) < count]
-        if len(set(found)) != len(given):
+        requested = [operator.index(axis) for axis in np.atleast_1d(axes)]
+        positions = [axis % count - 1 for axis in requested if 0 < abs(axis) < count]
+        if len(set(positions)) != len(requested):
             raise Error(
                 f"{self!r} has the spatial axes 1 to {count - 1}, or {1 - count} to -1; axis 0 is "
                 f"the channels. Give each at most once, not {axes}."
             )
-        return found
+        return positions
 
     def _moved(self, move: "Callable[[Image], Image]") -> "Image":
         """Return `move(self)`. A view that must stay outermost moves its source instead."""

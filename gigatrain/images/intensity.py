@@ -143,11 +143,11 @@ def _percentiles(image: Image, limits: tuple[float, float]) -> np.ndarray:
             count = values.shape[1]
             values = values[:, generator.integers(count, size=math.ceil(share * count))]
         kept.append(values)
-    found = np.zeros((2, image.shape[0]))
+    percentiles = np.zeros((2, image.shape[0]))
     for c, values in enumerate(np.concatenate(kept, axis=1)):
         values = values[np.isfinite(values)].astype(float)
         if values.size:
             low, high = np.percentile(values, limits)
             # A few bright specks on a flat background would otherwise be lost.
-            found[:, c] = (low, high) if low < high else (values.min(), values.max())
-    return found
+            percentiles[:, c] = (low, high) if low < high else (values.min(), values.max())
+    return percentiles

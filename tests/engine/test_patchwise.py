@@ -52,14 +52,14 @@ def slide_model(name, lora=False, **options):
 @contextmanager
 def batches_of_encoders():
     """Yields a list that gets the size of each batch that a patch encoder runs on."""
-    sizes, run = [], Encoder.run_as_it_is
+    sizes, run = [], Encoder.run_batch
 
     def noting(self, patches, *others):
         sizes.append(len(patches))
         return run(self, patches, *others)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Encoder, "run_as_it_is", noting)
+        patch.setattr(Encoder, "run_batch", noting)
         yield sizes
 
 

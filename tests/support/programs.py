@@ -30,11 +30,11 @@ def trained(model, wrap, calls=1, x=None):
 
 def assert_as_plain(program, **options):
     """Assert that `program(wrap)` gives the same values plain and streamed, by default in tiles."""
-    found = []
+    results = []
     for wrap in (lambda m: m, lambda m: gigatrain.stream(m, **options or {"tile": 12})):
         torch.manual_seed(0)
-        found.append(program(wrap))
-    torch.testing.assert_close(found[1], found[0], rtol=1e-9, atol=1e-11, equal_nan=True)
+        results.append(program(wrap))
+    torch.testing.assert_close(results[1], results[0], rtol=1e-9, atol=1e-11, equal_nan=True)
 
 
 def outcome(program, **options):

@@ -79,8 +79,12 @@ def overlap_wider_than_a_shard():
 
 def more_ranks_than_tiles():
     x = picture(2, 3, 30, 20)
-    found = oracle.compare(liven(normalised_chain(3), x), (x,), tile=64, group=dist.group.WORLD)
-    assert found.error <= oracle.TOLERANCE and all(0 in loads(s) for s in found.plan.sweeps)
+    comparison = oracle.compare(
+        liven(normalised_chain(3), x), (x,), tile=64, group=dist.group.WORLD
+    )
+    assert comparison.error <= oracle.TOLERANCE and all(
+        0 in loads(s) for s in comparison.plan.sweeps
+    )
 
 
 def every_kind_of_reduction():
@@ -122,10 +126,10 @@ def chance_is_that_of_the_first_rank():
     expected = gigatrain.stream(model, tile=64)
     torch.manual_seed(dist.get_rank())
     before = torch.get_rng_state()
-    found = gigatrain.stream(model, tile=8, group=dist.group.WORLD)(x)
+    actual = gigatrain.stream(model, tile=8, group=dist.group.WORLD)(x)
     assert torch.equal(torch.get_rng_state(), before) == (dist.get_rank() > 0)
     torch.manual_seed(0)
-    torch.testing.assert_close(found, expected(x))
+    torch.testing.assert_close(actual, expected(x))
 
 
 def a_sink_gets_every_tile():
@@ -146,10 +150,10 @@ def budgets_differ_and_stores_add_up():
     memory = (3 + 50 * dist.get_rank()) * MiB
     net = gigatrain.stream(model, memory=memory, group=dist.group.WORLD, **options)
     with Tracker() as tracker:
-        found = torch.autograd.grad(net(x), model.parameters())
+        actual = torch.autograd.grad(net(x), model.parameters())
     assert tracker.peak <= 12 * MiB
     expected = torch.autograd.grad(model(x), model.parameters())
-    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-6)
+    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-6)
 
 
 def one_rank_runs_out_of_memory():

@@ -81,9 +81,9 @@ def _why_unavailable() -> str | None:
     answer, build = _ask_driver(), f"PyTorch {torch.__version__}"
     if "version mismatch" in answer:
         return "NVIDIA's kernel module and libraries differ in version, as after an update. Reboot."
-    if not (found := re.search(r"^(.+), (\d+)\.[\d.]+\s*$", answer, re.MULTILINE)):
+    if not (match := re.search(r"^(.+), (\d+)\.[\d.]+\s*$", answer, re.MULTILINE)):
         return None
-    name, driver = found[1], int(found[2])
+    name, driver = match[1], int(match[2])
     usable = max((cuda for cuda, oldest in _OLDEST_DRIVER.items() if oldest <= driver), default=0)
     if torch.version.cuda is None:
         install = f"a build of torch and torchvision for CUDA {usable or min(_OLDEST_DRIVER)}"

@@ -39,27 +39,27 @@ class Checksums:
         watched = [i for i, tensor in enumerate(tensors) if shared[i] and type(tensor) in _PLAIN]
         self._on_host = [i for i in watched if tensors[i].is_cpu]
         floats = (i for i in watched if tensors[i].is_cuda and tensors[i].is_floating_point())
-        self._on_card = sorted(floats, key=lambda i: str(tensors[i].dtype))
+        self._on_gpu = sorted(floats, key=lambda i: str(tensors[i].dtype))
         self._before = self._take()
 
     def _take(self) -> tuple[list[int], list[int], Tensor | None]:
         tensors, norms = self._tensors, None
         with internals.without_dispatch_modes(), torch.no_grad():
             sums = [crc(tensors[i]) for i in self._on_host]
-            if self._on_card:
-                norms = _norms([tensors[i] for i in self._on_card])
+            if self._on_gpu:
+                norms = _norms([tensors[i] for i in self._on_gpu])
         return list(map(internals.version, tensors)), sums, norms
 
     def changed(self) -> list[int]:
         """The indices of the tensors that have changed."""
         (versions, sums, norms), now = self._before, self._take()
-        found = [i for i, (a, b) in enumerate(zip(versions, now[0], strict=True)) if a != b]
-        found += [i for i, a, b in zip(self._on_host, sums, now[1], strict=True) if a != b]
+        indices = [i for i, (a, b) in enumerate(zip(versions, now[0], strict=True)) if a != b]
+        indices += [i for i, a, b in zip(self._on_host, sums, now[1], strict=True) if a != b]
         if norms is not None and now[2] is not None:
-            found += [
-                i for i, d in zip(self._on_card, (norms != now[2]).tolist(), strict=True) if d
+            indices += [
+                i for i, d in zip(self._on_gpu, (norms != now[2]).tolist(), strict=True) if d
             ]
-        return found
+        return indices
 
 
 def _norms(tensors: list[Tensor]) -> Tensor:
@@ -67,11 +67,11 @@ def _norms(tensors: list[Tensor]) -> Tensor:
 
     They are summed in at least float32, with or without autocast, so that two calls agree.
     """
-    found: list[Tensor] = []
+    norms: list[Tensor] = []
     with torch.autocast("cuda", enabled=False):
         for dtype, alike in itertools.groupby(tensors, lambda tensor: tensor.dtype):
-            found += internals.norms(list(alike), 2, torch.promote_types(dtype, torch.float32))
-        return torch.stack(found).nan_to_num()
+            norms += internals.norms(list(alike), 2, torch.promote_types(dtype, torch.float32))
+        return torch.stack(norms).nan_to_num()
 
 
 _PLAIN = Tensor, torch.nn.Parameter

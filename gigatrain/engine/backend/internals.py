@@ -260,10 +260,10 @@ def written_arguments(func: Any, args: tuple, kwargs: dict) -> list[Any]:
     """The arguments that an ATen operator changes in place."""
     if not _written_names(func) and "training" not in argument_names(func):
         return []
-    given = dict(zip(argument_names(func), args, strict=False)) | kwargs
+    arguments = dict(zip(argument_names(func), args, strict=False)) | kwargs
     # The schemas of batch normalisation do not declare their writes.
-    statistics = ("running_mean", "running_var") if given.get("training") else ()
-    return [given.get(name) for name in (*_written_names(func), *statistics)]
+    statistics = ("running_mean", "running_var") if arguments.get("training") else ()
+    return [arguments.get(name) for name in (*_written_names(func), *statistics)]
 
 
 def operators_with_kernel(key: str) -> set[str]:
@@ -314,17 +314,17 @@ def custom_functions_through(
             depth -= 1
 
     def forward_of(cls: Any) -> Callable:
-        own = inspect.getattr_static(cls, "forward").__get__(None, cls)
+        plain_forward = inspect.getattr_static(cls, "forward").__get__(None, cls)
         if (
             threading.get_ident() != thread
             or depth
             or cls.setup_context is not function.setup_context
         ):
-            return own
+            return plain_forward
 
         def forward(ctx: Any, *args: Any) -> Any:
             if not isinstance(ctx, torch._C._FunctionBase) or not ctx.next_functions:
-                return own(ctx, *args)
+                return plain_forward(ctx, *args)
             with without_function_modes(), torch.enable_grad():
                 return apply(cls, *args)
 

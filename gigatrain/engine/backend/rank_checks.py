@@ -61,13 +61,13 @@ def synced_rng(ranks: Ranks, device: torch.device) -> Iterator[None]:
     if ranks.size == 1:
         yield
         return
-    own = _generators(device)
-    first = ranks.gather(own)[0]
+    initial = _generators(device)
+    first = ranks.gather(initial)[0]
     _set_generators(first, device)
     try:
         yield
     finally:
-        for_each = zip(own, first, _generators(device), strict=True)
+        for_each = zip(initial, first, _generators(device), strict=True)
         _set_generators([now if mine == theirs else mine for mine, theirs, now in for_each], device)
 
 
@@ -82,7 +82,7 @@ def _generators(device: torch.device) -> list[Any]:
 def _set_generators(states: list[Any], device: torch.device) -> None:
     random.setstate(states[0])
     np.random.set_state(states[1])
-    host, *card = (torch.frombuffer(bytearray(state), dtype=torch.uint8) for state in states[2:])
+    host, *gpu = (torch.frombuffer(bytearray(state), dtype=torch.uint8) for state in states[2:])
     torch.set_rng_state(host)
-    for state in card:
+    for state in gpu:
         torch.cuda.set_rng_state(state, device)

@@ -51,11 +51,12 @@ class Ranks:
             self.broadcast(message, 0)
         message = torch.zeros(1, device=device)
         # All ranks go through the pairs in one order, so none waits in a cycle.
-        for sender, receiver in itertools.permutations(range(self.size), 2) if pairs else ():
-            if self.rank == sender:
-                self.send(message, receiver)
-            elif self.rank == receiver:
-                self.receive(message, sender)
+        if pairs:
+            for sender, receiver in itertools.permutations(range(self.size), 2):
+                if self.rank == sender:
+                    self.send(message, receiver)
+                elif self.rank == receiver:
+                    self.receive(message, sender)
         message.cpu()  # waits for the device
         self._warm = pairs
 
@@ -63,9 +64,9 @@ class Ranks:
         """Each rank's value, with any tensors on the CPU."""
         if self.size == 1:
             return [value]
-        found: list[Any] = [None] * self.size
-        dist.all_gather_object(found, value, self.group)
-        return found
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, self.group)
+        return values
 
     def together(self, work: Callable[[], T]) -> list[T]:
         """Each rank's result of `work`. If it fails on one, it raises on all, and none hangs."""
@@ -88,16 +89,16 @@ class Ranks:
 
     def each(self, work: Callable[[], T]) -> T:
         """Run `work` as `together` does, but return only this rank's result."""
-        own: list[T] = []
-        self.together(lambda: own.append(work()))
-        return own[0]
+        results: list[T] = []
+        self.together(lambda: results.append(work()))
+        return results[0]
 
     def from_first(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0 only, and return its result on every rank."""
-        found: list[Any] = [self.each(lambda: None if self.rank else work())]
+        message: list[Any] = [self.each(lambda: None if self.rank else work())]
         if self.size > 1:
-            dist.broadcast_object_list(found, group=self.group, group_src=0)
-        return found[0]
+            dist.broadcast_object_list(message, group=self.group, group_src=0)
+        return message[0]
 
     def add_up(self, tensor: Tensor) -> None:
         """Replace a tensor by its sum over the ranks."""

@@ -21,9 +21,9 @@ class Tracker(internals.DispatchMode):
     ) -> Any:
         result = self.run(func, args, kwargs or {})
         if made := trees.tensors(result):
-            given = set(map(internals.storage_id, trees.tensors((args, kwargs))))
+            input_storages = set(map(internals.storage_id, trees.tensors((args, kwargs))))
             for tensor in made:
-                if internals.storage_id(tensor) not in given:
+                if internals.storage_id(tensor) not in input_storages:
                     self._add(tensor)
         return result
 

@@ -40,23 +40,23 @@ def replace(tree: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
 
 def leaves(tree: Any, kind: Any) -> list[Any]:
     """The leaves of type `kind`, in the order in which `replace` meets them."""
-    found: list[Any] = []
-    _collect((tree,), kind, found)
-    return found
+    matches: list[Any] = []
+    _collect((tree,), kind, matches)
+    return matches
 
 
-def _collect(items: Iterable[Any], kind: Any, found: list[Any]) -> None:
+def _collect(items: Iterable[Any], kind: Any, matches: list[Any]) -> None:
     for item in items:
         if isinstance(item, kind):
-            found.append(item)
+            matches.append(item)
         elif isinstance(item, _ATOMS):
             continue
         elif isinstance(item, (tuple, list)):
-            _collect(item, kind, found)
+            _collect(item, kind, matches)
         elif type(item) is dict:
-            _collect(item.values(), kind, found)
+            _collect(item.values(), kind, matches)
         else:
-            _collect(children(item) or (), kind, found)
+            _collect(children(item) or (), kind, matches)
 
 
 def children(tree: Any) -> Iterable[Any] | None:

@@ -60,11 +60,11 @@ class Builder:
         self._shared: list[tuple[Tensor, int]] = []  # tensors on NumPy's memory, with checksums
         self.views: dict[int, tuple[Tensor, Any]] = {}  # by id: the field and the index
 
-    def refuse(self, reason: str, way_out: str) -> NoReturn:
+    def refuse(self, reason: str, remedy: str) -> NoReturn:
         layer = layers.running_layer(self._names)
         # Remembered, since the model's own code may catch it.
         self.refusal = self.refusal or UnsupportedModel(
-            f"Cannot stream layer {layer}: {reason}. {way_out}."
+            f"Cannot stream layer {layer}: {reason}. {remedy}."
         )
         raise self.refusal
 
@@ -215,10 +215,10 @@ class Builder:
         smalls = [*nodes, *map(self.node, tensors)]
         every = self.add(SmallOp(lambda values: run(*values)), None, smalls=smalls)
         self._touches[every.index] = set(map(storage_id, tensors))
-        found = [self._pick(every, number, value) for number, value in enumerate(like)]
-        for node in found:
+        derived = [self._pick(every, number, value) for number, value in enumerate(like)]
+        for node in derived:
             node.held_bytes = node.nbytes
-        return found
+        return derived
 
     def _pick(self, several: Node, number: int, like: Tensor | Like) -> Node:
         several.requires_grad |= like.requires_grad
@@ -227,7 +227,7 @@ class Builder:
     def record_small(
         self,
         run: Callable[[Sequence[Any]], Any],
-        given: list[Tensor],
+        operands: list[Tensor],
         inputs: list[Node],
         result: Any,
         seen: Observed,
@@ -238,15 +238,15 @@ class Builder:
         run_all = run if single else lambda values: trees.tensors(run(values))
         node = self.add(SmallOp(run_all), result if single else None, smalls=inputs)
         node.held_bytes = seen.made_bytes
-        self._touches[node.index] = set(map(storage_id, given + outputs))
+        self._touches[node.index] = set(map(storage_id, operands + outputs))
         self._writes[node.index] = seen.written
         self._written |= seen.written
         if seen.random:
             self._random.add(node.index)
-        for tensor in given:
+        for tensor in operands:
             if storage_id(tensor) in seen.written and storage_id(tensor) in self._epochs:
                 self.outdate(tensor)
-        for tensor, source in zip(given, inputs, strict=True):
+        for tensor, source in zip(operands, inputs, strict=True):
             if storage_id(tensor) in seen.written:
                 self.bind(tensor, source)
         for number, tensor in enumerate(outputs):

@@ -102,21 +102,21 @@ def _check_layers(module: nn.Module, names: dict[int, str]) -> None:
 def _record(module: nn.Module, arguments: Arguments, recorder: Recorder) -> tuple[Any, Changes]:
     builder = recorder.builder
 
-    def declare(given: Input) -> Tensor:
-        if isinstance(given.value, Tensor):
-            builder.argument(given.value)
+    def declare(argument: Input) -> Tensor:
+        if isinstance(argument.value, Tensor):
+            builder.argument(argument.value)
             with torch.enable_grad():
-                order = fake_tensors.memory_order(given.value)
-                return builder.lift(given.value, given.layout, order)
-        fake = builder.stand_ins.for_input(given, builder.graph.device)
-        return builder.bind(fake, builder.add(ImageSource(given), fake, layout=given.layout))
+                order = fake_tensors.memory_order(argument.value)
+                return builder.lift(argument.value, argument.layout, order)
+        fake = builder.stand_ins.for_input(argument, builder.graph.device)
+        return builder.bind(fake, builder.add(ImageSource(argument), fake, layout=argument.layout))
 
     with module_state.unobserved():
         args, kwargs = arguments.map(declare)
         for tensor in trees.tensors(arguments.tree):
             builder.argument(tensor)
-    given = (*args, *kwargs.values())
-    with module_state.dry_run(module, given) as run:
+    call_args = (*args, *kwargs.values())
+    with module_state.dry_run(module, call_args) as run:
         generators = recorder.generators = Generators(run.may_seed)
         try:
             with (
@@ -131,7 +131,7 @@ def _record(module: nn.Module, arguments: Arguments, recorder: Recorder) -> tupl
             generators.rewind()
         if builder.shared_memory_changed():
             recorder.refuse_numpy_write()
-    copies = [arg for arg in given if any(map(internals.is_fake, trees.tensors(arg)))]
+    copies = [arg for arg in call_args if any(map(internals.is_fake, trees.tensors(arg)))]
     if any(place is arg for place, *_ in run.changes.places for arg in copies):
         builder.refuse(
             "it changes the list or dict in which it got the image", "Return a new one instead"

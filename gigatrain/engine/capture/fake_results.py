@@ -95,10 +95,10 @@ class FakeMode(internals.FakeMode):
             return float if isinstance(value, float) else (type(value), value)
 
         of_others = () if func.overloadpacket in _WITH_WEIGHTS else extent
-        given = described(args[0], extent), described((*args[1:], *kwargs.items()), of_others)
+        operands = described(args[0], extent), described((*args[1:], *kwargs.items()), of_others)
         if extent and func.overloadpacket is _aten.convolution:
             extent = _convolved(*args)
-        return (func, torch.get_default_dtype(), len(extent), *given), extent
+        return (func, torch.get_default_dtype(), len(extent), *operands), extent
 
     def _result(self, tensor: Any, extent: Shape, broadcast: bool = False) -> _Result:
         device = self.device_of(tensor)
@@ -152,8 +152,8 @@ def _convolved(
 ) -> Shape:
     rank = x.ndim - 2
     # With channels last, a CPU's choice of kernel, and so of the result's order, depends on size.
-    on_card = internals.fake_device(x).type == "cuda"
-    ordered = on_card or (x.is_contiguous() and weight.is_contiguous())
+    on_gpu = internals.fake_device(x).type == "cuda"
+    ordered = on_gpu or (x.is_contiguous() and weight.is_contiguous())
     if transposed or not ordered or {len(stride), len(padding), len(dilation)} != {rank}:
         raise _Unusual
     axes = zip(x.shape[2:], weight.shape[2:], stride, padding, dilation, strict=False)

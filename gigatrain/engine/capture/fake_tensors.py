@@ -51,11 +51,13 @@ class StandIns:
             with torch.enable_grad():
                 return fake.requires_grad_().clone() if requires_grad else fake
 
-    def for_input(self, given: Input, device: torch.device) -> Tensor:
-        order = memory_order(given.value) if isinstance(given.value, Tensor) else None
-        if given.memory_format != torch.contiguous_format:
-            order = [0, *range(2, len(given.layout.shape)), 1]
-        return self.new(given.layout.shape, given.dtype, device, given.requires_grad, order)
+    def for_input(self, argument: Input, device: torch.device) -> Tensor:
+        order = memory_order(argument.value) if isinstance(argument.value, Tensor) else None
+        if argument.memory_format != torch.contiguous_format:
+            order = [0, *range(2, len(argument.layout.shape)), 1]
+        return self.new(
+            argument.layout.shape, argument.dtype, device, argument.requires_grad, order
+        )
 
 
 def _is_plain_leaf(tensor: Tensor) -> bool:

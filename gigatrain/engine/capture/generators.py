@@ -19,10 +19,10 @@ class Generators:
         if watch_default:
             self.draw([torch.default_generator])
 
-    def draw(self, given: list[torch.Generator]) -> bool:
+    def draw(self, generators: list[torch.Generator]) -> bool:
         """Advance the known generators and `generators`. Returns False if any had been set."""
         untouched = self.untouched()
-        for generator in dict.fromkeys([*self._first, *given]):
+        for generator in dict.fromkeys([*self._first, *generators]):
             self._first.setdefault(generator, generator.get_state())
             torch.rand((), generator=generator, device=generator.device)
             self._expected[generator] = generator.get_state()

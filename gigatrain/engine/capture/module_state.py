@@ -132,16 +132,16 @@ class Changes:
 
     def new_items(self) -> list[list[Any]]:
         """The items that were added to each place."""
-        found: list[list[Any]] = []
+        added: list[list[Any]] = []
         for _, before, after in self.places:
             if isinstance(after, dict):
-                found.append([v for k, v in after.items() if before.get(k, self) is not v])
+                added.append([v for k, v in after.items() if before.get(k, self) is not v])
             elif isinstance(after, list):
                 old = set(map(id, before))
-                found.append([item for item in after if id(item) not in old])
+                added.append([item for item in after if id(item) not in old])
             else:
-                found.append([])
-        return found
+                added.append([])
+        return added
 
     def undo(self) -> None:
         for place, before, _ in self.places:
@@ -168,14 +168,14 @@ class Snapshot:
         self, module: nn.Module, arguments: Sequence[Any] = (), generators: bool = True
     ) -> None:
         """Without `generators`, Python's and NumPy's random state is left out."""
-        self.reachable = found = reachable.find(module, arguments)
+        self.reachable = state = reachable.find(module, arguments)
         # Rewinding a generator that the module does not use would repeat another thread's draws.
         alone = threading.active_count() == 1
-        self.may_seed = alone or not _SEEDS.isdisjoint(found.names)
-        self.may_draw = self.may_seed or not _DRAWS.isdisjoint(found.names)
-        places = [*found.places, random, np.random] if self.may_draw else found.places
+        self.may_seed = alone or not _SEEDS.isdisjoint(state.names)
+        self.may_draw = self.may_seed or not _DRAWS.isdisjoint(state.names)
+        places = [*state.places, random, np.random] if self.may_draw else state.places
         if not generators:
-            places = [place for place in found.places if not isinstance(place, _GENERATORS)]
+            places = [place for place in state.places if not isinstance(place, _GENERATORS)]
         # Most are the empty tables of a layer's hooks.
         self._empty = [p for p in places if isinstance(p, dict | set) and not p]
         self._saved = [(p, _read(p)) for p in places if not isinstance(p, dict | set) or p]
@@ -202,11 +202,11 @@ class Snapshot:
     @cached_property
     def _holders(self) -> list[tuple[Any, Any, list[Tensor]]]:
         """Each place that holds tensors, alone or in tuples, with its contents and the tensors."""
-        found = (
+        holders = (
             (place, contents, trees.tensors([v for v in _items(contents) if isinstance(v, _HELD)]))
             for place, contents in self._saved
         )
-        return [holder for holder in found if holder[2]]
+        return [holder for holder in holders if holder[2]]
 
     @contextmanager
     def restored(self, substitutes: Mapping[int, Tensor]) -> Iterator[None]:
@@ -235,7 +235,7 @@ class Snapshot:
             since.redo()
 
 
-class _Noted:
+class _RecordingIterator:
     """A wrapper around an iterator that records the items taken from it."""
 
     def __init__(self, iterator: Iterator) -> None:
@@ -270,19 +270,22 @@ def dry_run(module: nn.Module, arguments: Sequence[Any] = ()) -> Iterator[DryRun
     """A context for running `module` on fake tensors, which undoes its changes on exit."""
     snapshot = Snapshot(module, arguments)
     run, seeded = DryRun(snapshot.may_seed), torch.get_rng_state()
-    iterators = [(variable, _Noted(found)) for variable, found in snapshot.reachable.iterators]
-    for variable, noted in iterators:
-        variable.write({variable.name: noted})
+    iterators = [
+        (variable, _RecordingIterator(iterator))
+        for variable, iterator in snapshot.reachable.iterators
+    ]
+    for variable, recording in iterators:
+        variable.write({variable.name: recording})
     try:
         with unobserved(), _without_new_entries(snapshot.reachable.caches):
             yield run
     finally:
         rewound = []
-        for variable, noted in iterators:
-            if variable.read().get(variable.name) is noted:
-                variable.write(after := {variable.name: noted.iterator})
-                if noted.taken:
-                    before = {variable.name: itertools.chain(noted.taken, noted.iterator)}
+        for variable, recording in iterators:
+            if variable.read().get(variable.name) is recording:
+                variable.write(after := {variable.name: recording.iterator})
+                if recording.taken:
+                    before = {variable.name: itertools.chain(recording.taken, recording.iterator)}
                     rewound.append((variable, before, after))
         run.changes.places, run.iterated = snapshot.changes().places + rewound, bool(rewound)
         run.changes.undo()
@@ -296,15 +299,15 @@ def undone_on_failure(
 ) -> Iterator[None]:
     """Undo a real run of `module` if it fails. See `buffers_restored` for `large`."""
     snapshot, on_host = Snapshot(module), torch.get_rng_state()
-    on_card = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
+    on_gpu = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
     try:
         with buffers_restored(module, large):
             yield
     except BaseException:
         snapshot.changes().undo()
         torch.set_rng_state(on_host)
-        if on_card is not None:
-            torch.cuda.set_rng_state(on_card, device)
+        if on_gpu is not None:
+            torch.cuda.set_rng_state(on_gpu, device)
         raise
 
 
@@ -325,13 +328,14 @@ def buffers_restored(
         yield
         restore = always
     finally:
-        for buffer, before in saved if restore else ():
-            # Through `data`, so that earlier calls which saved a buffer can still go backward.
-            buffer.data.copy_(before)
+        if restore:
+            for buffer, before in saved:
+                # Through `data`, so that earlier calls which saved a buffer can still go backward.
+                buffer.data.copy_(before)
 
 
 def large_buffers(module: nn.Module, written: Collection[Tensor]) -> list[Tensor]:
     """The buffers above `SMALL_BUFFER` that share their memory with one of `written`."""
     storages = set(map(internals.storage_id, written))
-    found = (buffer for buffer in module.buffers() if internals.storage_id(buffer) in storages)
-    return [buffer for buffer in found if internals.size_of(buffer) > SMALL_BUFFER]
+    buffers = (buffer for buffer in module.buffers() if internals.storage_id(buffer) in storages)
+    return [buffer for buffer in buffers if internals.size_of(buffer) > SMALL_BUFFER]

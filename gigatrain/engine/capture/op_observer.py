@@ -67,10 +67,10 @@ class OpObserver(internals.UncompiledMode):
         name = func.overloadpacket.__name__
         if name in _SCALAR:
             return func(*args, **kwargs)
-        seen, given = self._seen, trees.tensors((args, kwargs))
+        seen, operands = self._seen, trees.tensors((args, kwargs))
         written = trees.tensors(internals.written_arguments(func, args, kwargs))
         if seen is None:
-            if written or any(map(internals.is_fake, given)):
+            if written or any(map(internals.is_fake, operands)):
                 self._on_bypass()
             return func(*args, **kwargs)
         result = self._fakes.recall(func, args, kwargs, partial(func, *args, **kwargs))
@@ -78,7 +78,7 @@ class OpObserver(internals.UncompiledMode):
         seen.random |= torch.Tag.nondeterministic_seeded in func.tags
         seen.reshapes_in_place |= torch.Tag.inplace_view in func.tags
         seen.written.update(map(internals.storage_id, written))
-        old = set(map(internals.storage_id, given))
+        old = set(map(internals.storage_id, operands))
         for tensor in trees.tensors(result):
             if (storage := internals.storage_id(tensor)) not in old:
                 seen.made[storage] = tensor.untyped_storage()

@@ -70,7 +70,7 @@ def find(module: nn.Module, arguments: Sequence[Any] = ()) -> Reachable:
     for _ in range(_DEPTH):
         level = [inner for value in walk.unseen(level) for inner in walk.visit(value)]
         level += walk.named_members()
-    return walk.found
+    return walk.reachable
 
 
 @functools.lru_cache(maxsize=4096)
@@ -91,7 +91,7 @@ def _is_open(module_name: str | None) -> bool:
 
 class _Walk:
     def __init__(self) -> None:
-        self.found = Reachable(names={"forward", "__call__"})
+        self.reachable = Reachable(names={"forward", "__call__"})
         self._seen: dict[Any, Any] = {}  # keeps each value alive, so that its id is not reused
         self._namespaces: list[type | ModuleType] = []
 
@@ -103,16 +103,16 @@ class _Walk:
 
     def named_members(self) -> list[Any]:
         """The members of the classes and Python modules seen so far that any code mentions."""
-        found = []
+        members = []
         for space in self._namespaces:
             owner = space if isinstance(space, type) else vars(space)
-            for name in self.found.names & vars(space).keys():
-                found += self._variable(owner, name)
-        return found
+            for name in self.reachable.names & vars(space).keys():
+                members += self._variable(owner, name)
+        return members
 
     def visit(self, value: Any) -> Iterable[Any]:
         """Notes what can change in `value`, and returns what it leads to."""
-        kind, places = type(value), self.found.places
+        kind, places = type(value), self.reachable.places
         if issubclass(kind, dict):
             places.append(value)
             return self._values(value) if value else ()
@@ -137,7 +137,7 @@ class _Walk:
         if kind in (staticmethod, classmethod, property):
             return [value.fget if kind is property else value.__func__]
         if kind is _CACHE:
-            self.found.caches.append(value)
+            self.reachable.caches.append(value)
             return [value.__wrapped__]
         if issubclass(kind, type | ModuleType):
             is_class = isinstance(value, type)
@@ -149,7 +149,7 @@ class _Walk:
         if issubclass(kind, Tensor) or not _is_open(kind.__module__):
             return ()
         slots = [name for base in kind.__mro__ for name in _slots(base)]
-        inner = [found for name in slots for found in self._variable(value, name)]
+        inner = [content for name in slots for content in self._variable(value, name)]
         with suppress(AttributeError):
             inner.append(object.__getattribute__(value, "__dict__"))
         return *inner, kind
@@ -157,7 +157,7 @@ class _Walk:
     def _values(self, table: dict) -> Iterable[Any]:
         items = list(dict.items(table)) if len(table) <= _LONGEST else []
         items = [(key, value) for key, value in items if type(value) not in _ATOMS]
-        self.found.iterators += [(Variable(table, k), v) for k, v in items if _is_iterator(v)]
+        self.reachable.iterators += [(Variable(table, k), v) for k, v in items if _is_iterator(v)]
         return [value for _, value in items]
 
     def _function(self, function: FunctionType) -> list[Any]:
@@ -165,7 +165,7 @@ class _Walk:
         if not _is_open(function.__globals__.get("__name__")):
             return inner
         used, names = _names(function.__code__)
-        self.found.names |= names
+        self.reachable.names |= names
         for name in used:
             inner += self._variable(function.__globals__, name)
         for cell in function.__closure__ or ():
@@ -176,9 +176,9 @@ class _Walk:
         if (id(owner), name) in self._seen:
             return []
         self._seen[id(owner), name] = variable = Variable(owner, name)
-        self.found.places.append(variable)
+        self.reachable.places.append(variable)
         values = list(variable.read().values())
-        self.found.iterators += [(variable, v) for v in values if _is_iterator(v)]
+        self.reachable.iterators += [(variable, v) for v in values if _is_iterator(v)]
         return values
 
 

@@ -142,8 +142,8 @@ class Recorder(TorchFunctionMode):
         builder = self.builder
         # The call is made again later, when the module may have changed an array.
         args, kwargs = trees.replace((args, kwargs), (Tensor, np.ndarray), self._operand)
-        given = trees.tensors((args, kwargs))
-        before = [(builder.node(tensor), tensor.requires_grad) for tensor in given]
+        operands = trees.tensors((args, kwargs))
+        before = [(builder.node(tensor), tensor.requires_grad) for tensor in operands]
         result, seen = self._run(func, args, kwargs)
         if seen.random:
             with internals.without_dispatch_modes(), internals.without_function_modes():
@@ -152,18 +152,18 @@ class Recorder(TorchFunctionMode):
         if not seen.written.isdisjoint(self.exported):
             self.refuse_numpy_write()
         writes = bool(seen.written) and not seen.written.isdisjoint(
-            map(internals.storage_id, given)
+            map(internals.storage_id, operands)
         )
         if writes and internals.inside_checkpoint():
-            written = (t for t in given if internals.storage_id(t) in seen.written)
+            written = (t for t in operands if internals.storage_id(t) in seen.written)
             if any(map(builder.outlasts_call, written)):
                 builder.refuse(
                     "it changes a buffer under gradient checkpointing, which PyTorch then does a "
                     "second time in backward",
                     "Switch the checkpointing off; tiles are recomputed anyway",
                 )
-        same = any(result is tensor for tensor in given) and not writes
-        same &= all(t.requires_grad == old for t, (_, old) in zip(given, before, strict=True))
+        same = any(result is tensor for tensor in operands) and not writes
+        same &= all(t.requires_grad == old for t, (_, old) in zip(operands, before, strict=True))
         if not same and (writes or trees.tensors(result)):
             self._lower(ops.Site(builder, func, args, kwargs, result, seen), [n for n, _ in before])
         # `self.count += 1` must leave the real buffer in the module.

@@ -31,8 +31,8 @@ def select(builder: Builder, func: Callable, args: tuple, kwargs: dict) -> "Sele
     """The `Selection` that the call makes, or None unless it masks a feature map's pixels."""
     if ops.name_of(func) == "masked_select" and len(args) == 2:
         x, mask, dim = args[0], args[1].expand_as(args[0]), 0
-    elif func is Tensor.__getitem__ and (found := _mask_in(args[1])):
-        x, (mask, dim) = args[0], found
+    elif func is Tensor.__getitem__ and (mask_and_dim := _mask_in(args[1])):
+        x, (mask, dim) = args[0], mask_and_dim
     else:
         return None
     dims, layout = range(dim, dim + mask.ndim), builder.layout(x)
@@ -175,10 +175,13 @@ def apply(func: Callable, args: tuple, kwargs: dict) -> Any:
 
 def _assign(x: Tensor, index: Any, values: Selection) -> None:
     """Carry out `x[mask] = y[mask]`, which is also how `x[mask] *= 2` ends."""
-    builder, found = values._builder, _mask_in(index)
-    if not found or (builder.node(found[0]).index, found[1]) != (values._key, values._dim):
+    builder, mask_and_dim = values._builder, _mask_in(index)
+    if not mask_and_dim or (builder.node(mask_and_dim[0]).index, mask_and_dim[1]) != (
+        values._key,
+        values._dim,
+    ):
         values.refuse("setitem")
-    mask, dim = found
+    mask, dim = mask_and_dim
     new = values._rows.unflatten(dim, mask.shape)
     x.copy_(torch.where(mask.reshape(*mask.shape, *[1] * (x.ndim - dim - mask.ndim)), new, x))
 

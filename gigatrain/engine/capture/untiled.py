@@ -128,16 +128,16 @@ def measure(
     trained = [t for t in state if t.requires_grad and torch.is_grad_enabled()]
     # The caller's tensors are free, unless they must be copied to the device.
     inputs = sum(
-        math.prod(given.layout.shape) * given.dtype.itemsize
-        for given in arguments.inputs
-        if not isinstance(given.value, Tensor) or given.value.device != device
+        math.prod(argument.layout.shape) * argument.dtype.itemsize
+        for argument in arguments.inputs
+        if not isinstance(argument.value, Tensor) or argument.value.device != device
     )
     if internals.transforms_active():  # fake tensors cannot follow those
         weights = sum(map(internals.size_of, state + trained))
         return Untiled(weights, inputs, inputs, inputs, False, (), inputs=inputs)
     held = forward = 0
     with module_state.unobserved():
-        args, kwargs = arguments.map(lambda given: stand_ins.for_input(given, device))
+        args, kwargs = arguments.map(lambda argument: stand_ins.for_input(argument, device))
     with (
         module_state.dry_run(module, (*args, *kwargs.values())),
         module_state.buffers_restored(module, always=True),

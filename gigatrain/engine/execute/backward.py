@@ -19,15 +19,16 @@ class Backward:
     """A worker that recomputes each tile under autograd, and adds up the gradients."""
 
     def __init__(
-        self, run: SweepRun, smalls: Values, given: Values, incoming: Store | None
+        self, run: SweepRun, smalls: Values, reduction_grads: Values, incoming: Store | None
     ) -> None:
-        """`given` has the gradients of the reductions, and `incoming` that of the store."""
+        """`reduction_grads` are the reductions' gradients, and `incoming` is the store's."""
         self.run, self.nodes, self.incoming = run, run.nodes, incoming
         # In float16, a pixel's share of a large image's gradient would round to zero.
         halves = any(self.nodes[index].dtype == torch.float16 for index in run.subgraph.nodes)
         self.loss_scale = 2 ** (run.sweep.tiles.bit_length() - 1) if halves else 1
-        self.given = {
-            i: retry_on_oom(partial(self._scaled, g, self.loss_scale)) for i, g in given.items()
+        self.reduction_grads = {
+            i: retry_on_oom(partial(self._scaled, g, self.loss_scale))
+            for i, g in reduction_grads.items()
         }
         self.smalls = run.as_leaves(smalls)
         self.sums: Values = {}
@@ -42,23 +43,23 @@ class Backward:
         """The tiles that a gradient reaches. A maximum or an ignored label may leave some out."""
         if self.run.device.type == "meta":
             return tiles
-        found, on_device = set(), []
+        reached, on_device = set(), []
         for number, boxes in enumerate(tiles):
             for flag in self._flags(boxes):
                 if isinstance(flag, Tensor) and not flag.is_cpu:
                     on_device.append((number, flag))
                 elif flag:
-                    found.add(number)
+                    reached.add(number)
                     break
         if on_device:  # all at once, since each check waits for the device
             numbers, flags = zip(*on_device, strict=True)
-            found.update(itertools.compress(numbers, torch.stack(flags).tolist()))
-        return [tiles[number] for number in sorted(found)]
+            reached.update(itertools.compress(numbers, torch.stack(flags).tolist()))
+        return [tiles[number] for number in sorted(reached)]
 
     def _flags(self, boxes: Boxes) -> Iterator[bool | Tensor]:
         """Yield flags, of which at least one is true if a gradient reaches the tile."""
         run, owned = self.run, self.run.program.owned
-        for index, box in itertools.product(self.given, boxes):
+        for index, box in itertools.product(self.reduction_grads, boxes):
             region = owned(box, self.nodes[index].fields[0])
             yield run.reductions[index].reaches(region, run.totals[index])
         if self.incoming and run.subgraph.store is not None:
@@ -70,20 +71,28 @@ class Backward:
         run.shared.kept.clear()
         leaves, targets = kept or run.record(tile, self.smalls)
         with torch.enable_grad():
-            seeds = [seed for index in self.given for seed in self._seeds(index, boxes, targets)]
+            seeds = [
+                seed
+                for index in self.reduction_grads
+                for seed in self._seeds(index, boxes, targets)
+            ]
         if self.incoming is not None and stored is not None:
             gradient = self._scaled(self.incoming.read(tile.owned[stored]), self.loss_scale)
             seeds.append((targets[stored], gradient.view(targets[stored].shape)))
-        found = gradients_of(seeds, leaves)
+        gradients = gradients_of(seeds, leaves)
         return (
-            found
+            gradients
             if self.loss_scale == 1
-            else {i: self._scaled(g, 1 / self.loss_scale) for i, g in found.items()}
+            else {i: self._scaled(g, 1 / self.loss_scale) for i, g in gradients.items()}
         )
 
     def _seeds(self, index: int, boxes: Boxes, targets: Values) -> list[tuple[Tensor, Tensor]]:
         """The tensors and gradients that start backward for one reduction, summed over twins."""
-        op, total, gradient = self.run.reductions[index], self.run.totals[index], self.given[index]
+        op, total, gradient = (
+            self.run.reductions[index],
+            self.run.totals[index],
+            self.reduction_grads[index],
+        )
         if len(boxes) == 1 or not op.positional:
             gradient = self._scaled(gradient, len(boxes))
             return [op.seed(*self.run.inputs_of(index, boxes[0], targets), total, gradient)]
@@ -96,11 +105,11 @@ class Backward:
                 sums[f] = self._scaled(part, 1) + sums.get(f, 0)
         return [(targets[f], part) for f, part in sums.items()]
 
-    def commit(self, tile: Tile, boxes: Boxes, found: Values) -> None:
-        small = {i: gradient for i, gradient in found.items() if self.nodes[i].layout is None}
+    def commit(self, tile: Tile, boxes: Boxes, gradients: Values) -> None:
+        small = {i: gradient for i, gradient in gradients.items() if self.nodes[i].layout is None}
         if small:
             internals.add_to_each(list(map(self.sum_for, small)), list(small.values()))
-        for index, gradient in found.items():
+        for index, gradient in gradients.items():
             if index in small:
                 continue
             layout, region = self.nodes[index].field, tile.held[index]
@@ -141,5 +150,5 @@ def gradients_of(seeds: list[tuple[Tensor, Tensor]], leaves: Values) -> Values:
     if not starts or not leaves:
         return {}
     values, gradients = zip(*starts, strict=True)
-    found = torch.autograd.grad(values, list(leaves.values()), gradients, allow_unused=True)
-    return {index: g for index, g in zip(leaves, found, strict=True) if g is not None}
+    results = torch.autograd.grad(values, list(leaves.values()), gradients, allow_unused=True)
+    return {index: g for index, g in zip(leaves, results, strict=True) if g is not None}

@@ -119,11 +119,11 @@ class Call:
 class _SweepNode(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, run: SweepRun, token: Tensor, *smalls: Tensor) -> Any:
-        given = dict(zip(run.small_inputs, smalls, strict=True))
-        results = passes.forward(run, given, run.sweep is call.plan.sweeps[-1])
+        small_values = dict(zip(run.small_inputs, smalls, strict=True))
+        results = passes.forward(run, small_values, run.sweep is call.plan.sweeps[-1])
         call.free_after(run.sweep, backward=False)
         ctx.call, ctx.run = call, run
-        ctx.smalls = given if run.sweep.backward else None
+        ctx.smalls = small_values if run.sweep.backward else None
         ctx.set_materialize_grads(False)
         nodes = (call.graph.nodes[index] for index in run.subgraph.reductions)
         ctx.mark_non_differentiable(
@@ -133,7 +133,7 @@ class _SweepNode(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, token: Tensor, *gradients: Tensor | None) -> Any:
-        call, run, found = ctx.call, ctx.run, {}
+        call, run, input_grads = ctx.call, ctx.run, {}
         if not call.in_backward:
             raise UnsupportedBackward(
                 "Backward reached a value that a streamed module wrote into a buffer or an "
@@ -144,9 +144,11 @@ class _SweepNode(torch.autograd.Function):
             if not call.retained:
                 del ctx.smalls
             pairs = zip(run.subgraph.reductions, gradients, strict=True)
-            found = passes.backward(run, smalls, {index: g for index, g in pairs if g is not None})
+            input_grads = passes.backward(
+                run, smalls, {index: g for index, g in pairs if g is not None}
+            )
             call.free_after(run.sweep, backward=True)
-        return None, None, token, *(found.get(index) for index in run.small_inputs)
+        return None, None, token, *(input_grads.get(index) for index in run.small_inputs)
 
 
 class _SampleNode(torch.autograd.Function):
@@ -156,16 +158,16 @@ class _SampleNode(torch.autograd.Function):
     def forward(
         ctx: Any, call: Call, run: SweepRun, sample: Sample, token: Tensor, *smalls: Tensor
     ) -> Tensor:
-        ctx.given = call, run, sample, dict(zip(run.small_inputs, smalls, strict=True))
+        ctx.inputs = call, run, sample, dict(zip(run.small_inputs, smalls, strict=True))
         return token.clone()
 
     @staticmethod
     def backward(ctx: Any, token: Tensor) -> Any:
-        call, run, sample, smalls = ctx.given
-        found = sampled.backward(
+        call, run, sample, smalls = ctx.inputs
+        input_grads = sampled.backward(
             run, sample, smalls, call.seed + list(call.plan.samples).index(run.subgraph.store)
         )
-        return None, None, None, token, *(found.get(index) for index in run.small_inputs)
+        return None, None, None, token, *(input_grads.get(index) for index in run.small_inputs)
 
 
 @dataclass
@@ -211,18 +213,20 @@ class _CallNode(torch.autograd.Function):
             call.shared.space.transfer.on_stream(ctx.stream),
             torch.autograd.set_multithreading_enabled(False),
         ):
-            given = [gradient for gradient in gradients if gradient is not None]
-            check_alike(call.shared.ranks, "losses", [g is None for g in gradients], given)
+            present = [gradient for gradient in gradients if gradient is not None]
+            check_alike(call.shared.ranks, "losses", [g is None for g in gradients], present)
             call.shared.ranks.each(call.check_unchanged)
             if not call.retained:
                 ctx.inner = None
             call.in_backward = True
             try:
-                found = torch.autograd.grad(values, leaves, seeds, call.retained, allow_unused=True)
+                input_grads = torch.autograd.grad(
+                    values, leaves, seeds, call.retained, allow_unused=True
+                )
             finally:
                 call.in_backward = False
                 call.shared.gradients.clear()
-        return None, None, *found[1:]
+        return None, None, *input_grads[1:]
 
 
 class _OutputNode(torch.autograd.Function):

@@ -35,12 +35,12 @@ class KeptBlocks:
 
     def block(self, number: Hashable, decode: Callable[[Any], np.ndarray]) -> np.ndarray | None:
         """The block, from the cache or decoded now. None if it is absent and the cache is full."""
-        if (found := self._blocks.get(number)) is not None:
-            return found
+        if (cached := self._blocks.get(number)) is not None:
+            return cached
         # A thread that reads ahead may be decoding this very block.
         with self._locks[hash(number) % _LOCKS]:
-            if (found := self._blocks.get(number)) is not None or not self.growing:
-                return found
+            if (cached := self._blocks.get(number)) is not None or not self.growing:
+                return cached
             values = decode(number)
             if (place := self._place(values.nbytes)) is None:
                 self.growing = False
@@ -80,8 +80,9 @@ class DecodeCache:
     def limit(self, size: int) -> None:
         self._limit = size
         self._give_back()
-        for kept in list(self._users) if self.nbytes > size else ():
-            kept.clear()
+        if self.nbytes > size:
+            for kept in list(self._users):
+                kept.clear()
 
     def blocks_of(self, image: object, growing: bool) -> KeptBlocks:
         """The block cache of `image`, with what was read ahead. It lasts while the result lives."""

@@ -56,8 +56,10 @@ class Peers:
         self._run, self._ranks = run, run.shared.ranks
         self._field = run.nodes[run.nodes[reduction].fields[0]]
 
-    def totals(self, own: Any) -> list[Any]:
-        present = [total for total in self._ranks.together(lambda: own) if total is not None]
+    def totals(self, local_total: Any) -> list[Any]:
+        present = [
+            total for total in self._ranks.together(lambda: local_total) if total is not None
+        ]
         return trees.replace(present, Tensor, lambda part: part.to(self._run.device))
 
     def tiles(self, read: Callable[[Region], Tensor]) -> Iterator[tuple[Region, Tensor]]:

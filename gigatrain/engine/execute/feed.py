@@ -68,14 +68,14 @@ class Feed:
     """The loader of one image's tiles during one call."""
 
     def __init__(
-        self, given: Input, transfer: Transfer, kept: KeptBlocks, tabulates: bool, room: int = 0
+        self, image: Input, transfer: Transfer, kept: KeptBlocks, tabulates: bool, room: int = 0
     ) -> None:
         """`room` is the most bytes of pixels that it may keep on the device."""
         self._room = room
         self._held: dict[Region, list[tuple[tuple[slice, ...], Tensor]]] = {}
-        self._given, self._transfer, self._tabulates = given, transfer, tabulates
-        self._reader = given.source.reader(kept)
-        self._in_pieces = transfer.is_apart and given.views_on_device
+        self._image, self._transfer, self._tabulates = image, transfer, tabulates
+        self._reader = image.source.reader(kept)
+        self._in_pieces = transfer.is_apart and image.views_on_device
         self._table: Tensor | None = None
         self._backend = DeviceBackend(transfer)
 
@@ -84,10 +84,12 @@ class Feed:
 
         `workspace` is what the device can spare while no other part of the tile is there yet.
         """
-        layout, parts = self._given.layout, []
-        tile_bytes = math.prod(layout.tile_shape(region)) * self._given.dtype.itemsize
+        layout, parts = self._image.layout, []
+        tile_bytes = math.prod(layout.tile_shape(region)) * self._image.dtype.itemsize
         workspace = max(workspace, 2 * tile_bytes, _LEAST_WORKSPACE * self._in_pieces)
-        for inside, place in () if region in self._held else layout.unwrap(region):
+        if region in self._held:
+            return Request(region, [], workspace)
+        for inside, place in layout.unwrap(region):
             if not self._in_pieces:
                 parts.append(_Part(place, partial(self._read, inside), self._transfer.fetched))
                 continue
@@ -100,13 +102,13 @@ class Feed:
         return Request(region, parts, workspace)
 
     def receive(self, request: Request) -> Tensor:
-        given = self._given
-        shape = given.layout.tile_shape(request.region)
+        image = self._image
+        shape = image.layout.tile_shape(request.region)
         tile = torch.empty(
             shape,
-            dtype=given.dtype,
+            dtype=image.dtype,
             device=self._transfer.device,
-            memory_format=given.memory_format,
+            memory_format=image.memory_format,
         )
         if self._tabulates and self._table is None:
             self._table = self._tabulated(request.workspace)
@@ -150,7 +152,7 @@ class Feed:
         if self._reader:
             array = self._reader.read(region)
         else:
-            array = self._given.stored[(slice(None), *(slice(*span) for span in region))]
+            array = self._image.stored[(slice(None), *(slice(*span) for span in region))]
         return torch.from_numpy(np.require(array, requirements=["C", "W"]))
 
     def _decode(self, piece: Any) -> Tensor:
@@ -182,14 +184,14 @@ class Feed:
             colours = torch.add(blue, torch.add(green, red.int(), alpha=256), alpha=256)
             rows = self._table.index_select(0, colours.flatten())
             return rows.view(1, *colours.shape, -1).movedim(-1, 1)
-        return self._given.source.prepare(stored, self._given.dtype)
+        return self._image.source.prepare(stored, self._image.dtype)
 
     def _tabulated(self, workspace: float) -> Tensor:
         """The lookup table, with a row of network inputs for each colour."""
-        given, device = self._given, self._transfer.device
+        image, device = self._image, self._transfer.device
         levels = torch.arange(256, dtype=torch.uint8, device=device)
         colours = torch.stack(torch.meshgrid(levels, levels, levels, indexing="ij"))
-        table = torch.empty(COLOURS, given.layout.depth, dtype=given.dtype, device=device)
-        shape = (1, -1, *[1] * (len(given.layout.extent) - 2), 2**12, 2**12)
+        table = torch.empty(COLOURS, image.layout.depth, dtype=image.dtype, device=device)
+        shape = (1, -1, *[1] * (len(image.layout.extent) - 2), 2**12, 2**12)
         self._prepare(table.T.view(shape), colours.view(shape), workspace)
         return table

@@ -23,22 +23,23 @@ def forward(run: SweepRun, smalls: Values, last: bool) -> list[Tensor]:
     ranks.each(lambda: TileLoop(run, Forward(run, smalls, keep)).run(tiles, on_tile))
     exchange.drop_halos(sweep, shared.stores)
 
-    for index, op in run.reductions.items() if ranks.size > 1 else ():
-        run.totals[index] = op.across_ranks(run.totals.get(index), exchange.Peers(run, index))
+    if ranks.size > 1:
+        for index, op in run.reductions.items():
+            run.totals[index] = op.across_ranks(run.totals.get(index), exchange.Peers(run, index))
     return [retry_on_oom(partial(op.finish, run.totals[i])) for i, op in run.reductions.items()]
 
 
-def backward(run: SweepRun, smalls: Values, given: Values) -> Values:
+def backward(run: SweepRun, smalls: Values, reduction_grads: Values) -> Values:
     """Add to the gradients of stored sources, and return those of the small inputs.
 
-    `given` has the gradients of the reductions; that of the store is in `run.shared`.
+    `reduction_grads` has the gradients of the reductions; that of the store is in `run.shared`.
     """
     shared, sweep, ranks = run.shared, run.sweep, run.shared.ranks
     incoming = shared.gradients.pop(run.subgraph.store, None)  # type: ignore[arg-type]
-    if incoming is None and not given:
+    if incoming is None and not reduction_grads:
         shared.kept.clear()
         return {}
-    worker = Backward(run, smalls, given, incoming)
+    worker = Backward(run, smalls, reduction_grads, incoming)
     on_tile = partial(shared.on_tile, sweep, True)
 
     def own_tiles() -> set[int]:
@@ -51,9 +52,9 @@ def backward(run: SweepRun, smalls: Values, given: Values) -> Values:
         return {*worker.sums, *worker.stores}
 
     exchange.send_halos(ranks, sweep, shared.stores)
-    found = sorted(set().union(*ranks.together(own_tiles)))
-    fields = [index for index in found if run.nodes[index].layout]
-    sums = [index for index in found if index not in fields]
+    indices = sorted(set().union(*ranks.together(own_tiles)))
+    fields = [index for index in indices if run.nodes[index].layout]
+    sums = [index for index in indices if index not in fields]
     # An idle rank adds zeros.
     ranks.each(lambda: [*map(worker.gradient_store, fields), *map(worker.sum_for, sums)])
     exchange.return_halo_gradients(ranks, sweep, shared.gradients, fields)

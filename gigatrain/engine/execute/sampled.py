@@ -64,8 +64,8 @@ def backward(run: SweepRun, sample: Sample, smalls: Values, seed: int) -> Values
         worker = _Batches(run, sample, smalls, cells, chances)
         # The first cell always runs, so that gradients are zero and not None.
         mine = [int(c) for c in (drawn if len(drawn) else [0]) if cells.owners[c] == ranks.rank]
-        found = ranks.together(partial(worker.run_all, mine, signs))
-        sums = {index: worker.sums.sum_for(index) for index in sorted(set().union(*found))}
+        by_rank = ranks.together(partial(worker.run_all, mine, signs))
+        sums = {index: worker.sums.sum_for(index) for index in sorted(set().union(*by_rank))}
         for total in sums.values():
             ranks.add_up(total)
         weights = np.nan_to_num(norms[drawn] / chances[drawn]) ** 2 * np.abs(signs[drawn])
@@ -177,7 +177,7 @@ class _Batches:
 
     def _attempt(self, cells: list[int], sign: int) -> None:
         try:
-            found = list(self._work(cells))
+            results = list(self._work(cells))
         except Exception as error:
             if not devices.is_out_of_memory(error):
                 raise
@@ -187,11 +187,12 @@ class _Batches:
                     "the device, or leave out backward_samples."
                 ) from error
         else:
-            for tile, gradients in found:
+            for tile, gradients in results:
                 self.sums.commit(tile, [tile.box], gradients)
-                for index in gradients.keys() & self._run.weights if sign else ():
-                    part = sign * _sketch(gradients[index])
-                    self._differences[index] = self._differences.get(index, 0) + part
+                if sign:
+                    for index in gradients.keys() & self._run.weights:
+                        part = sign * _sketch(gradients[index])
+                        self._differences[index] = self._differences.get(index, 0) + part
             return self._run.shared.space.transfer.end_tile()
         for half in np.array_split(cells, 2):
             self._attempt(half.tolist(), sign)
@@ -203,10 +204,10 @@ class _Batches:
         leaves, result = run.record_stacked(tiles, self.sums.smalls)
         weights = (1 / self._chances[cell] if self._chances[cell] else 0 for cell in cells)
         seeds = torch.stack([self._cells.seed(c) * w for c, w in zip(cells, weights, strict=True)])
-        found = gradients_of([(result, seeds)], leaves)
+        gradients = gradients_of([(result, seeds)], leaves)
         for number, tile in enumerate(tiles):
-            fields = {i: g[number] for i, g in found.items() if run.nodes[i].layout}
-            yield tile, fields if number else found | fields
+            fields = {i: g[number] for i, g in gradients.items() if run.nodes[i].layout}
+            yield tile, fields if number else gradients | fields
 
     def estimate(self, error: SamplingError, sums: Values, unsampled: float) -> None:
         """Add this step's variance to `error`. `unsampled` is the weighted mean of 1 - p."""

@@ -61,12 +61,12 @@ def run_whole(
 ) -> Any:
     device, need = arguments.device, verdict.need
 
-    def read(given: Input) -> torch.Tensor:
-        if isinstance(given.value, torch.Tensor):
-            return given.value.to(device)
-        kept = decoded.blocks_of(given.stored, growing=False)
-        feed = Feed(given, Transfer(device), kept, given.table_bytes(budget) > 0)
-        return feed.receive(feed.request(given.layout.whole, need.peak / 4))
+    def read(argument: Input) -> torch.Tensor:
+        if isinstance(argument.value, torch.Tensor):
+            return argument.value.to(device)
+        kept = decoded.blocks_of(argument.stored, growing=False)
+        feed = Feed(argument, Transfer(device), kept, argument.table_bytes(budget) > 0)
+        return feed.receive(feed.request(argument.layout.whole, need.peak / 4))
 
     decoded.limit(budget.host)
     args, kwargs = (arguments.in_channels_last() if verdict.channels_last else arguments).map(read)

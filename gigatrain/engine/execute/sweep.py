@@ -101,8 +101,8 @@ class SweepRun:
         }
 
     def _leaves(self, sources: Values, smalls: Values) -> Values:
-        given = sources | {index: smalls[index] for index in self.weights}
-        return {i: t.requires_grad_() for i, t in given.items() if self.nodes[i].requires_grad}
+        inputs = sources | {index: smalls[index] for index in self.weights}
+        return {i: t.requires_grad_() for i, t in inputs.items() if self.nodes[i].requires_grad}
 
     def _read(self, tile: Tile, smalls: Values) -> Values:
         values, transfer = {}, self.shared.space.transfer

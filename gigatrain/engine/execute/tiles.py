@@ -158,11 +158,11 @@ class TileProgram:
         inputs = [nodes[f].field.crop(values[f], tile.held[f], need) for f in node.fields]
         weights = [smalls[i] for i in node.smalls]
         if node.op.overwrite and node.fields[0] in spare:
-            values[index], own = node.op.overwrite(inputs), True
+            values[index], owns_memory = node.op.overwrite(inputs), True
         else:
             values[index] = node.op.run(inputs, weights, need, region)
-            own = index in self._spare and _is_new(values[index], inputs + weights)
-        if own and index in self._spare:
+            owns_memory = index in self._spare and _is_new(values[index], inputs + weights)
+        if owns_memory and index in self._spare:
             spare.add(index)
         assert values[index].shape == node.field.tile_shape(region), node
         for field in self._dying[index]:

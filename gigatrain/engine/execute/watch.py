@@ -35,17 +35,17 @@ class Watch(Tracker):
         return func(*args, **kwargs)
 
     def _bytes_for(self, func: Any, args: tuple, kwargs: dict) -> int:
-        given = trees.tensors((args, kwargs))
+        operands = trees.tensors((args, kwargs))
         if torch.Tag.data_dependent_output in func.tags:
             return 0  # a number
         try:
             shapes, named = trees.replace((args, kwargs), Tensor | torch.device, _on_meta)
-            result = func(*shapes, **named | ({} if given else {"device": "meta"}))
+            result = func(*shapes, **named | ({} if operands else {"device": "meta"}))
         except Exception:
             # Its size depends on values. At most it selects all, through positions in int64.
-            masks = [tensor for tensor in given if tensor.dtype == torch.bool] or given[:1]
+            masks = [tensor for tensor in operands if tensor.dtype == torch.bool] or operands[:1]
             positions = sum(8 * t.ndim * t.numel() for t in masks if t.layout == torch.strided)
-            return positions + sum(map(internals.size_of, given[:1]))
+            return positions + sum(map(internals.size_of, operands[:1]))
         old = set(map(internals.storage_id, trees.tensors((shapes, named))))
         made = sum(t.nbytes for t in trees.tensors(result) if internals.storage_id(t) not in old)
         if func is _aten.convolution.default:

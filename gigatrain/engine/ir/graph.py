@@ -105,14 +105,16 @@ class FieldOp(Op):
             return torch.vmap(lambda *tiles: self.run(tiles, smalls, needs[0], regions[0]))(*stacks)
         tiles = list(zip(*stacks, strict=True)) or [()] * len(regions)
         each = zip(tiles, needs, regions, strict=True)
-        return torch.stack([self.run(own, smalls, need, region) for own, need, region in each])
+        return torch.stack(
+            [self.run(inputs, smalls, need, region) for inputs, need, region in each]
+        )
 
 
 class Peers(Protocol):
     """The ranks that share a sweep, as one of its reductions sees them."""
 
-    def totals(self, own: Any) -> list[Any]:
-        """The totals of all ranks that have one, in rank order. `own` is this rank's."""
+    def totals(self, local_total: Any) -> list[Any]:
+        """The totals of all ranks that have one, in rank order."""
 
     def tiles(self, read: Callable[[Region], Tensor]) -> Iterator[tuple[Region, Tensor]]:
         """Sends this rank's tiles, which `read` gives in split form, and yields the others'."""

@@ -117,37 +117,41 @@ class Arguments:
 
         An argument in which nothing changes stays the caller's object, so a module can fill it.
         """
-        made = {given: change(given) for given in self.inputs}
+        made = {argument: change(argument) for argument in self.inputs}
 
         def mapped(marked: Any, original: Any) -> Any:
-            if all(made[given] is given.value for given in trees.leaves(marked, Input)):
+            if all(made[argument] is argument.value for argument in trees.leaves(marked, Input)):
                 return original
             return trees.replace(marked, Input, made.__getitem__)
 
-        (args, kwargs), (own_args, own_kwargs) = self.tree, self.original
-        named = {key: mapped(value, own_kwargs[key]) for key, value in kwargs.items()}
-        return tuple(map(mapped, args, own_args)), named
+        (args, kwargs), (caller_args, caller_kwargs) = self.tree, self.original
+        named = {key: mapped(value, caller_kwargs[key]) for key, value in kwargs.items()}
+        return tuple(map(mapped, args, caller_args)), named
 
     def in_channels_last(self) -> "Arguments":
         """A copy whose images are made with channels last. Tensors keep their format."""
 
-        def changed(given: Input) -> Input:
-            order = CHANNELS_LAST.get(len(given.layout.shape), given.memory_format)
-            return given if isinstance(given.value, Tensor) else replace(given, memory_format=order)
+        def changed(argument: Input) -> Input:
+            order = CHANNELS_LAST.get(len(argument.layout.shape), argument.memory_format)
+            return (
+                argument
+                if isinstance(argument.value, Tensor)
+                else replace(argument, memory_format=order)
+            )
 
         return self._with(changed)
 
     def resized(self, extent: tuple[int, ...]) -> "Arguments":
         """A copy with another extent, for a trial on fake tensors. The values are not resized."""
 
-        def changed(given: Input) -> Input:
-            shape = *given.layout.shape[: -len(extent)], *extent
-            return replace(given, layout=given.layout.resized(shape))
+        def changed(argument: Input) -> Input:
+            shape = *argument.layout.shape[: -len(extent)], *extent
+            return replace(argument, layout=argument.layout.resized(shape))
 
         return self._with(changed)
 
     def _with(self, change: Callable[[Input], Input]) -> "Arguments":
-        made = {given: change(given) for given in self.inputs}
+        made = {argument: change(argument) for argument in self.inputs}
         tree = trees.replace(self.tree, Input, made.__getitem__)
         return replace(self, tree=tree, inputs=list(made.values()))
 
@@ -183,7 +187,7 @@ def find_arguments(module: nn.Module, args: Sequence[Any], kwargs: dict) -> Argu
         if isinstance(value, Tensor):
             if first and not _is_field(shape, first):
                 return value
-            given = Input(value, Layout.trailing(shape, rank), value.dtype)
+            argument = Input(value, Layout.trailing(shape, rank), value.dtype)
         elif len(shape) != rank + 2:
             raise Error(f"An image of shape {shape[1:]} came with a {rank}D first argument.")
         elif value.dtype.kind != "f":
@@ -192,13 +196,13 @@ def find_arguments(module: nn.Module, args: Sequence[Any], kwargs: dict) -> Argu
                 "Pass image.normalized(mean, std)."
             )
         else:
-            given = Input(field, Layout.trailing(shape, rank), dtype)
-        return inputs.setdefault(id(value), given)
+            argument = Input(field, Layout.trailing(shape, rank), dtype)
+        return inputs.setdefault(id(value), argument)
 
     tree = trees.replace(original, _TensorOrImage, mark)
     if not inputs:
         raise Error("A streamed module needs an Image or a tensor as its first argument.")
-    tensors = state + trees.tensors([given.value for given in inputs.values()])
+    tensors = state + trees.tensors([argument.value for argument in inputs.values()])
     device = tensors[0].device if tensors else torch.device("cpu")
     return Arguments(tree, list(inputs.values()), original, device)
 

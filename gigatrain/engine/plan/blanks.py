@@ -34,12 +34,12 @@ class Blanks:
     @cached_property
     def _fields(self) -> dict[int, tuple[Input | None, np.ndarray]]:
         """An image behind each field that can be blank, and the field's halo in image widths."""
-        found: dict[int, tuple[Input | None, np.ndarray]] = {}
+        fields: dict[int, tuple[Input | None, np.ndarray]] = {}
         for node in self.graph.nodes:
-            if node.layout and not self._varies(node) and all(i in found for i in node.fields):
+            if node.layout and not self._varies(node) and all(i in fields for i in node.fields):
                 halo = np.zeros(len(node.layout.extent))
                 image = self._images.get(node.index)
-                for before, behind in map(found.__getitem__, node.fields):
+                for before, behind in map(fields.__getitem__, node.fields):
                     image, halo = image or before, np.maximum(halo, behind)
                 for axis, reach in enumerate(node.op.reach):
                     if reach:
@@ -47,8 +47,8 @@ class Blanks:
                         lo, hi = reach.need(middle, middle + 1)
                         size = self.graph.nodes[node.fields[0]].field.extent[axis]
                         halo[axis] += max((hi - lo) / size - 1 / node.layout.extent[axis], 0)
-                found[node.index] = image, halo
-        return found
+                fields[node.index] = image, halo
+        return fields
 
     def _varies(self, node: Node) -> bool:
         """Whether a field can differ from place to place where all images are blank."""

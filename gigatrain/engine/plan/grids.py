@@ -28,16 +28,16 @@ def _tile_lengths(extent: tuple[int, ...], shared_axis: int, ranks: int) -> np.n
     Each rank gets a whole number of slabs, so that it mostly reads what it stored itself.
     """
     grid = [1] * len(extent)
-    found: dict[tuple[int, ...], None] = {}
+    choices: dict[tuple[int, ...], None] = {}
     while True:
         grid[shared_axis] = -(-grid[shared_axis] // ranks) * ranks
         lengths = [-(-n // count) for n, count in zip(extent, grid, strict=True)]
         # Multiples of the usual strides, so that blank tiles start in the same phase.
         rounded = (-(-n // 8) * 8 if n > 128 else n for n in lengths)
-        found[tuple(map(min, rounded, extent))] = None
+        choices[tuple(map(min, rounded, extent))] = None
         axis = lengths.index(max(lengths))
         if lengths[axis] == 1 or math.prod(grid) > _MOST_TILES:
-            return np.array(list(found)).T
+            return np.array(list(choices)).T
         grid[axis] = math.ceil(grid[axis] * 1.15)
 
 
@@ -60,9 +60,9 @@ class Grids:
         ends = [i for i in (*subgraph.reductions, subgraph.store) if i is not None]
         wanted = (i for i in ends if graph.nodes[i].requires_grad and i not in cache.sampled)
         self.backward = bool(cell or (graph.training and [*wanted]))
-        speeds, given = devices.SPEEDS[budget.kind], (graph, subgraph, self.rows, self.backward)
-        self._memory = TileMemory(*given, budget.kind)
-        self._time = time = TileTime(*given, not cell, speeds, self._memory.weight_gradients)
+        speeds, common = devices.SPEEDS[budget.kind], (graph, subgraph, self.rows, self.backward)
+        self._memory = TileMemory(*common, budget.kind)
+        self._time = time = TileTime(*common, not cell, speeds, self._memory.weight_gradients)
 
         extent = np.array(subgraph.extent)[:, None]
         if cell:
@@ -205,14 +205,14 @@ class Grids:
 
     def _skipped(self, bounds: list[np.ndarray]) -> dict[int, Any]:
         """The number of blank pixels that each tile skips, by row."""
-        found = {}
+        skipped = {}
         for row, shared in self._shared():
             walks = (
                 walk(self.graph, self.subgraph, k, b[:-1], b[1:]) for k, b in enumerate(bounds)
             )
             spans = [along.held[self.rows[row].index] for along in walks]
-            found[row] = sum(np.maximum(count_in(same, spans) - 1, 0) for same in shared)
-        return found
+            skipped[row] = sum(np.maximum(count_in(same, spans) - 1, 0) for same in shared)
+        return skipped
 
 
 class GridsCache(dict[Subgraph, Grids]):

@@ -49,17 +49,17 @@ def lifetimes(graph: Graph, sweeps: Sequence[Pass]) -> list[Lifetime]:
             last_read[source] = max(last_read.get(source, 0), latest)
             if sweep.backward:
                 first_gradient[source] = end - moment
-    found = []
+    stores = []
     for moment, sweep in enumerate(sweeps):
         if (index := sweep.subgraph.store) is None:
             continue
         node = graph.nodes[index]
         last = last_read.get(index, moment)
-        found.append(Lifetime(index, False, moment, node.nbytes, moment, last))
+        stores.append(Lifetime(index, False, moment, node.nbytes, moment, last))
         if node.requires_grad and index in first_gradient:
             size = node.nbytes // node.dtype.itemsize * node.gradient_dtype.itemsize
-            found.append(Lifetime(index, True, moment, size, first_gradient[index], end - moment))
-    return found
+            stores.append(Lifetime(index, True, moment, size, first_gradient[index], end - moment))
+    return stores
 
 
 def stored_bytes(stores: Sequence[Lifetime], shares: np.ndarray) -> np.ndarray:

@@ -37,7 +37,7 @@ class TileMemory:
 
         self.time = np.arange(count + 1)[:, None]
         self.made = np.where(np.arange(count) < self.first, 0, np.arange(count)) <= self.time
-        own, extra, passing = self._own_bytes()
+        value_bytes, extra, passing = self._own_bytes()
         seeds = np.zeros(count)  # the gradients that start backward are held until its end
         if subgraph.store is not None:
             seeds[-1] = fields[-1].field.depth * fields[-1].gradient_dtype.itemsize
@@ -45,11 +45,11 @@ class TileMemory:
             passing[count, column[node.fields[0]]] += node.op.cost.temporary_bytes
             seeds[column[node.fields[0]]] += node.op.cost.saved_bytes * node.requires_grad
         alive, saver = self._lifetimes()
-        forward = (self.made & ((self.time <= alive) | (saver <= count))) * own
+        forward = (self.made & ((self.time <= alive) | (saver <= count))) * value_bytes
         phases = [forward + self.made * extra + passing]
         self.weight_gradients = 0
         if training:
-            saved = (saver <= self.time) * own + self.made * extra
+            saved = (saver <= self.time) * value_bytes + self.made * extra
             phases += self._backward(saved, seeds * self.wanted, passing)
         self._held = np.concatenate(phases)
         if kind == "cuda":
@@ -60,7 +60,7 @@ class TileMemory:
 
     def _own_bytes(self) -> tuple[np.ndarray, ...]:
         """The bytes of each field's value, of what is kept beside it, and of its temporaries."""
-        count, own = len(self.fields), self.sizes.copy()
+        count, value_bytes = len(self.fields), self.sizes.copy()
         extra, passing = np.zeros(count), np.zeros((count + 1, count))
         for i, node in enumerate(self.fields):
             op, cost = node.op, node.op.cost
@@ -72,11 +72,11 @@ class TileMemory:
                 )
                 passing[0, i] = 2 * self.sizes[i]
             elif isinstance(op, Broadcast):
-                own[i] *= not self._is_read_in_place(node)
+                value_bytes[i] *= not self._is_read_in_place(node)
             elif i >= self.first:
-                own[i] *= not cost.is_view or cost.may_copy
+                value_bytes[i] *= not cost.is_view or cost.may_copy
                 extra[i], passing[i, i] = cost.saved_bytes * self.wanted[i], cost.temporary_bytes
-        return own, extra, passing
+        return value_bytes, extra, passing
 
     def _in_transit(self, subgraph: Subgraph) -> np.ndarray:
         """The bytes of the next tile's inputs and the last one's results, if no store is on GPU."""
@@ -108,8 +108,12 @@ class TileMemory:
             if self.wanted[i]:
                 for kept in [inputs[k] for k in cost.saves_inputs] + [i] * cost.saves_output:
                     saver[kept] = min(saver[kept], i)
-            for base in inputs if cost.is_view else ():
-                alive[base], saver[base] = max(alive[base], alive[i]), min(saver[base], saver[i])
+            if cost.is_view:
+                for base in inputs:
+                    alive[base], saver[base] = (
+                        max(alive[base], alive[i]),
+                        min(saver[base], saver[i]),
+                    )
         return alive, saver
 
     def _backward(

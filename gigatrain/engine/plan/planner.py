@@ -18,11 +18,11 @@ from gigatrain.engine.capture.capture import Captured, capture
 from gigatrain.engine.ir.graph import Graph, Mode
 from gigatrain.engine.ir.inputs import Arguments
 from gigatrain.engine.plan.blanks import Blanks
-from gigatrain.engine.plan.fit import Fit
 from gigatrain.engine.plan.plan import Plan
 from gigatrain.engine.plan.sampling import find_backbones
 from gigatrain.engine.plan.schedule import Schedule
 from gigatrain.engine.plan.search import adapt_plan, make_plan
+from gigatrain.engine.plan.untiled_check import UntiledCheck
 from gigatrain.engine.plan.whole import Sizes, Whole
 from gigatrain.errors import UnsupportedModel
 
@@ -99,21 +99,21 @@ class Planner:
         """Decide how to run a call, or raise. `most_whole` limits an untiled call's peak."""
         key, one_size = _signature(self.module, arguments, budget)
         sizes = self._sizes.get(key) or _remember(self._sizes, key, Sizes())
-        fit = Fit(self.module, arguments, budget, sizes, most_whole)
+        check = UntiledCheck(self.module, arguments, budget, sizes, most_whole)
         # Whether to sample is told from the graph, and must not depend on what fits.
         sampling = self.backward_samples if torch.is_grad_enabled() else None
-        if not sampling and (verdict := fit.known()):
+        if not sampling and (verdict := check.from_cache()):
             return verdict
         try:
             captured = ranks.each(partial(capture, self.module, arguments, sink))
         except UnsupportedModel as refusal:
-            if not sampling and (verdict := fit.despite(refusal)):
+            if not sampling and (verdict := check.if_untileable(refusal)):
                 return verdict
             raise
         graph = captured.graph
         if sampling and sum(b.cells for b in find_backbones(Schedule(graph))) >= sampling:
             graph.backward_samples = sampling
-        elif verdict := fit.judged(graph, try_others=self.learning and not one_size):
+        elif verdict := check.measure(graph, try_others=self.learning and not one_size):
             return verdict
         outline = [(n.shape, n.fields, n.smalls, n.requires_grad) for n in graph.nodes]
         rank_checks.check_alike(ranks, "networks", outline)
@@ -143,7 +143,7 @@ def _signature(module: nn.Module, arguments: Arguments, budget: Budget) -> tuple
     Also returns whether the key includes the extents, as it does when the inputs differ in size.
     """
     inputs, parts = arguments.inputs, list(module.modules())
-    extents = tuple(given.layout.extent for given in inputs)
+    extents = tuple(argument.layout.extent for argument in inputs)
     one_size = len(set(extents)) > 1
     return (
         arguments.device,

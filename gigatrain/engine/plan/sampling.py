@@ -27,14 +27,14 @@ class Backbone:
 
 def find_backbones(schedule: Schedule) -> list[Backbone]:
     """The trained backbones, usually one for each image. The list may be empty."""
-    graph, found = schedule.graph, []
+    graph, backbones = schedule.graph, []
     pending = [n.index for n in schedule.fields if n.requires_grad and _looks_around(n)]
     while pending and graph.training:
         end, fields = _end_of(schedule, graph.nodes[pending[-1]])
         _check(schedule, fields)
-        found.append(_with_cells(schedule, end, fields))
+        backbones.append(_with_cells(schedule, end, fields))
         pending = [index for index in pending if index not in fields]
-    return found
+    return backbones
 
 
 def _looks_around(node: Node) -> bool:
@@ -83,9 +83,9 @@ def _check(schedule: Schedule, fields: frozenset[int]) -> None:
                 ancestors.update(node.fields, node.smalls)
 
 
-def _refuse(node: Node, reason: str, way_out: str) -> NoReturn:
+def _refuse(node: Node, reason: str, remedy: str) -> NoReturn:
     raise UnsupportedModel(
-        f"Cannot sample the backward pass of layer {node.layer}: {reason}. {way_out}, or leave "
+        f"Cannot sample the backward pass of layer {node.layer}: {reason}. {remedy}, or leave "
         "out backward_samples."
     )
 

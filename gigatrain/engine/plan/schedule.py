@@ -52,15 +52,15 @@ class Schedule:
         return [tuple(sorted(members)) for _, members in groups]
 
     def _computed_before(self, node: Node) -> set[int]:
-        found: set[int] = set()
+        computed: set[int] = set()
         pending = list(node.fields)
         while pending:
             before = self.graph.nodes[pending.pop()]
-            if before.index not in found and not isinstance(before.op, Source):
-                found.add(before.index)
+            if before.index not in computed and not isinstance(before.op, Source):
+                computed.add(before.index)
                 if not any(reach and reach.wraps for reach in before.op.reach):  # else stored
                     pending += before.fields
-        return found
+        return computed
 
     def required_stores(self) -> set[int]:
         """The fields that must be stored, since they are read with wrap-around."""
@@ -74,13 +74,13 @@ class Schedule:
 
     def possible_stores(self) -> set[int]:
         """The fields worth storing. One whose only use is a cheap, no larger field is left out."""
-        found = set()
+        candidates = set()
         for node in self.fields:
             user, *others = self.users[node.index]
             passes_on = not others and user.layout and not user.op.reach and not user.op.cost.flops
             if not isinstance(node.op, Source) and not (passes_on and user.nbytes <= node.nbytes):
-                found.add(node.index)
-        return found | self.required_stores()
+                candidates.add(node.index)
+        return candidates | self.required_stores()
 
 
 def _reduces(node: Node) -> bool:

@@ -152,8 +152,8 @@ class _Tilings:
         sweeps = [grids.sweep(int(c)) for grids, c in zip(self._sweeps, columns, strict=True)]
         if max((sweep.tile_bytes for sweep in sweeps), default=0) <= search.free:
             sweeps, stored = assemble.with_halos(search.graph, sweeps)
-            given = search.schedule, search.budget, search.resident, search.cache.samples
-            if plan := assemble.plan(*given, sweeps, stored, self._squeezed):
+            common = search.schedule, search.budget, search.resident, search.cache.samples
+            if plan := assemble.plan(*common, sweeps, stored, self._squeezed):
                 yield plan.seconds, plan
             # The sample was about as far off for the other limits.
             self._stores *= max(stored.max(initial=0), 1) / max(self._stores[limit], 1)

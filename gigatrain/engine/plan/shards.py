@@ -68,7 +68,7 @@ def halos(
     """The halos that a sweep's ranks borrow, ordered so that neighbours can trade at once."""
     axes = [np.array(at) for at in grid.cuts]
     held = [walk(graph, subgraph, axis, at[:-1], at[1:]).held for axis, at in enumerate(axes)]
-    found: dict[tuple[int, int, int, int], Region] = {}
+    regions: dict[tuple[int, int, int, int], Region] = {}
     for field, tile in itertools.product(
         set(subgraph.sources) & set(makers), np.unique(grid.firsts)
     ):
@@ -80,9 +80,9 @@ def halos(
             for block, _, part in maker.pieces(piece):
                 if (owner := int(maker.owners[block])) != reader:
                     key = field, owner, reader, block
-                    pairs = zip(part, found.get(key, part), strict=True)
-                    found[key] = tuple((min(a, c), max(b, d)) for (a, b), (c, d) in pairs)
-    every = (Halo(*key, region) for key, region in found.items())
+                    pairs = zip(part, regions.get(key, part), strict=True)
+                    regions[key] = tuple((min(a, c), max(b, d)) for (a, b), (c, d) in pairs)
+    every = (Halo(*key, region) for key, region in regions.items())
     return tuple(sorted(every, key=lambda x: (abs(x.owner - x.reader), min(x[1:3]) % 2, x)))
 
 

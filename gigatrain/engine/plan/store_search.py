@@ -108,18 +108,18 @@ class StoreSearch:
 
     def _drop(self, index: int, price: float) -> bool:
         """Drop a store if its delay is at most `price` seconds for each of its bytes."""
-        own, readers = self._job(index), self._readers[index]
+        writer, readers = self._job(index), self._readers[index]
         allowed = price * self.graph.nodes[index].nbytes
         if index not in self._without:
-            before = [self._jobs[job] for job in (own, *readers)]
+            before = [self._jobs[job] for job in (writer, *readers)]
             # Most can be ruled out unpriced: each further reader would repeat the arithmetic,
             # and no more than the overheads of these sweeps can be saved.
-            repeats = len(readers) + bool(own.reductions) - 1
+            repeats = len(readers) + bool(writer.reductions) - 1
             overheads = sum(job.seconds - job.grids.least_seconds for job in before)
             if repeats * before[0].grids.least_seconds - overheads > allowed:
                 return False
             self.stored.remove(index)
-            jobs = [*readers, Job(None, own.reductions)] if own.reductions else readers
+            jobs = [*readers, Job(None, writer.reductions)] if writer.reductions else readers
             after = {job: self._price(job) for job in jobs}
             self.stored.add(index)
             delay = sum(job.seconds for job in after.values()) - sum(j.seconds for j in before)
@@ -128,8 +128,8 @@ class StoreSearch:
         if delay > allowed or delay == math.inf:
             return False
         self.stored.remove(index)
-        for source in self._jobs.pop(own).grids.subgraph.sources:
-            self._readers[source].discard(own)
+        for source in self._jobs.pop(writer).grids.subgraph.sources:
+            self._readers[source].discard(writer)
         self._enter(after)
         return True
 

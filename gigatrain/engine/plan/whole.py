@@ -38,8 +38,8 @@ class Sizes:
         self.measured[extent] = verdict
 
     def _comparable(self) -> list[tuple[Extent, Whole]]:
-        found = ((e, v) for e, v in self.measured.items() if v.need.complete and not v.refusal)
-        return sorted(found, key=lambda pair: math.prod(pair[0]))
+        complete = ((e, v) for e, v in self.measured.items() if v.need.complete and not v.refusal)
+        return sorted(complete, key=lambda pair: math.prod(pair[0]))
 
     def at_most(self, extent: Extent) -> Whole | None:
         """An upper bound on the need, from a measured image that is no smaller along any axis.

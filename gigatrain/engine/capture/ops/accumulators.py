@@ -163,8 +163,8 @@ class LogSumExp(_Over):
 
     def absorb(self, total: Any, other: Any) -> Any:
         top = torch.maximum(total[0], other[0])
-        own, more = (sums * (old - self._shift(top)).exp() for old, sums in (total, other))
-        sums = own + more
+        first, more = (sums * (old - self._shift(top)).exp() for old, sums in (total, other))
+        sums = first + more
         total[0].copy_(top)
         total[1].copy_(sums)
         return total

@@ -63,10 +63,10 @@ def apart(site: Site, x: Tensor) -> Tensor:
 
 def _same_sweep(nodes: list[Node], last: Node) -> list[Node]:
     """The fields that `last` is computed from, back to the inputs and to what must be stored."""
-    computed, found = {last.index}, {last.index}
+    computed, indices = {last.index}, {last.index}
     for node in reversed(nodes[: last.index + 1]):
         if node.index in computed:
-            found.update(node.fields)
+            indices.update(node.fields)
             if not any(reach and reach.wraps for reach in node.op.reach):
                 computed.update(node.fields)
-    return [nodes[index] for index in sorted(found)]
+    return [nodes[index] for index in sorted(indices)]

@@ -31,9 +31,9 @@ class Move(FieldOp):
 
 
 @rule(*methods("flip"))
-def flip(site: Site, input: Tensor, *given: Any, dims: Any = None) -> Any:
+def flip(site: Site, input: Tensor, *positional: Any, dims: Any = None) -> Any:
     layout = site.field(input)
-    dims = given if dims is None else (dims,)
+    dims = positional if dims is None else (dims,)
     dims = tuple(dims if isinstance(dims[0], int) else dims[0])
     axes = [f.number for d in dims for f in layout.dims[d] if isinstance(f, Axis)]
     if not axes:

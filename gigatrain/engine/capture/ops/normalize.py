@@ -87,7 +87,7 @@ def batch_norm(
     nodes = builder.graph.nodes
     kernel, *offset = (nodes[index] for index in before.smalls)
     statistics = [running_mean, running_var, weight, bias]
-    given = [tensor for tensor in statistics if tensor is not None]
+    present = [tensor for tensor in statistics if tensor is not None]
     absent = [tensor is None for tensor in statistics]
 
     def fold(kernel: Tensor, *others: Tensor) -> tuple[Tensor, Tensor]:
@@ -103,9 +103,9 @@ def batch_norm(
 
     like = [
         Like(kernel.shape, kernel.dtype, wanted(kernel, running_var, weight)),
-        Like(kernel.shape[:1], kernel.dtype, wanted(*offset, *given)),
+        Like(kernel.shape[:1], kernel.dtype, wanted(*offset, *present)),
     ]
-    smalls = builder.derive(fold, [kernel, *offset], given, like)
+    smalls = builder.derive(fold, [kernel, *offset], present, like)
     saves = (0,) if site.out.requires_grad else ()
     op = replace(op, cost=op.cost._replace(saves_inputs=saves))
     node = builder.add(op, site.out, [nodes[before.fields[0]]], smalls, layout)

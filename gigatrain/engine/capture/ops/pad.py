@@ -19,8 +19,8 @@ from gigatrain.engine.ir.layout import Dim, Region, cut
 
 def by_axis(rank: int, axes: Sequence[int | None], reaches: Sequence[Any]) -> tuple[Any, ...]:
     """Reorder reaches from the order of a tensor's dimensions to that of the spatial axes."""
-    found = dict(zip(axes, reaches, strict=True))
-    return tuple(found.get(axis) for axis in range(rank))
+    reach_of = dict(zip(axes, reaches, strict=True))
+    return tuple(reach_of.get(axis) for axis in range(rank))
 
 
 def crop_last(tile: Tensor, starts: Sequence[int], axes: Sequence[int], region: Region) -> Tensor:
@@ -116,9 +116,8 @@ def getitem(site: Site, x: Tensor, index: Any) -> Any:
         return site.local((*site.field(index).dims, *[()] * (x.ndim - 1)))  # a table lookup
     layout = site.field(x, *items)
     lists = [item for item in items if isinstance(item, (list, Tensor))]
-    for item in items:
-        if not _takes_one_dim(item):
-            raise NotLocal("has no rule for tiles with this index")
+    if not all(map(_takes_one_dim, items)):
+        raise NotLocal("has no rule for tiles with this index")
     at = next((i for i, item in enumerate(items) if item is Ellipsis), len(items))
     used = sum(item is not None and item is not Ellipsis for item in items)
     items[at : at + 1] = [slice(None)] * (x.ndim - used)

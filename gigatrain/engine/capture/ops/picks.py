@@ -30,8 +30,8 @@ class Pick(Sum):
         places = self.positions(region, x.device).flatten()
         at = torch.searchsorted(places, wanted).clamp_(max=len(places) - 1)
         inside, at = (part.view(self.index_shape) for part in (places[at] == wanted, at))
-        found = torch.where(inside, x.gather(self.dim, at.expand(self.shape)), 0)
-        return found.to(wide(x.dtype)) if x.is_floating_point() else found
+        picked = torch.where(inside, x.gather(self.dim, at.expand(self.shape)), 0)
+        return picked.to(wide(x.dtype)) if x.is_floating_point() else picked
 
 
 def _picks_pixels(site: Site, x: Tensor, dim: int, index: Tensor) -> bool:

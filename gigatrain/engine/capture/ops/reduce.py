@@ -46,8 +46,8 @@ def count(site: Site, input: Tensor, dim: Any = None, keepdim: bool = False) -> 
         return along(site, input, dims)
     if name == "all":
         return (input == 0).sum(dims, keepdim=keepdim) == 0
-    found = (input != 0).sum(dims, keepdim=keepdim)
-    return found > 0 if name == "any" else found
+    nonzero = (input != 0).sum(dims, keepdim=keepdim)
+    return nonzero > 0 if name == "any" else nonzero
 
 
 def moments(site: Site, x: Tensor, dims: tuple[int, ...]) -> tuple[Tensor, Tensor]:

@@ -59,8 +59,8 @@ def rule(*funcs: Any, grows: bool = False, writes: bool = False) -> Callable[[Ca
 
 def methods(names: str) -> list[Any]:
     """The functions `torch.name` and `Tensor.name`, where they exist, for each of the names."""
-    found = (getattr(owner, name, None) for name in names.split() for owner in (torch, Tensor))
-    return [func for func in found if callable(func) and not isinstance(func, type)]
+    candidates = (getattr(owner, name, None) for name in names.split() for owner in (torch, Tensor))
+    return [func for func in candidates if callable(func) and not isinstance(func, type)]
 
 
 def functions(names: str) -> list[Any]:
@@ -225,14 +225,16 @@ class Site:
     def observed_cost(self, out: Tensor, layout: Layout, inputs: Sequence[Tensor]) -> Cost:
         """The memory that the call was seen to keep and to use, per pixel of `out`."""
         pixels = max(math.prod(layout.shape) // max(layout.depth, 1), 1)
-        saved, own = set(map(storage_id, self.seen.saved)), storage_id(out)
-        others = {key: s.nbytes() // pixels for key, s in self.seen.made.items() if key != own}
+        saved, out_storage = set(map(storage_id, self.seen.saved)), storage_id(out)
+        others = {
+            key: s.nbytes() // pixels for key, s in self.seen.made.items() if key != out_storage
+        }
         return Cost(
             saves_inputs=tuple(i for i, t in enumerate(inputs) if storage_id(t) in saved),
-            saves_output=own in saved,
+            saves_output=out_storage in saved,
             saved_bytes=sum(size for storage, size in others.items() if storage in saved),
             temporary_bytes=sum(size for storage, size in others.items() if storage not in saved),
-            is_view=own not in self.seen.made,
+            is_view=out_storage not in self.seen.made,
         )
 
     def line_up(
@@ -254,12 +256,12 @@ class Site:
             raise NotLocal("works along the image's axes")
         spatial = [d - ndim for d in range(ndim) if dims[d]]
         lined = []
-        for tensor, own in zip(operands, shapes, strict=True):
-            sizes = {d: own[d] for d in spatial if -d <= len(own)}
+        for tensor, tensor_shape in zip(operands, shapes, strict=True):
+            sizes = {d: tensor_shape[d] for d in spatial if -d <= len(tensor_shape)}
             if any(size not in (1, first.shape[d]) for d, size in sizes.items()):
                 raise NotLocal("joins feature maps of different sizes")
             if self.layout(tensor) is None and any(size > 1 for size in sizes.values()):
-                shape = [1] * (ndim - len(own)) + list(own)
+                shape = [1] * (ndim - len(tensor_shape)) + list(tensor_shape)
                 for d in spatial:
                     shape[d] = first.shape[d]
                 tensor = self.builder.lift(tensor, Layout(tuple(shape), dims, first.extent))

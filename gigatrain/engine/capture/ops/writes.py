@@ -31,15 +31,15 @@ def check_writable(site: Site, target: Tensor) -> None:
 def in_place(site: Site) -> Any:
     """Lower an in-place call as a new field. A tile that nothing else needs is still reused."""
     builder = site.builder
-    given, count = [builder.node(tensor) for tensor in site.operands], len(builder.graph.nodes)
+    inputs, count = [builder.node(tensor) for tensor in site.operands], len(builder.graph.nodes)
     result = _out_of_place(site)
     node = builder.node(result)
     if (
         node.index == count
         and isinstance(node.op, Local)
-        and node.fields == tuple(operand.index for operand in given)
+        and node.fields == tuple(operand.index for operand in inputs)
         and site.out is site.operands[0]
-        and node.dtype == given[0].dtype
+        and node.dtype == inputs[0].dtype
         and not node.op.cost.saves_inputs
     ):
         node.op.overwrite = replay(site)

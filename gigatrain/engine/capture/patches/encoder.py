@@ -14,7 +14,7 @@ from gigatrain.patchwise import encoded
 
 
 @dataclass(frozen=True)
-class Habits:
+class SideEffects:
     """The side effects that a trial found in an encoder."""
 
     draws: tuple[int | None, ...] = ()  # see `KeyedDraws`
@@ -28,7 +28,7 @@ class Encoder:
     snapshot: Snapshot  # of its Python state at capture
     context: Context  # the values of `contextvars` then
     tensors: Sequence[Tensor]  # its weights, its buffers and any others that it reads
-    habits: Habits
+    side_effects: SideEffects
 
     def run(
         self, batches: Iterable[tuple[Tensor, Tensor]], values: Sequence[Tensor], seed: Tensor
@@ -39,18 +39,18 @@ class Encoder:
         """
         substitutes = dict(zip(map(id, self.tensors), values, strict=True))
         # Restoring takes milliseconds, so batches share it unless one would see another's changes.
-        groups = ([batch] for batch in batches) if self.habits.leaves_values else [batches]
+        groups = ([batch] for batch in batches) if self.side_effects.leaves_values else [batches]
         features = []
         for group in groups:
             with self.snapshot.restored(substitutes):
-                features += [self.run_as_it_is(patches, keys, seed) for patches, keys in group]
+                features += [self.run_batch(patches, keys, seed) for patches, keys in group]
         return features
 
-    def run_as_it_is(self, patches: Tensor, keys: Tensor, seed: Tensor) -> Tensor:
+    def run_batch(self, patches: Tensor, keys: Tensor, seed: Tensor) -> Tensor:
         """Encode one batch in the encoder's current state. `keys` and `seed` fix its draws."""
         with ExitStack() as stack:
-            if self.habits.attention_draws:
+            if self.side_effects.attention_draws:
                 stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-            if self.habits.draws:
-                stack.enter_context(KeyedDraws(seed, keys, self.habits.draws))
+            if self.side_effects.draws:
+                stack.enter_context(KeyedDraws(seed, keys, self.side_effects.draws))
             return self.context.copy().run(encoded, self.module, patches)

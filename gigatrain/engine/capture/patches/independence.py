@@ -65,19 +65,19 @@ class PixelFlow(internals.DispatchMode):
         draws = is_draw(func, args, kwargs)
         if name == "device" or name.startswith("new_") or (name.endswith("_like") and not draws):
             return func(*args, **kwargs)  # these read no values
-        given = trees.tensors((args, kwargs))
-        if any(id(tensor) in self._unknown for tensor in given):
+        operands = trees.tensors((args, kwargs))
+        if any(id(tensor) in self._unknown for tensor in operands):
             raise NotPatchwise(
                 "reads a tensor that the streamed module has computed, or that it kept from other "
                 "patches or random draws. Make that before the call, or use it behind Patchwise"
             )
-        sources = [t for t in given if any(s in self._from_pixels for s in _storages(t))]
+        sources = [t for t in operands if any(s in self._from_pixels for s in _storages(t))]
         self._branches |= bool(sources) and torch.Tag.data_dependent_output in func.tags
         result = func(*args, **kwargs)
-        if func.is_view and _storages(result)[:1] == _storages(given)[:1]:  # `to` may copy
+        if func.is_view and _storages(result)[:1] == _storages(operands)[:1]:  # `to` may copy
             return result
         made = trees.tensors((result, internals.written_arguments(func, args, kwargs)))
-        if draws or any(storage in self._from_draws for storage in _storages(given)):
+        if draws or any(storage in self._from_draws for storage in _storages(operands)):
             self._from_draws.update(_storages(made))
         if sources:
             pools = any(map(self._is_pooled, sources))

@@ -26,7 +26,7 @@ def is_more_than_a_cache(
     changes = encoder.snapshot.changes()
     if not changes.places:
         return False
-    items = [item for own in changes.new_items() for item in own]
+    items = [item for added in changes.new_items() for item in added]
     varying = {id(tensor) for tensor in trees.tensors(items) if flow.varies(tensor)}
     if not varying.isdisjoint(map(id, encoder.module.buffers())):
         raise NotPatchwise("assigns values of its patches to a buffer. Do that behind Patchwise")
@@ -46,7 +46,7 @@ def leave_values(encoder: Encoder, x: Tensor, size: int) -> None:
     snapshot, module = encoder.snapshot, encoder.module
     zero = torch.zeros(1, dtype=torch.int32, device=x.device)
     patch = torch.zeros(1, x.shape[1], size, size, dtype=x.dtype, device=x.device)
-    encoder.run_as_it_is(patch, zero, zero[0])
+    encoder.run_batch(patch, zero, zero[0])
     (real := snapshot.changes()).undo()
 
     mode = StandInMode(stand_ins := StandIns())
@@ -59,7 +59,7 @@ def leave_values(encoder: Encoder, x: Tensor, size: int) -> None:
     # `self.mean = self.mean.to(x.device)` leaves the stand-in of a real tensor.
     _replace(snapshot.changes(), lambda tensor: stand_ins.reals.get(id(tensor), tensor))
     changes = snapshot.changes()
-    fakes, reals = (trees.tensors(own.new_items()) for own in (changes, real))
+    fakes, reals = (trees.tensors(of_run.new_items()) for of_run in (changes, real))
     if len(fakes) == len(reals):
         pairs = zip(fakes, reals, strict=True)
         known = {id(a): b for a, b in pairs if a.shape == b.shape and not flow.varies(a)}

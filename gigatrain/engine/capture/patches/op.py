@@ -64,8 +64,8 @@ class Patches(FieldOp):
         elif device.type == "cpu" and not torch.is_grad_enabled():
             batch = max(_CACHED_PIXELS // self.size**2, 1)
         batches = (
-            (patches[tuple(at)].contiguous(), own)
-            for own, *at in zip(*(part.split(batch) for part in (keys, *index)), strict=True)
+            (patches[tuple(at)].contiguous(), batch_keys)
+            for batch_keys, *at in zip(*(part.split(batch) for part in (keys, *index)), strict=True)
         )
         parts = self.encoder.run(batches, smalls[1:], smalls[0])
         features = torch.cat(parts) if len(parts) > 1 else parts[0]
@@ -84,9 +84,9 @@ def prepare(
         try:
             encoder, trial = try_encoder(module, patch.expand(x.shape[1], size, size))
         except NotPatchwise as reason:
-            what, _, way_out = str(reason).rpartition(". ")
-            builder.refuse(f"its encoder {what}", way_out)
-        if trial.habits.leaves_values:
+            what, _, remedy = str(reason).rpartition(". ")
+            builder.refuse(f"its encoder {what}", remedy)
+        if trial.side_effects.leaves_values:
             leave_values(encoder, x, size)
     return encoder, trial
 
@@ -113,7 +113,7 @@ def lower(builder: Builder, x: Tensor, size: int, encoder: Encoder, trial: Trial
     op = Patches(encoder, size, keys, reach, cost)
     op.shared = shared
     graph.rules_depend_on_size |= x.is_cuda  # there, only one batch of patches may run whole
-    if trial.habits.draws:
+    if trial.side_effects.draws:
         graph.own_rules, op.positional = True, blank is None
         seed = torch.randint(2**31 - 1, (), dtype=torch.int32, device="cpu").to(x.device)
     else:

@@ -33,7 +33,7 @@ def probe(encoder: Encoder, patch: Tensor, takes_nan: bool) -> bool:
     def run_batch(unknown: Collection[int] = ()) -> tuple[Tensor, PixelFlow]:
         with PixelFlow(patches := batch.clone(), unknown) as flow:
             flow.follow(seed := keys[1].clone())
-            return encoder.run_as_it_is(patches, keys, seed), flow
+            return encoder.run_batch(patches, keys, seed), flow
 
     with module_state.dry_run(encoder.module) as run, torch.no_grad():
         state = torch.get_rng_state()
@@ -55,7 +55,7 @@ def probe(encoder: Encoder, patch: Tensor, takes_nan: bool) -> bool:
         )
     in_halves = Mode.current(device).autocast is not None
     rounding = _ROUNDING_IN_HALVES if in_halves else _ROUNDING.get(alone.dtype, _ROUNDING_IN_HALVES)
-    expected, found = alone[0].double(), between[1].double()
-    if expected.isfinite().all() and not (found - expected).norm() <= rounding * expected.norm():
+    expected, actual = alone[0].double(), between[1].double()
+    if expected.isfinite().all() and not (actual - expected).norm() <= rounding * expected.norm():
         raise NotPatchwise(MIXES)
     return leaves_values

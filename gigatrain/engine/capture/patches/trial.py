@@ -16,7 +16,7 @@ from gigatrain.engine.backend import internals, trees
 from gigatrain.engine.capture import untiled
 from gigatrain.engine.capture.module_state import Snapshot
 from gigatrain.engine.capture.patches import draws
-from gigatrain.engine.capture.patches.encoder import Encoder, Habits
+from gigatrain.engine.capture.patches.encoder import Encoder, SideEffects
 from gigatrain.engine.capture.patches.independence import NotPatchwise, PixelFlow, Trace
 from gigatrain.engine.capture.patches.probe import probe
 from gigatrain.engine.ir.batches import largest_batch
@@ -34,14 +34,14 @@ class Trial:
     dtype: torch.dtype
     requires_grad: bool
     cost: Cost  # of one patch
-    habits: Habits
+    side_effects: SideEffects
     tensors: list[weakref.ref[Tensor]]  # see `Encoder.tensors`
     reads_values: bool  # whether Python reads tensor values, so new weights may change its path
     takes_nan: bool  # see `PixelFlow`
 
     def encoder(self, module: nn.Module, snapshot: Snapshot) -> Encoder:
         tensors = [tensor for ref in self.tensors if (tensor := ref()) is not None]
-        return Encoder(module, snapshot, contextvars.copy_context(), tensors, self.habits)
+        return Encoder(module, snapshot, contextvars.copy_context(), tensors, self.side_effects)
 
 
 _trials: weakref.WeakKeyDictionary[nn.Module, dict[tuple, Trial]] = weakref.WeakKeyDictionary()
@@ -67,10 +67,10 @@ def try_encoder(module: nn.Module, patch: Tensor) -> tuple[Encoder, Trial]:
                 "both reads a tensor's value in Python and keeps values of its own, in an "
                 "attribute or through a hook. Use torch.where, or keep nothing"
             )
-        habits = replace(trial.habits, leaves_values=leaves_values)
+        side_effects = replace(trial.side_effects, leaves_values=leaves_values)
         if len(known) >= _REMEMBERED:
             known.clear()
-        known[state] = trial = replace(trial, habits=habits)
+        known[state] = trial = replace(trial, side_effects=side_effects)
     return trial.encoder(module, snapshot), trial
 
 
@@ -148,17 +148,17 @@ def _measure(module: _Watched, patch: Tensor, attention_draws: bool) -> Trial:
         for (_, small), (_, large) in zip(few.gauge.draws, many.gauge.draws, strict=False)
     )
     [(shape, dtype, requires_grad)] = few.gauge.outputs
-    own = [t for t in (*module.parameters(), *module.buffers()) if not internals.is_fake(t)]
+    state = [t for t in (*module.parameters(), *module.buffers()) if not internals.is_fake(t)]
     # A tensor that only one of the runs has read was made within it.
     in_both = set(map(id, many.gauge.reals))
-    tensors = {id(t): t for t in own + [t for t in few.gauge.reals if id(t) in in_both]}.values()
+    tensors = {id(t): t for t in state + [t for t in few.gauge.reals if id(t) in in_both]}.values()
     gradients = requires_grad * sum(t.nbytes for t in tensors if t.requires_grad)
     return Trial(
         width=shape[1],
         dtype=dtype,
         requires_grad=requires_grad,
         cost=_cost(few, many, patch, requires_grad, gradients),
-        habits=Habits(dims, attention_draws),
+        side_effects=SideEffects(dims, attention_draws),
         tensors=list(map(weakref.ref, tensors)),
         reads_values=few.need.guessed,
         takes_nan=few.trace.takes_nan,

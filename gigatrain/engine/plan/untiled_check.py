@@ -23,7 +23,7 @@ def _exceeds_a_batch(node: Node) -> bool:
 
 
 @dataclass
-class Fit:
+class UntiledCheck:
     """The check for one call. Each method returns a `Whole` if it is to run untiled, else None."""
 
     module: nn.Module
@@ -39,21 +39,21 @@ class Fit:
         self._measured = self.sizes.measured.get(self._extent)
         self._bound = self._measured or self.sizes.at_most(self._extent)
 
-    def known(self) -> Whole | None:
+    def from_cache(self) -> Whole | None:
         """Decide from earlier measurements, without running the module."""
         verdict = self._if_fits(self._bound)
         plain = not self.sizes.without_own_rules.isdisjoint((self._extent, None))
         return verdict if verdict and (verdict.refusal or plain) else None
 
-    def despite(self, refusal: UnsupportedModel) -> Whole | None:
+    def if_untileable(self, refusal: UnsupportedModel) -> Whole | None:
         """Decide for a call that cannot be tiled."""
         if not self._allowed:
             return None
-        need = self._measured.need if self._measured else self._measure(self.arguments)
+        need = self._measured.need if self._measured else self._need(self.arguments)
         self.sizes.add(self._extent, verdict := Whole(need, str(refusal)))
         return self._if_fits(verdict)
 
-    def judged(self, graph: Graph, try_others: bool) -> Whole | None:
+    def measure(self, graph: Graph, try_others: bool) -> Whole | None:
         """Decide for a call that can be tiled. `try_others` also measures other sizes."""
         sizes, budget, extent = self.sizes, self.budget, self._extent
         largest = max(node.nbytes for node in graph.nodes if node.layout)
@@ -80,28 +80,28 @@ class Fit:
         fits = need.total <= self.budget.device and need.peak <= self.most_bytes and indexable
         return verdict if fits else None
 
-    def _measure(self, arguments: Arguments) -> untiled.Untiled:
+    def _need(self, arguments: Arguments) -> untiled.Untiled:
         return untiled.measure(self.module, arguments, self.budget.kind)
 
     def _trial(self, arguments: Arguments, graph: Graph) -> Whole:
         """Measure the call, with channels last where that is faster and the module allows it."""
         halves = self.budget.kind == "cuda" and Mode.current(graph.device).autocast
-        images = any(not isinstance(given.value, torch.Tensor) for given in arguments.inputs)
+        images = any(not isinstance(argument.value, torch.Tensor) for argument in arguments.inputs)
         # A returned feature map is copied back to channels first. If another output is computed
         # from it, the copy would lack that part of the gradient.
         wanted = [index for index in graph.outputs if graph.nodes[index].requires_grad]
         feeding = len(wanted) > 1 and any(len(graph.nodes[index].shape) > 2 for index in wanted)
         if halves and images and not feeding and not graph.needs_channels_first:
-            need = self._measure(arguments.in_channels_last())
+            need = self._need(arguments.in_channels_last())
             if need.complete:  # the trial fails if the module takes a `view` of a feature map
                 return Whole(need, channels_last=True)
-        return Whole(self._measure(arguments))
+        return Whole(self._need(arguments))
 
     def _try_others(self, need: untiled.Untiled, graph: Graph) -> None:
         """Measure a small image and one that nearly fills the budget, to bound those between."""
         sizes, extent = self.sizes, self._extent
 
-        def measure(extent: Extent) -> untiled.Untiled:
+        def need_at(extent: Extent) -> untiled.Untiled:
             if extent not in sizes.measured:
                 sizes.add(extent, self._trial(self.arguments.resized(extent), graph))
             return sizes.measured[extent].need
@@ -109,10 +109,10 @@ class Fit:
         if not need.complete or sizes.has_trials:
             return
         sizes.has_trials = True
-        measure(shrunk(extent))
+        need_at(shrunk(extent))
         for _ in range(2):  # a small image's peak is mostly weights, and says little of a large one
             room = (self.budget.device - need.weights) / max(need.peak, 1)
             times = _FILLED * min(room, self._most_elements / max(need.largest, 1))
             if times < 1.3 or not need.complete:
                 return
-            need = measure(extent := scaled(extent, times))
+            need = need_at(extent := scaled(extent, times))
