@@ -18,35 +18,11 @@ from gigatrain.images.image import Turned
 from gigatrain.images.views.masked import Masked
 from gigatrain.models.classifier import Classifier, Foreground
 from gigatrain.models.tiny import tiny
-from tests.engine.test_generated import layer
+from tests.support.blanks import compare, computed, with_islands
 from tests.support.exact import Fn, liven, normalised_chain
+from tests.support.layers import layer
 from tests.support.slides import InMemory
 from tests.support.zoo import generator
-
-
-def with_islands(height, width, channels=3):
-    """An image with a little tissue, and the same as a tensor."""
-    values = np.random.default_rng(0).integers(256, size=(channels, height, width), dtype=np.uint8)
-    mask = np.zeros((20, 20), bool)
-    mask[2:4, 3:5] = mask[19, 15] = True
-    image = Masked(InMemory(values), mask, white=1)
-    return image, (torch.from_numpy(image[:]).double()[None] - 127.5) / 63.75
-
-
-def compare(model, image, x, *others, **options):
-    """The plan, after checking a step whose loss weights every position differently."""
-    tiled = oracle.clone(model)
-    net = gigatrain.stream(tiled, **options)
-    actual = oracle.step(net, tiled, (image.normalized(0.5, 0.25), *others))
-    expected = oracle.reference_step(model, (x, *others), runner_of(net).last_plan.own_rules)
-    found = oracle.differences(actual, expected)
-    worst = max(found, key=lambda difference: difference.error)
-    assert worst.error <= oracle.TOLERANCE, worst
-    return runner_of(net).last_plan
-
-
-def computed(plan):
-    return sum(s.tiles for s in plan.sweeps) / sum(np.prod(s.grid) for s in plan.sweeps)
 
 
 def test_the_reference_keeps_its_digits_on_an_even_background():
@@ -59,6 +35,7 @@ def test_the_reference_keeps_its_digits_on_an_even_background():
     assert max(d.error for d in oracle.differences(formula, kernel)) < 1e-7
 
 
+@pytest.mark.slow
 def test_resnet18_with_a_weight_for_every_position():
     image, x = with_islands(1100, 900)
     model = nn.Sequential(*list(torchvision.models.resnet18().eval().children())[:-2])
@@ -141,6 +118,7 @@ def test_background_is_never_read_and_never_stored():
     )
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(st.lists(layer(2), min_size=1, max_size=4), st.integers(6, 12))
 def test_any_network(layers, tile):

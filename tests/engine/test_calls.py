@@ -18,15 +18,9 @@ import gigatrain
 from gigatrain.engine import oracle
 from gigatrain.engine.execute.stores import Store
 from gigatrain.engine.stream import runner_of
+from tests.support.calls import EXACT, Array, small_net
 from tests.support.exact import Fn, assert_exact, liven, picture
-
-EXACT = {"rtol": 1e-9, "atol": 1e-12}
-
-
-def small_net(norm=nn.BatchNorm2d):
-    layers = [nn.Conv2d(3, 4, 3, padding=1, bias=False), norm(4), nn.ReLU(), nn.Conv2d(4, 4, 3, 2)]
-    head = [nn.Tanh(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 2)]
-    return nn.Sequential(*layers, *head).double()
+from tests.support.marks import slow
 
 
 def twins(model, **options):
@@ -40,18 +34,7 @@ def assert_same_state(plain, net):
     assert_close(*grads, **EXACT)
 
 
-class Array:
-    """The least that the engine takes for an image."""
-
-    def __init__(self, values):
-        self.values, self.shape, self.dtype, self.reads = values, values.shape, values.dtype, []
-
-    def __getitem__(self, index):
-        self.reads.append(self.values[index].size)
-        return self.values[index]
-
-
-@pytest.mark.parametrize("shape", [(1, 3, 40, 33), (2, 3, 101, 77)])
+@pytest.mark.parametrize("shape", [(1, 3, 40, 33), slow((2, 3, 101, 77))])
 @pytest.mark.parametrize("tile", [64, 4096, None])
 def test_small_images_and_batches(shape, tile):
     x = picture(*shape)

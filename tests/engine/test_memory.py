@@ -15,14 +15,13 @@ from torch import nn
 
 import gigatrain
 from gigatrain.engine import oracle
-from gigatrain.engine.backend import devices, internals, trees
-from gigatrain.engine.backend.tracker import Tracker
+from gigatrain.engine.backend import devices
 from gigatrain.engine.stream import runner_of
-from tests.engine.test_blanks import with_islands
+from tests.support.blanks import with_islands
 from tests.support.exact import Fn, assert_exact, normalised_chain, picture
+from tests.support.marks import slow, slow_except
+from tests.support.memory import Failing, MiB, measured
 from tests.support.zoo import ZOO, UNet3d, cycle_gan, dice_and_cross_entropy, resnet
-
-MiB = 2**20
 
 
 def volume(side):
@@ -48,19 +47,8 @@ CASES = {
 }
 
 
-def measured(net, inputs, calls=1):
-    """Peak tensor bytes of a step, with gradients left over from the step before."""
-    for parameter in net.parameters():
-        parameter.grad = torch.zeros_like(parameter)
-    with Tracker() as tracker:
-        outputs = [out for _ in range(calls) for out in trees.tensors(net(*inputs))]
-        if torch.is_grad_enabled():
-            sum(out.sum() for out in outputs).backward()
-    return tracker.peak + (1 + torch.is_grad_enabled()) * sum(p.nbytes for p in net.parameters())
-
-
 @pytest.mark.parametrize(("training", "avx512"), [(True, False), (True, True), (False, False)])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", slow_except(CASES, "train-mode", "dense"))
 def test_tensors_stay_within_the_plan_and_the_budget(name, training, avx512, monkeypatch):
     monkeypatch.setattr(devices, "HAS_AVX512", avx512)
     model, inputs, memory, host = CASES[name]()
@@ -75,7 +63,7 @@ def test_tensors_stay_within_the_plan_and_the_budget(name, training, avx512, mon
     assert peak <= memory + host * MiB and plan.device_bytes <= memory
 
 
-@pytest.mark.parametrize("side", [200, 500])
+@pytest.mark.parametrize("side", [200, slow(500)])
 def test_live_calls_share_one_budget(side):
     net = gigatrain.stream(normalised_chain().float(), memory="24MiB", host_memory="40MiB")
     assert measured(net, [torch.randn(2, 3, side, side)], calls=4) <= 64 * MiB
@@ -145,25 +133,6 @@ def test_a_disk_that_fills_up_is_named(tmp_path, monkeypatch):
     assert all(m.num_batches_tracked == 0 for m in net.modules() if isinstance(m, nn.BatchNorm2d))
 
 
-class Failing(internals.DispatchMode):
-    """Runs out of memory at the operators with these numbers, among those that make a tile."""
-
-    def __init__(self, moments=(), least=0):
-        super().__init__()
-        self.moments, self.least, self.count, self.failures = set(moments), least, 0, 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func.is_view or func._schema.is_mutable:
-            return func(*args, **(kwargs or {}))
-        result = func(*args, **(kwargs or {}))
-        if any(t.ndim > 3 and t.shape[2:].numel() > self.least for t in trees.tensors(result)):
-            self.count += 1
-            if self.count in self.moments:
-                self.failures += 1
-                raise torch.OutOfMemoryError("CUDA out of memory.")
-        return result
-
-
 def disturbed(model, inputs, failing, **options):
     model = oracle.clone(model)
     net = gigatrain.stream(model, **options)
@@ -189,8 +158,8 @@ RECOVERING = {
 }
 
 
-@pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("name", RECOVERING)
+@pytest.mark.parametrize("seed", [0, slow(1), slow(2)])
+@pytest.mark.parametrize("name", slow_except(RECOVERING, "statistics", "blank tiles"))
 def test_running_out_of_memory_at_random_changes_nothing(name, seed, caplog):
     model, inputs, tile = RECOVERING[name]()
     counting = Failing(least=25)

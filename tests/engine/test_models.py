@@ -4,14 +4,22 @@ import pytest
 import torchvision
 
 from tests.support.exact import assert_exact, liven, picture
+from tests.support.marks import slow, slow_except
 from tests.support.zoo import ZOO
 
 # No narrow version exists, and the full one takes minutes.
 SCRIPT_ONLY = {"torchvision Inception v3"}
+QUICK = (
+    "torchvision ResNet-50",
+    "torchvision ConvNeXt-T",
+    "torchvision EfficientNet-B0",
+    "nnU-Net PlainConvUNet",
+    "CycleGAN step",
+)
 
 
 @pytest.mark.parametrize(
-    ("name", "tile"), [("resnet18", 128), ("resnet50", 192), ("densenet121", 256)]
+    ("name", "tile"), [slow("resnet18", 128), slow("resnet50", 192), slow("densenet121", 256)]
 )
 def test_frozen_classifier(name, tile):
     x = picture(1, 3, 301, 437)
@@ -20,7 +28,7 @@ def test_frozen_classifier(name, tile):
 
 
 @pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
-@pytest.mark.parametrize("name", [name for name in ZOO if name not in SCRIPT_ONLY])
+@pytest.mark.parametrize("name", slow_except([n for n in ZOO if n not in SCRIPT_ONLY], *QUICK))
 def test_zoo(name, training):
     model, inputs = ZOO[name].make(narrow=True, training=training)
     # A bias before a normalisation has no gradient, and a dropped block has none.

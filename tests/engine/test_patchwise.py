@@ -2,7 +2,6 @@
 
 import itertools
 import random
-from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
@@ -10,7 +9,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
-from timm.models import SwinTransformer, VisionTransformer
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -18,49 +16,19 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import gigatrain
 from gigatrain.engine import oracle
-from gigatrain.engine.capture.patches.encoder import Encoder
 from gigatrain.engine.stream import runner_of
-from gigatrain.models.classifier import Classifier
-from tests.engine.test_blanks import compare, with_islands
-from tests.engine.test_memory import measured
+from tests.support.blanks import compare, with_islands
 from tests.support.exact import Fn, assert_exact, liven, picture
-
-SIZE, WIDTH = 16, 16
-
-
-def encoder(name, **options):
-    shared = {"img_size": SIZE, "num_classes": 0} | options
-    if name == "vit":
-        return VisionTransformer(patch_size=4, embed_dim=WIDTH, depth=2, num_heads=2, **shared)
-    stages = {"depths": (2, 1), "num_heads": (1, 2), "window_size": 4, "drop_path_rate": 0}
-    return SwinTransformer(patch_size=2, embed_dim=WIDTH // 2, **stages | shared)
-
-
-def pooled(network):
-    return Classifier(gigatrain.Patchwise(network, SIZE), WIDTH, 2, "attention", heads=2)
-
-
-def slide_model(name, lora=False, **options):
-    network = encoder(name, **options)
-    if lora:
-        import peft
-
-        peft.inject_adapter_in_model(peft.LoraConfig(r=2, target_modules=["qkv", "fc1"]), network)
-    return liven(pooled(network))
-
-
-@contextmanager
-def batches_of_encoders():
-    """Yields a list that gets the size of each batch that a patch encoder runs on."""
-    sizes, run = [], Encoder.run_batch
-
-    def noting(self, patches, *others):
-        sizes.append(len(patches))
-        return run(self, patches, *others)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Encoder, "run_batch", noting)
-        yield sizes
+from tests.support.memory import measured
+from tests.support.patchwise import (
+    DRAWING,
+    SIZE,
+    WIDTH,
+    batches_of_encoders,
+    encoder,
+    pooled,
+    slide_model,
+)
 
 
 def test_in_plain_pytorch_it_encodes_each_padded_patch():
@@ -118,21 +86,6 @@ def test_a_frozen_encoder_runs_once_and_has_no_backward():
     with batches_of_encoders() as batches:
         net(x).sum().backward()
     assert sum(batches) == 100 and len(batches) > 1
-
-
-def noisy(m, x):
-    tokens = m.linear(x.flatten(2)).transpose(0, 1)  # the batch is the second dimension
-    tokens = tokens + torch.randn_like(tokens) + torch.rand(tokens.shape)
-    return m.attention(tokens, tokens, tokens, need_weights=False)[0].mean(0)
-
-
-DRAWING = {
-    "vit": lambda: encoder("vit", drop_path_rate=0.5, proj_drop_rate=0.2, attn_drop_rate=0.2),
-    "swin": lambda: encoder("swin", drop_path_rate=0.5, proj_drop_rate=0.2, attn_drop_rate=0.2),
-    "noise": lambda: Fn(
-        noisy, linear=nn.Linear(SIZE**2, WIDTH), attention=nn.MultiheadAttention(WIDTH, 2, 0.2)
-    ),
-}
 
 
 @pytest.mark.parametrize("name", DRAWING)

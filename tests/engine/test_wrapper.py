@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import gigatrain
 from gigatrain.engine.stream import runner_of
-from tests.engine.test_calls import Array, small_net
+from tests.support.calls import Array, small_net
 from tests.support.exact import Fn
 from tests.support.programs import assert_as_plain, image, net, trained
 

@@ -23,17 +23,16 @@ from gigatrain.engine.execute import tiles
 from gigatrain.engine.stream import runner_of
 from gigatrain.models.classifier import Classifier
 from gigatrain.models.tiny import tiny
-from tests.engine import (
-    test_blanks,
-    test_frameworks,
-    test_operator_edges,
-    test_patchwise,
-    test_sampling,
-)
-from tests.engine.test_calls import small_net
-from tests.engine.test_memory import MiB
-from tests.engine.test_side_effects import Canvas
+from tests.support.blanks import compare, computed, with_islands
+from tests.support.calls import small_net
+from tests.support.canvas import Canvas
 from tests.support.exact import Fn, assert_exact, liven, normalised_chain, picture
+from tests.support.far_reads import ACROSS
+from tests.support.frameworks import DDP, assert_trains_as_plain
+from tests.support.memory import MiB
+from tests.support.patchwise import slide_model
+from tests.support.sampling import NETWORKS, gap, problem, sampled
+from tests.support.slides import InMemory
 from tests.support.zoo import UNet3d, dice_and_cross_entropy
 
 
@@ -98,7 +97,7 @@ def every_kind_of_reduction():
 
 def far_reads_and_ranked_values():
     def run(m, x):
-        return [function(m.conv(x)) for function in test_operator_edges.ACROSS.values()]
+        return [function(m.conv(x)) for function in ACROSS.values()]
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(apart, "NEAR", {2: 6})
@@ -107,15 +106,15 @@ def far_reads_and_ranked_values():
 
 
 def background_leaves_no_rank_idle():
-    image, x = test_blanks.with_islands(400, 300)
+    image, x = with_islands(400, 300)
     model = liven(normalised_chain(3), x)
-    plan = test_blanks.compare(model, image, x, tile=24, group=dist.group.WORLD)
-    assert test_blanks.computed(plan) < 0.5 and any(sweep.halos for sweep in plan.sweeps)
+    plan = compare(model, image, x, tile=24, group=dist.group.WORLD)
+    assert computed(plan) < 0.5 and any(sweep.halos for sweep in plan.sweeps)
     assert all(max(loads(sweep)) <= 1.5 * min(loads(sweep)) for sweep in plan.sweeps)
 
 
 def each_rank_reads_only_its_part():
-    image = test_blanks.InMemory(picture(3, 600, 50, grad=False).numpy())
+    image = InMemory(picture(3, 600, 50, grad=False).numpy())
     gigatrain.stream(small_net(nn.Identity), tile=50, group=dist.group.WORLD)(image)
     rows = {row for (lo, hi), _ in image.reads for row in range(lo, hi)}
     assert 0 < len(rows) < 600 / dist.get_world_size() + 10
@@ -174,7 +173,7 @@ def one_rank_runs_out_of_memory():
 
 
 def a_failure_on_one_rank_raises_on_all():
-    class Damaged(test_blanks.InMemory):
+    class Damaged(InMemory):
         def _read(self, region):
             if region[0][1] > 90:
                 raise gigatrain.Error("a.svs is damaged")
@@ -199,28 +198,24 @@ def ranks_that_disagree_are_refused():
 
 def patch_encoders():
     for name in ("vit", "swin"):
-        model, x = test_patchwise.slide_model(name, lora=name == "vit"), picture(1, 3, 70, 53)
+        model, x = slide_model(name, lora=name == "vit"), picture(1, 3, 70, 53)
         exact(model, x, tile=32, idle=0.2)
-        test_blanks.compare(
-            model, *test_blanks.with_islands(163, 181), tile=48, group=dist.group.WORLD
-        )
-    dropping = test_patchwise.slide_model("vit", drop_path_rate=0.5, proj_drop_rate=0.2)
+        compare(model, *with_islands(163, 181), tile=48, group=dist.group.WORLD)
+    dropping = slide_model("vit", drop_path_rate=0.5, proj_drop_rate=0.2)
     exact(dropping, x, tile=32, idle=0.2, own_rules=True)
 
 
 def distributed_data_parallel():
     with tempfile.TemporaryDirectory() as folder:
-        test_frameworks.assert_trains_as_plain(
-            test_frameworks.DDP, Path(folder), dist.get_world_size()
-        )
+        assert_trains_as_plain(DDP, Path(folder), dist.get_world_size())
 
 
 def a_sampled_backward_pass():
-    for name in test_sampling.NETWORKS:
-        model, x = test_sampling.problem(name, "attention", blank=name != "3d")
-        alone = test_sampling.sampled(model, x, 3, tile=48)
-        shared = test_sampling.sampled(model, x, 3, tile=32, group=dist.group.WORLD)
-        assert test_sampling.gap(shared, alone) <= oracle.TOLERANCE
+    for name in NETWORKS:
+        model, x = problem(name, "attention", blank=name != "3d")
+        alone = sampled(model, x, 3, tile=48)
+        shared = sampled(model, x, 3, tile=32, group=dist.group.WORLD)
+        assert gap(shared, alone) <= oracle.TOLERANCE
 
 
 CASES = [

@@ -13,25 +13,9 @@ from gigatrain.engine import oracle
 from gigatrain.engine.execute import sampled as sampled_pass
 from gigatrain.engine.plan import sampling
 from gigatrain.engine.stream import runner_of
-from gigatrain.models.classifier import Classifier
-from tests.engine.test_blanks import with_islands
-from tests.engine.test_memory import Failing, measured
-from tests.support.exact import Fn, liven, picture
-
-
-def cnn(conv):
-    block = Fn(lambda m, x: x + m.conv(x.tanh()), conv=conv(4, 4, 3, padding=1))
-    return nn.Sequential(conv(3, 4, 3, 2, 1), nn.SiLU(), conv(4, 4, 3, 2, 1), block, nn.Tanh())
-
-
-NETWORKS = {
-    "cnn": lambda: (cnn(nn.Conv2d), (600, 700)),
-    "patches": lambda: (
-        gigatrain.Patchwise(nn.Sequential(nn.Flatten(), nn.Linear(768, 4), nn.Tanh()), 16),
-        (70, 85),
-    ),
-    "3d": lambda: (cnn(nn.Conv3d), (40, 50, 70)),
-}
+from tests.support.exact import Fn, picture
+from tests.support.memory import Failing, measured
+from tests.support.sampling import NETWORKS, gap, problem, sampled
 
 
 @pytest.fixture(autouse=True)
@@ -40,33 +24,13 @@ def small_cells(monkeypatch):
     monkeypatch.setattr(sampling, "_CELL", {2: 16, 3: 8})
 
 
-def problem(name, pooling, blank=False, shrink=1):
-    torch.manual_seed(0)
-    backbone, extent = NETWORKS[name]()
-    extent = [n // shrink if name != "patches" else n * (1 + blank) for n in extent]
-    model = liven(Classifier(backbone, 4, 2, pooling, rank=len(extent)))
-    if blank:
-        return model, with_islands(*extent)[0].normalized(0.5, 0.25)
-    return model, picture(1, 3, *extent, grad=False)
-
-
 def small(name, pooling, blank=False):
     return problem(name, pooling, blank, shrink=4 if blank or name == "3d" else 12)
-
-
-def sampled(model, x, count, seed=0, **options):
-    torch.manual_seed(seed)
-    output = gigatrain.stream(model, backward_samples=count, **options)(x)
-    return oracle.step(lambda _: output, model, (x,))
 
 
 def exact(model, x):
     x = x if isinstance(x, torch.Tensor) else torch.from_numpy(x[:]).double()[None]
     return oracle.step(model, model, (x,))
-
-
-def gap(a, b, part=""):
-    return max(d.error for d in oracle.differences(a, b) if part in d.name)
 
 
 def draws(model, x, count, times):

@@ -2,7 +2,6 @@
 
 import copy
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -10,7 +9,8 @@ from torch.testing import assert_close
 
 import gigatrain
 from gigatrain.engine.stream import runner_of
-from tests.engine.test_calls import EXACT, small_net
+from tests.support.calls import EXACT, small_net
+from tests.support.canvas import Canvas
 from tests.support.exact import Fn, assert_exact, picture
 
 
@@ -82,18 +82,6 @@ def test_frozen_statistics_fold_into_a_convolution_of_another_dtype():
     model = nn.Sequential(nn.Conv2d(3, 4, 3).bfloat16(), nn.BatchNorm2d(4)).eval()
     x = torch.randn(1, 3, 30, 30).bfloat16()
     assert_close(gigatrain.stream(model, tile=12)(x), model(x), rtol=0.02, atol=0.02)
-
-
-class Canvas:
-    def __init__(self, shape, dtype):
-        self.values, self.writes = np.zeros(shape, dtype), 0
-
-    def __getitem__(self, index):
-        return self.values[index]
-
-    def write(self, region, values):
-        self.values[(slice(None), *(slice(*span) for span in region))] = values
-        self.writes += 1
 
 
 def test_returned_fields_go_to_a_sink_tile_by_tile():

@@ -7,16 +7,17 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.marks import slow
 from tests.support.ranks_worker import CASES
 
 
-@pytest.mark.parametrize("count", [2, 3])
+@pytest.mark.parametrize("count", [2, slow(3)])
 def test_ranks_share_calls(count):
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     done = subprocess.run(
         [*command, "-m", "tests.support.ranks_worker"],
-        cwd=Path(__file__).parents[2],
+        cwd=Path(__file__).parents[3],
         capture_output=True,
         text=True,
         timeout=600,

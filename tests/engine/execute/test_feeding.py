@@ -12,7 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import gigatrain
-from gigatrain.engine.backend import devices, transfer
+from gigatrain.engine.backend import transfer
 from gigatrain.engine.backend.tracker import Tracker
 from gigatrain.engine.execute import decoded, feed
 from gigatrain.engine.stream import runner_of
@@ -24,9 +24,9 @@ from gigatrain.images.views.masked import Masked
 from gigatrain.images.views.spatial import Resampled, Warped
 from tests.images.test_views import JITTER, VIEWS, matrix, resampled
 from tests.support.exact import Fn
+from tests.support.gpu_plans import planned_for_a_gpu
 from tests.support.slides import noise, write_slide
 
-CPU = torch.device("cpu")
 AS_IT_IS = Tones((0,), (1,), clip=False)
 
 
@@ -34,12 +34,6 @@ AS_IT_IS = Tones((0,), (1,), clip=False)
 def apart(monkeypatch):
     """The CPU is treated as a GPU is: views are computed by torch, piece by piece."""
     monkeypatch.setattr(transfer.Transfer, "is_apart", True)
-
-
-def planned_for_a_gpu(module, memory=2**30, host=0, tile=None):
-    net = gigatrain.stream(module)
-    runner_of(net).ledger.budgets[CPU] = devices.Budget(memory, host, 0, "cuda", tile)
-    return net
 
 
 def wide(dtype, rank):

@@ -228,5 +228,6 @@ def programs(draw):
     return program(steps, change, uses_aux), draw(st.sampled_from([8, 16]))
 
 
+@pytest.mark.slow
 def test_any_encoder_is_exact_or_refused():
     assert_exact_or_refused(programs(), least_exact=1 / 3)

@@ -1,4 +1,4 @@
-"""What is remembered of other sizes spares work, and leads to the same decisions."""
+"""Measurements cached from other image sizes save work, and lead to the same decisions."""
 
 import os
 import signal
@@ -22,9 +22,9 @@ from gigatrain.engine.plan.planner import Tiled
 from gigatrain.engine.plan.whole import Whole
 from gigatrain.engine.stream import runner_of
 from gigatrain.images.storage.arrays import InMemory
-from tests.engine.test_calls import small_net
-from tests.engine.test_feeding import planned_for_a_gpu
+from tests.support.calls import small_net
 from tests.support.exact import Fn, normalised_chain, picture
+from tests.support.gpu_plans import planned_for_a_gpu
 from tests.support.slides import noise
 from tests.support.zoo import generator, resnet
 

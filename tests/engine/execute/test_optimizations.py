@@ -1,4 +1,4 @@
-"""What is done for speed changes no result."""
+"""Optimizations change no result."""
 
 import pytest
 import torch
@@ -12,8 +12,8 @@ import gigatrain
 from gigatrain.engine.backend import allocator, devices, internals, transfer
 from gigatrain.engine.capture.ops import window
 from gigatrain.engine.stream import runner_of
-from tests.engine.test_blanks import with_islands
-from tests.engine.test_side_effects import Canvas
+from tests.support.blanks import with_islands
+from tests.support.canvas import Canvas
 from tests.support.exact import Fn, assert_exact, liven, normalised_chain, picture
 from tests.support.zoo import UNet3d, dice_and_cross_entropy, resnet
 

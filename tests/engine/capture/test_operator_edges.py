@@ -13,9 +13,10 @@ import gigatrain
 from gigatrain.engine import oracle
 from gigatrain.engine.capture.ops import apart, ranking, table
 from gigatrain.engine.stream import runner_of
-from tests.engine import test_blanks
-from tests.engine.test_memory import MiB, measured
+from tests.support.blanks import compare, with_islands
 from tests.support.exact import Fn, assert_exact, newest_torch, picture
+from tests.support.far_reads import ACROSS, FAR_READS, RESIZES
+from tests.support.memory import MiB, measured
 from tests.support.real_size import BUDGET, assert_streams
 
 
@@ -50,24 +51,6 @@ def test_a_constant_map_has_no_deviation(dtype, tile):
     x = picture(1, 20, 1, 1, grad=False).to(dtype).expand(1, 20, 98, 91).clone().requires_grad_()
     deviation = gigatrain.stream(Fn(lambda m, x: x.std((2, 3))), tile=tile)(x)
     assert not deviation.any() and not torch.autograd.grad(deviation.sum(), x)[0].any()
-
-
-RESIZES = {
-    "wide bins": lambda x: F.adaptive_avg_pool2d(x, (2, 3)),
-    "narrow bins": lambda x: F.adaptive_avg_pool2d(x, (9, 13)),
-    "maximum of bins": lambda x: F.adaptive_max_pool2d(x, (2, 3)),
-    "one axis": lambda x: F.interpolate(x, (31, 50), mode="bilinear"),
-    "bilinear": lambda x: F.interpolate(x, (70, 50), mode="bilinear"),
-    "bicubic": lambda x: F.interpolate(x, (31, 50), mode="bicubic"),
-    "antialiased": lambda x: F.interpolate(x, (13, 5), mode="bilinear", antialias=True),
-    "roll": lambda x: x.roll((1, -3), (2, 3)),
-    "top k": lambda x: x.flatten(2).topk(3),
-    "bottom k": lambda x: x.flatten(2).topk(3, largest=False),
-    "bottom share": lambda x: x.flatten(2).topk(200, largest=False).values.mean(2),
-    "picked": lambda x: x.flatten(2)[..., torch.tensor([0, 38, -1])],
-    "median": lambda x: x.flatten(2).median(2),
-    "kth value": lambda x: (x.flatten(2).kthvalue(1), x.flatten(2).kthvalue(31 * 37)),
-}
 
 
 @pytest.mark.parametrize("name", RESIZES)
@@ -193,15 +176,6 @@ def test_a_small_call_does_not_settle_the_noise_of_a_large_one(monkeypatch):
     assert max(d.error for d in oracle.differences(*steps)) <= oracle.TOLERANCE
 
 
-FAR_READS = {
-    "flip": lambda x: x + x.flip(2, 3),
-    "roll": lambda x: x + x.roll((1, -1), (2, 3)),
-    "corner": lambda x: x[..., :2, :2].mean() + x.mean() + x[..., 9, 9],
-    "few of the largest": lambda x: x.flatten(2).topk(100).values,
-    "pyramid": lambda x: torch.cat([F.adaptive_max_pool2d(x, k).flatten(1) for k in (1, 2, 6)], 1),
-}
-
-
 @pytest.mark.parametrize("name", FAR_READS)
 def test_no_scratch_is_needed(name):
     assert_streams(after_conv(FAR_READS[name]), 2, 60000, 60000, budget=replace(BUDGET, scratch=0))
@@ -220,34 +194,12 @@ def test_many_flips_in_a_row_do_not_multiply_the_work(monkeypatch):
     assert_exact(model, picture(1, 2, 15, 17), tile=8)
 
 
-def picked(x):
-    tokens = x.flatten(2)
-    return tokens.gather(2, tokens[:, :1].topk(5).indices.expand(-1, x.shape[1], -1))
-
-
-def attended(x):
-    keys = x.flatten(2).mT
-    return F.scaled_dot_product_attention(keys[..., :1].new_ones(len(x), 2, 3), keys, keys)
-
-
-# One of each mechanism that reaches across tiles.
-ACROSS = FAR_READS | {
-    "picked": picked,
-    "attention": attended,
-    "wide bins": RESIZES["wide bins"],
-    "antialiased": RESIZES["antialiased"],
-    "thin part": lambda x: torch.cat([x[..., -1:], x], 3),
-    "top share": lambda x: x.flatten().topk(x.numel() // 4).values.mean(),
-    "median": lambda x: x.flatten(2).median(2).values,
-}
-
-
 @pytest.mark.parametrize("name", ACROSS)
 def test_on_a_blank_background(name, monkeypatch):
     monkeypatch.setattr(apart, "NEAR", {2: 6})
     monkeypatch.setattr(ranking, "FEW", 100)
-    image, x = test_blanks.with_islands(61, 73, channels=2)
-    test_blanks.compare(after_conv(ACROSS[name]), image, x, tile=12)
+    image, x = with_islands(61, 73, channels=2)
+    compare(after_conv(ACROSS[name]), image, x, tile=12)
 
 
 @pytest.mark.parametrize("name", ACROSS)
