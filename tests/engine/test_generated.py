@@ -30,6 +30,7 @@ def problem(draw):
     return model, picture(draw(st.integers(1, 2)), 1, *sides), tile, draw(st.booleans())
 
 
+@pytest.mark.slow
 @given(problem())
 def test_any_network(problem):
     model, x, tile, training = problem

@@ -166,6 +166,7 @@ def programs(draw):
     return program(*writes, end, between=between), draw(st.integers(7, 20))
 
 
+@pytest.mark.slow
 def test_any_program_is_exact_or_refused():
     assert_exact_or_refused(programs(), least_exact=1 / 3)
 
