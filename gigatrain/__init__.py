@@ -9,8 +9,8 @@ if TYPE_CHECKING:
     from gigatrain.engine.stream import stream
     from gigatrain.images.image import Image
     from gigatrain.images.opening import open
+    from gigatrain.infer.trained import load
     from gigatrain.patchwise import Patchwise
-    from gigatrain.runs.inference.trained import load
 
 __all__ = ["Error", "Image", "Patchwise", "UnsupportedModel", "load", "open", "stream"]
 
@@ -18,7 +18,7 @@ __all__ = ["Error", "Image", "Patchwise", "UnsupportedModel", "load", "open", "s
 _HOMES = {
     "Image": "gigatrain.images.image",
     "Patchwise": "gigatrain.patchwise",
-    "load": "gigatrain.runs.inference.trained",
+    "load": "gigatrain.infer.trained",
     "open": "gigatrain.images.opening",
     "stream": "gigatrain.engine.stream",
 }

@@ -11,3 +11,11 @@ class UnsupportedModel(Error):
 
 class UnsupportedBackward(UnsupportedModel, RuntimeError):
     """Also a `RuntimeError`, as autograd's own complaints are."""
+
+
+def causes(error: BaseException) -> list[BaseException]:
+    """The error, and those that led to it."""
+    chain = [error]
+    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
+        chain.append(cause)
+    return chain

@@ -71,6 +71,11 @@ def as_path(text: str) -> Path:
     return Path(os.path.expanduser(text.replace("\\", "/")))  # noqa: PTH111  (which never raises)
 
 
+def relative(path: Path, folder: Path) -> str:
+    """The path as it is written in a file in `folder`."""
+    return os.path.relpath(path, folder)
+
+
 def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:

@@ -138,9 +138,9 @@ def measure(name: str, method: str) -> dict[str, Any]:
 def measure_fit(folder: Path, method: str) -> dict[str, Any]:
     """With the default model and augmentation, and no pretrained weights."""
     from gigatrain.config.files import load_config
-    from gigatrain.runs.processes.job import Job
-    from gigatrain.runs.train.sampler import Draw
-    from gigatrain.runs.train.trainer import Trainer
+    from gigatrain.distributed.job import Job
+    from gigatrain.train.sampler import Draw
+    from gigatrain.train.trainer import Trainer
 
     trainer, draws = Trainer(load_config(folder / "run.yaml"), Job()), (Draw(0, 0),)
     if method == TENSOR:

@@ -18,7 +18,7 @@ import numpy as np
 from lifelines.utils import concordance_index
 from measuring import command, read_rows, table_head, table_row
 
-from gigatrain.runs.starter.synthetic import write_pyramid
+from gigatrain.commands.demo.synthetic import write_pyramid
 from gigatrain.text import write_csv
 
 SEEDS = 0, 1, 2

@@ -39,6 +39,7 @@ import gigatrain
 from gigatrain.config.files import validate
 from gigatrain.config.schema import Config
 from gigatrain.data.problems import Problems
+from gigatrain.distributed.garbage import short_collections
 from gigatrain.engine.backend import devices
 from gigatrain.engine.backend.ranks import Ranks
 from gigatrain.engine.backend.transfer import Transfer
@@ -47,9 +48,8 @@ from gigatrain.engine.stream import runner_of
 from gigatrain.images.reading.reader import Reader
 from gigatrain.images.reading.threads import DECODING_THREAD, in_parallel
 from gigatrain.models.tuning import set_training
-from gigatrain.runs.processes.garbage import short_collections
-from gigatrain.runs.study.network import with_network
-from gigatrain.runs.study.opening import open_study
+from gigatrain.tasks.network import with_network
+from gigatrain.train.opening import open_study
 
 RATIOS = 1, 1.008, 1.14, 2, 2.26  # of the wanted mpp to the stored one
 H100 = devices.Budget(device=63 * 2**30, host=8 * 2**30, scratch=0, kind="cuda")

@@ -12,8 +12,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from gigatrain.runs.saved import checkpoint
-from gigatrain.runs.starter import synthetic
+from gigatrain.commands.demo import synthetic
+from gigatrain.store import checkpoint
 
 _KILLS = 20
 _CONFIG = """task: segmentation

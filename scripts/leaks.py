@@ -15,10 +15,10 @@ from pathlib import Path
 import numpy as np
 import PIL.Image
 import pydicom
+from gigatrain.runs.folds.fit import fit_folds
 
 from gigatrain.config.files import load_config
-from gigatrain.runs.folds.fit import fit_folds
-from gigatrain.runs.processes.job import Job
+from gigatrain.distributed.job import Job
 
 PATIENTS, SIDE = 40, 16
 NETWORK = f"""from torch import nn

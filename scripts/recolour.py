@@ -14,7 +14,7 @@ import tifffile
 from measuring import table_head, table_row
 
 import gigatrain
-from gigatrain.runs.starter.synthetic import recoloured
+from gigatrain.commands.demo.synthetic import recoloured
 
 _SIDE, _PIECES = 384, 20
 _CONFIG = """task: translation

@@ -74,7 +74,7 @@ def init(
     output: Annotated[Path, Option(help="The config to write.")] = Path("config.yaml"),
 ) -> None:
     """Write a commented config for a table or a folder, also in the layout of nnU-Net or BraTS."""
-    from gigatrain.runs.starter import init as starting
+    from gigatrain.commands.init import command as starting
 
     starting.init(source, output)
 
@@ -92,7 +92,7 @@ def check(
     from gigatrain.config.files import load_config
 
     settings = load_config(config, overrides or ())
-    from gigatrain.runs.inspect import check as checking
+    from gigatrain.commands import check as checking
 
     checking.check(settings, output or Path("checks", config.stem), quick)
 
@@ -112,22 +112,17 @@ def fit(
 ) -> None:
     """Train a model on the images of a table, or go on from the run's last checkpoint."""
     from gigatrain.config.files import load_config
-    from gigatrain.runs.processes import launch
+    from gigatrain.distributed import launch
 
     settings, per_image = load_config(config, overrides or ()), devices_per_image or 1
     count = launch.process_count(devices, devices_per_image)
     launch.check_occupied(settings.train.images_per_step, count, per_image)
     launch.launch(count)
-    from gigatrain.runs.folds.fit import fit_folds
-    from gigatrain.runs.processes.job import joined
-    from gigatrain.runs.study.epochs import describe
-    from gigatrain.runs.train import fit as training
+    from gigatrain.commands import fit as training
+    from gigatrain.distributed.joining import joined
 
     with joined(per_image) as job:
-        if settings.data.fold == "all":
-            return fit_folds(settings, job)
-        best = training.fit(settings, job)
-        print(f"Best: {describe(best)}\nThe model and report.html are in {settings.output}")
+        training.fit(settings, job)
 
 
 @app.command(
@@ -167,33 +162,30 @@ def predict(
     trust_code: TrustCode = False,
 ) -> None:
     """Write the result and a preview for each image. Those that are done are skipped."""
+    from gigatrain.distributed import launch
     from gigatrain.errors import Error
-    from gigatrain.runs.processes import launch
     from gigatrain.units import parse_spacing
 
     count = launch.process_count(devices, devices_per_image)
     spacing = parse_spacing(source_spacing) if source_spacing else None
     launch.launch(count)
-    from gigatrain.runs.inference import finding
-    from gigatrain.runs.inference.ensemble import load_models
-    from gigatrain.runs.inference.flags import MaskFlags
-    from gigatrain.runs.inference.predict import Options, predict_files
-    from gigatrain.runs.processes.job import joined
-    from gigatrain.runs.saved import folds
+    from gigatrain.commands import predict as predicting
+    from gigatrain.distributed.joining import joined
+    from gigatrain.infer.finding import Stated, find_cases
+    from gigatrain.infer.flags import MaskFlags
+    from gigatrain.store.run import Run, members_of
 
-    runs = model or [folds.only_run()]
-    run = folds.members_of(runs)[0]
-    inputs = finding.find_inputs(images, run, output)
-    with joined(devices_per_image or launch.sharing(count, len(inputs))) as job:
-        trained = load_models(runs, memory=memory, host_memory=host_memory, trust_code=trust_code)
-        masks = MaskFlags(probabilities, mirror, windows, min_size, largest, whole=whole)
-        options = Options(source_mpp, spacing, foreground, table_only, masks)
-        if not (failures := predict_files(trained, inputs, output, options, job)):
+    runs = members_of(list(map(Run.open, model)) if model else [Run.only()])
+    cases = find_cases(images, runs[0], output, Stated(source_mpp, spacing, foreground))
+    masks = MaskFlags(probabilities, mirror, windows, min_size, largest, whole=whole)
+    options = predicting.Options(memory, host_memory, table_only, trust_code, masks)
+    with joined(devices_per_image or launch.sharing(count, len(cases))) as job:
+        if not (failures := predicting.predict(runs, cases, output, options, job)):
             print(f"Results are in {output}")
-    if failures and len(inputs) == 1:
+    if failures and (total := sum(len(case.images) for case in cases)) == 1:
         raise typer.Exit(1)  # its error has been printed already
     if failures:
-        raise Error(f"{failures} of {len(inputs)} images failed. See {output / 'predictions.csv'}.")
+        raise Error(f"{failures} of {total} images failed. See {output / 'predictions.csv'}.")
 
 
 @app.command(
@@ -228,25 +220,23 @@ def embed(
     trust_code: TrustCode = False,
 ) -> None:
     """Write the features of each image's patches to an h5 file. Those that are done are skipped."""
+    from gigatrain.distributed import launch
     from gigatrain.errors import Error
-    from gigatrain.runs.processes import launch
 
     launch.launch(count := launch.process_count(devices, devices_per_image))
-    from gigatrain.runs.embedding.embed import embed_files
-    from gigatrain.runs.embedding.embedders import Settings, make_embedder
-    from gigatrain.runs.inference.finding import find_inputs
-    from gigatrain.runs.inference.predict import Options
-    from gigatrain.runs.processes.job import joined
+    from gigatrain.commands import embed as embedding
+    from gigatrain.data.cases import parts_of
+    from gigatrain.distributed.joining import joined
+    from gigatrain.infer.embedders import Settings
+    from gigatrain.infer.finding import Stated, find_cases
 
     settings = Settings(model, patch, mpp, precision, memory, bool(foreground), trust_code)
-    options = Options(source_mpp=source_mpp, foreground=foreground)
-    requests = list(map(options.request, find_inputs(images, settings.run, output)))
-    with joined(devices_per_image or launch.sharing(count, len(requests))) as job:
-        embedder = make_embedder(settings, requests, output, job)
-        if not (failures := embed_files(embedder, requests, output, job)):
+    cases = parts_of(find_cases(images, settings.run, output, Stated(source_mpp, None, foreground)))
+    with joined(devices_per_image or launch.sharing(count, len(cases))) as job:
+        if not (failures := embedding.embed(settings, cases, output, job)):
             print(f"The features are in {output}")
     if failures:
-        raise Error(f"{failures} of {len(requests)} images failed. See above.")
+        raise Error(f"{failures} of {len(cases)} images failed. See above.")
 
 
 @app.command(
@@ -285,8 +275,8 @@ def evaluate(
     trust_code: TrustCode = False,
 ) -> None:
     """Score a run, with bootstrap intervals and a row for each case."""
+    from gigatrain.distributed import launch
     from gigatrain.errors import Error
-    from gigatrain.runs.processes import launch
 
     runs, settings = model or [], overrides or []
     if run and "=" in run and runs and not Path(run).exists():
@@ -295,12 +285,12 @@ def evaluate(
         runs = [Path(run), *runs]
     if not runs:
         raise Error("Name a run folder, as in: gigatrain evaluate runs/config")
-    for other in (text for text in settings if "=" not in text and Path(text).is_dir()):
+    if other := next((text for text in settings if "=" not in text and Path(text).is_dir()), None):
         raise Error(f"Write --against {other} to compare, or --model {other} for an ensemble.")
     launch.launch(launch.process_count(devices, devices_per_image))
-    from gigatrain.runs.inference import evaluate as scoring
-    from gigatrain.runs.inference.flags import MaskFlags
-    from gigatrain.runs.processes.job import joined
+    from gigatrain.commands import evaluate as scoring
+    from gigatrain.distributed.joining import joined
+    from gigatrain.infer.flags import MaskFlags
 
     with joined(devices_per_image or 1) as job:
         masks = MaskFlags(False, mirror, windows, min_size, largest, tolerance, whole)
@@ -351,8 +341,8 @@ def estimate_memory(
 
     With no arguments, show this machine's devices and what they can hold.
     """
-    from gigatrain.runs.inspect.estimate import estimate, text
-    from gigatrain.runs.inspect.estimate.request import Request
+    from gigatrain.commands.estimate import command, text
+    from gigatrain.commands.estimate.request import Request
 
     given = [config, *(overrides or ())] if config else []
     path = (
@@ -374,7 +364,7 @@ def estimate_memory(
         devices=devices or 1,
         per_image=devices_per_image or devices or 1,
     )
-    result = estimate.estimate(request)
+    result = command.estimate(request)
     print(text.as_json(result) if json else text.as_text(result))
 
 
@@ -384,7 +374,7 @@ def verify(config: ConfigFile, overrides: Overrides = None) -> None:
     from gigatrain.config.files import load_config
 
     settings = load_config(config, overrides or ())
-    from gigatrain.runs.inspect import verify as verifying
+    from gigatrain.commands.verify import command as verifying
 
     verifying.verify(settings)
 
@@ -399,7 +389,7 @@ def demo(
     ] = "classification",
 ) -> None:
     """Make synthetic slides and their config, train on them, and predict."""
-    from gigatrain.runs.starter import demo as showing
+    from gigatrain.commands.demo import command as showing
 
     if folder and "=" in str(folder):
         folder, overrides = None, [str(folder), *(overrides or ())]

@@ -1,9 +1,7 @@
 """Settings as YAML files and `key=value` overrides, with errors in the user's terms."""
 
 import difflib
-import os
 import re
-import typing
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,9 +9,10 @@ from typing import Any
 import pydantic
 import yaml
 
+from gigatrain.config.keys import keys, refusal
 from gigatrain.config.model_names import is_local_folder
-from gigatrain.config.schema import Config, Model
-from gigatrain.config.values import Section
+from gigatrain.config.resolve import with_defaults
+from gigatrain.config.schema import Config
 from gigatrain.errors import Error
 from gigatrain.text import as_path, read_text
 
@@ -87,8 +86,8 @@ def _parse(text: str, where: str) -> Any:
         ) from None
 
 
-def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
-    """Paths in the file are relative to it, and paths in `overrides` to the current folder."""
+def read_settings(path: Path) -> dict[str, Any]:
+    """The content of a config file, with each section as a mapping."""
     given = _parse(read_text(path).replace("\xa0", " "), str(path))  # text copied from web pages
     if not isinstance(given, dict):
         raise Error(
@@ -97,10 +96,24 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     for section, key in (("data", "table"), ("model", "name")):
         if isinstance(given.get(section), str):
             given[section] = {key: given[section]}
+    return given
+
+
+def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
+    """Paths in the file are relative to it, and paths in `overrides` to the current folder."""
+    settings = read_settings(path)
     for override in overrides:
-        apply_override(given, override)
-    given["output"] = given.get("output") or Path.cwd() / "runs" / path.stem
-    return validate(Config, given, str(path), path.absolute().parent)
+        apply_override(settings, override)
+    settings["output"] = settings.get("output") or Path.cwd() / "runs" / path.stem
+    return make_config(settings, str(path), path.absolute().parent)
+
+
+def make_config(settings: dict[str, Any], where: str, folder: Path) -> Config:
+    """Check the settings, whose paths count from `folder`. Messages begin with `where`."""
+    config = with_defaults(validate(Config, settings, where, folder))
+    if problem := refusal(config):
+        raise Error(f"{where}: {problem}")
+    return config
 
 
 def apply_override(given: dict, override: str) -> None:
@@ -147,17 +160,6 @@ def validate(schema: Any, given: Any, where: str, folder: Path) -> Any:
         raise Error(f"{where}: " + "\n  ".join(found.values())) from None
 
 
-def keys(section: type[Section] = Config, prefix: str = "") -> dict[str, Any]:
-    """Every dotted key, with its field."""
-    found = {}
-    for name, field in section.model_fields.items():
-        found[prefix + name] = field
-        for kind in (field.annotation, *typing.get_args(field.annotation)):
-            if isinstance(kind, type) and issubclass(kind, Section):
-                found |= keys(kind, f"{prefix}{name}.")
-    return found
-
-
 def _describe(problem: Any) -> tuple[str, str]:
     # A union names the section that it tried.
     path = (str(part) for part in problem["loc"] if "Augment" not in str(part))
@@ -186,41 +188,5 @@ def _describe(problem: Any) -> tuple[str, str]:
     return key, f"'{key}'{value}: {reason}."
 
 
-def dump_config(config: Config, folder: Path) -> str:
-    settings = portable_settings(config, folder)
+def as_yaml(settings: dict[str, Any]) -> str:
     return yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)
-
-
-def portable_settings(config: Config, folder: Path) -> dict[str, Any]:
-    """For a file in `folder`: all defaults filled in, and paths relative to it."""
-
-    def portable(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: portable(item) for key, item in value.items()}
-        if isinstance(value, Path):
-            return relative(value, folder)
-        return list(value) if isinstance(value, tuple) else value
-
-    settings = portable(config.model_dump())
-    settings["model"] |= portable_names(config.model, folder)
-    for key in ("loss", "logger"):
-        source, _, function = (settings["train"][key] or "").rpartition(":")
-        if source.endswith(".py"):
-            settings["train"][key] = f"{relative(Path(source), folder)}:{function}"
-    return settings
-
-
-def relative(path: Path, folder: Path) -> str:
-    return os.path.relpath(path, folder)
-
-
-def portable_names(model: Model, folder: Path) -> dict[str, str | None]:
-    """`model.name` and `model.backbone`, with any path in them relative to `folder`."""
-    name = model.name
-    source, _, function = name.rpartition(":")
-    if source.endswith(".py"):
-        name = f"{relative(Path(source), folder)}:{function}"
-    elif Path(name).is_absolute():
-        name = relative(Path(name), folder)
-        name = name if name.startswith(".") else f"./{name}"
-    return {"name": name, "backbone": name if model.backbone else None}

@@ -1,16 +1,14 @@
 """The one schema of a run's settings."""
 
-from operator import attrgetter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 
-from gigatrain.config.features import POOLING, check_feature_keys
-from gigatrain.config.model_names import BUILT_IN, is_local_folder
-from gigatrain.config.presets import find_preset
-from gigatrain.config.task_keys import REFUSED_IF_UNUSED, TASK_KEYS
+from gigatrain.config import conditions as only
+from gigatrain.config.model_names import BUILT_IN, Factory, absolute_name, parse_model_name
 from gigatrain.config.values import (
     Columns,
     Count,
@@ -25,14 +23,13 @@ from gigatrain.config.values import (
     Text,
     Weight,
     Window,
-    beside_config,
 )
 from gigatrain.text import as_number
 
 
 def _task_name(name: Any) -> Any:
-    if not isinstance(name, str) or name not in TASK_KEYS:
-        *others, last = map(repr, TASK_KEYS)
+    if not isinstance(name, str) or name not in only.TASKS:
+        *others, last = map(repr, only.TASKS)
         raise ValueError(f"It should be {', '.join(others)} or {last}")
     return name
 
@@ -103,62 +100,76 @@ def _fold(value: Any) -> Any:
     return int(number)
 
 
+def _of_one_column(kind: str) -> str:
+    if kind == "survival":
+        raise ValueError("Give survival as data.time, with data.event or data.censored")
+    return kind
+
+
 class Data(Section):
     table: Location
     """A CSV, TSV or xlsx file with one case a row."""
     image: str | Columns = "image"
     """The column of image paths, or a template such as `"images/{id}.tiff"`. A list gives [a file for each channel](xray_and_volumes.md#several-files-as-channels)."""
-    features: str | None = None
+    features: Annotated[str | None, only.POOLED.refused] = None
     """A column or template of [feature files](features.md#training-on-feature-files), in place of images."""
-    label: str | Columns = "label"
+    label: Annotated[str | Columns, only.LABELS] = "label"
     """The column of classes or numbers. A list of columns means multi-label, or several numbers."""
-    time: str | None = None
+    time: Annotated[str | None, only.SURVIVAL.refused] = None
     """For [survival](survival.md): the column of times to the event, or to the end of follow-up."""
-    event: str | None = None
+    event: Annotated[str | None, only.SURVIVAL.refused] = None
     """The column that is 1 if the event happened, and 0 if not."""
-    censored: str | None = None
+    censored: Annotated[str | None, only.SURVIVAL.refused] = None
     """In place of `event`: the column that is 1 if it did not happen."""
-    intervals: Count = 4
+    intervals: Annotated[Count, only.SURVIVAL] = 4
     """The number of time intervals, each with a hazard of its own and a like share of the events."""
-    targets: dict[Text, Literal["classification", "regression"]] = {}
+    targets: Annotated[
+        dict[Text, Annotated[only.TargetKind, AfterValidator(_of_one_column)]],
+        only.for_tasks("mixed").refused,
+    ] = {}
     """For `mixed`: the task of each column. With `time`, survival is a target too."""
-    bag: Columns | None = None
+    bag: Annotated[Columns | None, only.POOLED.refused] = None
     """Columns whose equal rows are [one case](tables.md#bags), with its images pooled together: a patient's slides, an exam's views."""
-    covariates: Columns | None = None
+    covariates: Annotated[Columns | None, only.POOLED.refused] = None
     """Columns of numbers or categories that join the pooled vector. Cells may be empty."""
-    mask: str = "mask"
+    mask: Annotated[str, only.SEGMENTATION] = "mask"
     """For segmentation: the column or template of label images or annotation files."""
-    target: str = "target"
+    target: Annotated[str, only.TRANSLATION, only.TARGETS] = "target"
     """For translation: the column or template of the images to translate into."""
-    labels: Annotated[dict[Text, Text], Field(min_length=1)] | None = None
+    labels: Annotated[
+        Annotated[dict[Text, Text], Field(min_length=1)] | None, only.LABELLED.refused
+    ] = None
     """A map from labels, mask values or annotation names to classes, or to `ignore`. Where shapes overlap, the smaller is painted over the larger."""
-    regions: (
+    regions: Annotated[
         Annotated[
             dict[Text, Annotated[tuple[Text, ...], Field(min_length=1), BeforeValidator(_listed)]],
             Field(min_length=1),
         ]
-        | None
-    ) = None
+        | None,
+        only.SEGMENTATION.refused,
+    ] = None
     """[Overlapping classes](segmentation.md#regions), each a list of mask values or class names."""
-    outside: Literal["background", "ignore"] = "background"
+    outside: Annotated[Literal["background", "ignore"], only.SEGMENTATION] = "background"
     """What a pixel is where no annotation is drawn."""
-    mask_axes: Literal["auto", "xy", "yx"] = "auto"
+    mask_axes: Annotated[Literal["auto", "xy", "yx"], only.MASKS] = "auto"
     """The axis order of a NIfTI mask whose image has no place in space: `xy` as ITK writes it, or `yx` as a picture's array."""
-    annotation_origin: Literal["auto", "bounds", "image"] = "auto"
+    annotation_origin: Annotated[
+        Literal["auto", "bounds", "image"], only.SEGMENTATION, only.PLANAR
+    ] = "auto"
     """Where GeoJSON and HALO coordinates count from: the slide's scanned area, or the image's corner. `auto` takes the only reading that fits, or stops."""
     where: dict[Text, Text | list[Text]] = {}
     """Use only rows whose column has this value, or one of these. `*` stands for any text."""
-    repeats: Literal["refuse", "highest"] = "refuse"
+    repeats: Annotated[Literal["refuse", "highest"], only.LABELS] = "refuse"
     """What to do if the rows of one image have different labels."""
     patient: str | Literal[False] | None = None
     """The column of patient ids. By default [they are found](splits.md#patients) in the table, the names and DICOM's tags. `false` says that the rows are independent."""
     patient_pattern: Pattern | None = None
     """A regular expression that finds the patient id within that column, or else within the image's path."""
-    score_by: Columns | None = None
+    score_by: Annotated[Columns | None, only.POOLED.refused] = None
     """Columns whose equal rows are scored as one, by their mean prediction: a patient, or a breast."""
     split: str | None = None
     """The column that says `train`, `val` or `test`. By default, the column that holds these words, whatever its name."""
-    val_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.2
+    val_fraction: Annotated[float, Field(ge=0, lt=1), only.NO_FOLDS, only.NO_VAL_ROWS] = 0.2
     """The share of each class's patients held out for validation, if the table names none."""
     folds: Annotated[int | str, BeforeValidator(_folds)] | None = None
     """Instead, divide all patients but those in `test` into this many folds, or as this column says."""
@@ -166,48 +177,64 @@ class Data(Section):
     """The fold to validate on, counted from 0; or `all`, for a [cross-validation](study.md)."""
     nested: bool = False
     """Keep the fold for testing, and validate on `val_fraction` of the other patients. Always so with `fold: all`."""
-    mpp: Positive | None = None
+    mpp: Annotated[Positive | None, only.PIXELS] = None
     """The resolution to train at, in µm per pixel. By default a preset's own, or else [the median of the training images](slides.md#resolution)."""
-    spacing: Positive | tuple[Positive, ...] | Literal["stored"] | None = None
+    spacing: Annotated[Positive | tuple[Positive, ...] | Literal["stored"] | None, only.PIXELS] = (
+        None
+    )
     """The same in mm: one number, or one per axis. Volumes go from foot to head first, then from back to front. `stored` reads every image as it is, whatever its resolution."""
     source_mpp: Annotated[Positive | str, Field(union_mode="left_to_right")] | None = None
     """The true resolution of level 0, whatever the files claim: a number, or a column."""
     source_spacing: Positive | tuple[Positive, ...] | str | Columns | None = None
     """The same in mm: a number or a column, or one for each of the file's axes."""
-    orientation: Literal["exif", "stored", "sform", "qform"] | None = None
+    orientation: Annotated[
+        Literal["exif", "stored", "sform", "qform"] | None, only.PIXELS, only.EXIF, only.AFFINE
+    ] = None
     """For pictures with an EXIF orientation, `exif` or `stored`. For NIfTI whose affines differ, `sform` or `qform`. By default `exif` and `sform`, and a command stops where [both readings fit](masks.md#files-with-two-readings)."""
     alpha: Literal["opacity", "channel"] = "opacity"
     """What the alpha channel of a picture holds: its opacity, or a channel like the others."""
-    intensity: Rule | Annotated[tuple[Rule, ...], Field(min_length=1)] = "auto"
+    intensity: Annotated[Rule | Annotated[tuple[Rule, ...], Field(min_length=1)], only.PIXELS] = (
+        "auto"
+    )
     """How values are scaled: `auto`, `display`, `percentiles`, `zscore`, `minmax`, `none`; a window, such as `[-1000, 400]` for CT; or `{window: [-200, 300], mean: 80, std: 40}`. A list of these has one for each channel. `auto` gives Hounsfield units a fixed window. With any other rule, the training images may be of [several kinds](formats.md#input-that-a-model-refuses)."""
-    background: Literal["auto", "skip", "keep"] = "auto"
+    background: Annotated[Literal["auto", "skip", "keep"], only.PIXELS] = "auto"
     """`skip` sets glass, or air, to a constant and never reads it. `auto` does so on brightfield slides, except for translation."""
     markers: Literal["keep", "remove"] = "keep"
     """`remove` keeps only the largest part of the foreground, which drops a mammogram's burned-in labels. It needs `background: skip`."""
-    side: Literal["left", "right"] | None = None
+    side: Annotated[Literal["left", "right"] | None, only.POOLED.refused, only.PIXELS] = None
     """Mirror each mammogram that needs it, so that the breast is at this edge of the picture."""
-    foreground: str | None = None
+    foreground: Annotated[str | None, only.PIXELS] = None
     """A column or template of your own masks, at any resolution. Where one is zero is background."""
-    crop: Count | tuple[Count, ...] | None = None
+    crop: Annotated[Count | tuple[Count, ...] | None, only.PIXELS] = None
     """Train on [random crops](segmentation.md#crops) of this size. Validation takes whole images, or [windows](segmentation.md#windows)."""
-    crops: Count | None = None
+    crops: Annotated[Count | None, only.CROPS] = None
     """How many crops are drawn of each image in an epoch. By default one."""
-    crop_foreground: Share | None = None
+    crop_foreground: Annotated[Share | None, only.SEGMENTATION.refused, only.CROPS] = None
     """The share of the crops that are centred on a label. By default a third, if `crops` is set."""
-    patches: Count | None = None
+    patches: Annotated[Count | None, only.POOLED.refused] = None
     """Train on this many [random foreground patches](features.md#random-patches) per image and epoch. Validation takes all."""
-    augment: bool | Augment = True
+    augment: Annotated[bool | Augment, only.PIXELS] = True
     """`true`, `false`, or the settings below. Drawn anew for each image and epoch. By default `false` where [features are computed once](features.md)."""
 
     _literal: bool = False
 
     @property
     def literal(self) -> bool:
-        """Whether the table is read as in format 1. A stored run decides this, and no key does.
+        """Whether the table's cells are taken literally. A stored run decides this, and no key.
 
         A word such as `unknown` is then a class, `1.250` is 1.25, and no split column is sought.
         """
         return self._literal
+
+    @property
+    def source(self) -> str:
+        """What the network's inputs are read from; a key of `data.inputs.SOURCES`."""
+        return "features" if self.features else "pixels"
+
+    @property
+    def inputs(self) -> str | tuple[str, ...]:
+        """The columns or templates of those files."""
+        return self.features or self.image
 
     def with_literal(self, literal: bool) -> Self:
         data = self.model_copy()
@@ -223,8 +250,6 @@ class Data(Section):
             raise ValueError("markers: remove needs background: skip, and no foreground masks.")
         if self.foreground and self.background == "keep":
             raise ValueError("With background: keep, the foreground masks would do nothing.")
-        if (self.crops or self.crop_foreground) and not self.crop:
-            raise ValueError("Set crop too: the size of a crop, in pixels.")
         if isinstance(self.image, tuple) and len(set(self.image)) < len(self.image):
             raise ValueError("image names one file twice. Give each channel its own.")
         self.nested = self.nested or self.fold == "all"
@@ -245,27 +270,22 @@ def _tune(value: Any) -> Any:
     raise ValueError("Give all, none, lora, or a number of blocks from 1")
 
 
-def _absolute_name(name: str, info: ValidationInfo) -> str:
-    """A model's name, with the whole path of any file or folder in it."""
-    source, _, function = name.rpartition(":")
-    if source.endswith(".py") and not Path(source).is_absolute():
-        return f"{beside_config(Path(source), info)}:{function}"
-    if is_local_folder(name, info.context or Path.cwd()):
-        return str(beside_config(Path(name), info))
-    return name
+def _absolute(name: str, info: ValidationInfo) -> str:
+    return absolute_name(name, info.context or Path.cwd())
 
 
 def _absolute_code(name: str, info: ValidationInfo) -> str:
-    return _absolute_name(name, info) if ":" in name else name
+    return _absolute(name, info) if ":" in name else name
 
 
 Code = Annotated[str, AfterValidator(_absolute_code)]
+ModelName = Annotated[str, AfterValidator(_absolute)]
 
 
 class Model(Section):
-    name: str = "resnet18"
-    """A timm model or torchvision CNN; [an encoder](encoders.md): `hf-hub:owner/name`, `owner/name`, a folder or a preset; `file.py:factory` or `package.module:factory`; or built in: `tiny`, `pooling` (for feature files), `unet` (the default for segmentation) or `generator` (for translation)."""
-    backbone: str | None = None
+    name: Annotated[ModelName, only.BACKBONE] = ""
+    """By default `resnet18`. A timm model or torchvision CNN; [an encoder](encoders.md): `hf-hub:owner/name`, `owner/name`, a folder or a preset; `file.py:factory` or `package.module:factory`; or built in: `tiny`, `pooling` (for feature files), `unet` (the default for segmentation) or `generator` (for translation)."""
+    backbone: Annotated[ModelName | None, only.POOLED.refused, only.PIXELS] = None
     """In place of `name`: a factory for the backbone alone, under the built-in pooling."""
     args: dict[str, Any] = {}
     """Keyword arguments for the factory, the backbone or the built-in network."""
@@ -275,30 +295,45 @@ class Model(Section):
     """A run folder, whose weights are all taken where names and shapes agree."""
     partial_weights: bool = False
     """Go on even if the weights [fit the network only in part](models.md#weights)."""
-    patch: Count | None = None
+    patch: Annotated[Count | None, only.POOLED.refused, only.PIXELS] = None
     """Run the backbone on each patch of this size. Automatic for a network of fixed input size."""
-    tune: Annotated[Literal["all", "none", "lora"] | int, BeforeValidator(_tune)] = "all"
+    tune: Annotated[Literal["all", "none", "lora"] | int, BeforeValidator(_tune), only.TUNABLE] = (
+        "all"
+    )
     """What is trained of the backbone: `all`, `none`, `lora`, or a number of last blocks."""
-    lora_rank: Count = 8
+    lora_rank: Annotated[Count, only.LORA] = 8
     """The rank of LoRA's adapters."""
-    standardize: bool = False
+    standardize: Annotated[bool, only.POOLED, only.OWN_POOLING] = False
     """Give each feature a mean of 0 and a deviation of 1 before pooling, as measured before training."""
-    pooling: Literal["attention", "mean", "max"] = "attention"
+    pooling: Annotated[Literal["attention", "mean", "max"], only.POOLED, only.OWN_POOLING] = (
+        "attention"
+    )
     """How a backbone's feature map becomes one vector."""
-    heads: Count = 1
+    heads: Annotated[Count, only.POOLED, only.OWN_POOLING, only.ATTENTION] = 1
     """Heads of the attention pooling. Each pools its own share of the features."""
-    pool_background: bool = False
+    pool_background: Annotated[bool, only.POOLED, only.OWN_POOLING, only.SKIPPING] = False
     """Whether skipped background takes part in the pooling. With z-scores it always does."""
     batchnorm: Literal["frozen", "train"] | None = None
     """`frozen` keeps the stored statistics, and `train` uses those of each image or batch. By default only new layers that get batches are [in train mode](models.md#batchnorm)."""
-    norm: Literal["instance", "layer", "batch", "none"] | None = None
+    norm: Annotated[
+        Literal["instance", "layer", "batch", "none"] | None, only.DENSE.refused, only.BUILT_HERE
+    ] = None
     """In a U-Net or generator. By default `instance` for whole volumes and for translation; else `none`. `layer` is over each pixel's channels."""
-    multiple: Count | tuple[Count, ...] | None = None
+    multiple: Annotated[Count | tuple[Count, ...] | None, only.DENSE] = None
     """A factory's network gets its input padded to a multiple of this, and its output cropped back. By default it is found by trial."""
 
     @property
     def is_factory(self) -> bool:
-        return ":" in self.name and not self.name.startswith(("hf-hub:", "hf_hub:"))
+        return bool(self.name) and isinstance(parse_model_name(self.name), Factory)
+
+    @property
+    def is_whole_network(self) -> bool:
+        """Whether a factory makes all of the network, so that the built-in pooling is not used."""
+        return self.is_factory and not self.backbone
+
+    @property
+    def is_published(self) -> bool:
+        return not self.is_factory and self.name not in BUILT_IN
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -311,24 +346,15 @@ class Model(Section):
         return given
 
     @pydantic.model_validator(mode="after")
-    def _fill_defaults(self, info: ValidationInfo) -> Self:
-        has_name = "name" in self.model_fields_set
-        self.name = _absolute_name(self.name, info)
+    def _consistent(self) -> Self:
         if self.backbone:
-            self.backbone = _absolute_name(self.backbone, info)
-            if has_name and self.name != self.backbone:
+            if self.name not in ("", self.backbone):
                 raise ValueError("Give either name or backbone, not both.")
             self.name = self.backbone  # so that it is trusted and tracked as any factory is
             if not self.is_factory:
                 raise ValueError("Write backbone as file.py:factory, or give it as name.")
-        if self.patch and self.is_factory and not self.backbone:
+        if self.patch and self.is_whole_network:
             raise ValueError("patch is for a backbone. Give the factory as backbone, not as name.")
-        has_weights = not self.is_factory and self.name not in BUILT_IN
-        if self.pretrained is True and not has_weights:
-            raise ValueError(
-                f"{self.name} has no published weights. Set pretrained to a file, or false."
-            )
-        self.pretrained = has_weights if self.pretrained is None else self.pretrained
         return self
 
 
@@ -337,9 +363,9 @@ class Train(Section):
     """Passes over the training images."""
     lr: Positive | None = None
     """The highest learning rate. By default 1e-4 with pretrained weights or feature files, 2e-4 with a critic, else 1e-3; for SGD, ten times that."""
-    backbone_lr: Positive | None = None
+    backbone_lr: Annotated[Positive | None, only.PIXELS, only.TUNED] = None
     """The same for the backbone. By default `lr`, but a tenth of it for a pretrained patch encoder's own weights."""
-    backward_samples: Count | None = None
+    backward_samples: Annotated[Count | None, only.TUNED] = None
     """Run the backbone's backward on about this many cells of each image, [drawn by importance](sampling.md). By default it is exact."""
     optimizer: Literal["adamw", "sgd", "muon"] = "adamw"
     """SGD has a momentum of 0.9. [Muon](training.md#muon) needs fewer steps from random weights."""
@@ -351,21 +377,23 @@ class Train(Section):
     """Epochs, or a part of one, over which the learning rate first rises from zero."""
     clip: Positive | None = None
     """The largest norm of a step's gradient."""
-    patience: Count | None = None
+    patience: Annotated[Count | None, only.VALIDATION] = None
     """Stop after this many epochs without a better validation result."""
-    freeze_epochs: Annotated[int, Field(ge=0)] = 0
+    freeze_epochs: Annotated[int, Field(ge=0), only.PIXELS, only.TUNED] = 0
     """For this many epochs the backbone is not trained, and needs no backward pass."""
-    balance: bool = False
+    balance: Annotated[bool, only.POOLED.refused] = False
     """Draw each epoch's images so that the classes are equally likely."""
-    class_weights: dict[Text, Weight] = {}
+    class_weights: Annotated[
+        dict[Text, Weight], only.for_tasks("classification", "segmentation").refused
+    ] = {}
     """For classification and segmentation: the weight of a class in the loss, where it is not 1."""
     loss: Code | None = None
     """[A built-in loss](training.md#losses), `file.py:factory` or `package.module:factory`. By default, the task's own."""
     loss_args: dict[str, Any] = {}
     """Keyword arguments for it."""
-    deep_supervision: bool | None = None
+    deep_supervision: Annotated[bool | None, only.SEGMENTATION.refused] = None
     """Whether the network's further outputs are coarser logits, [each with a loss](segmentation.md#deep-supervision). By default as `model.args.deep_supervision`."""
-    batch_size: Count | None = None
+    batch_size: Annotated[Count | None, only.SEGMENTATION.refused] = None
     """Crops that go through the network together. By default 2, if `data.crops` is set."""
     images_per_step: Count = 1
     """Images, or batches of crops, whose gradients are averaged for one optimizer step, counted across all devices."""
@@ -379,7 +407,7 @@ class Train(Section):
     """Also log the metrics for TensorBoard, which needs the extra `gigatrain[tensorboard]`."""
     logger: Code | None = None
     """`file.py:factory` or `package.module:factory`, for [a function that gets each epoch's metrics](training.md#loggers)."""
-    logger_args: dict[str, Any] = {}
+    logger_args: Annotated[dict[str, Any], only.LOGGER] = {}
     """Keyword arguments for that factory."""
     checkpoint_minutes: Weight = 15
     """Besides at each epoch, save a checkpoint after the first step that ends this long after the last one."""
@@ -388,13 +416,13 @@ class Train(Section):
 class Translation(Section):
     kind: Literal["paired", "unpaired", "reconstruction"] = "paired"
     """`unpaired` trains a CycleGAN. `reconstruction` trains an autoencoder, and needs no targets."""
-    loss: Literal["l1", "mse"] = "l1"
+    loss: Annotated[Literal["l1", "mse"], only.DEFAULT_LOSS] = "l1"
     """The loss between output and target pixels."""
     adversarial: Weight | None = None
     """The weight of a PatchGAN's loss, added to the pixel loss. By default 0.1 if unpaired, else 0; pix2pix has 0.01."""
-    identity: Weight = 0.5
+    identity: Annotated[Weight, only.UNPAIRED] = 0.5
     """If unpaired: the weight of the identity loss, which keeps an image that is in the target style unchanged."""
-    critic_width: Count = 64
+    critic_width: Annotated[Count, only.CRITIC] = 64
     """Channels of the PatchGAN's first layer."""
 
 
@@ -413,70 +441,24 @@ class Config(Section):
     task: TaskName
     """`classification`, `regression`, `survival`, `mixed`, `segmentation` or `translation`."""
     data: Data
-    model: Model = Field({}, validate_default=True)
+    model: Model = Model()
     train: Train = Train()
-    translation: Translation = Translation()
+    translation: Annotated[Translation, only.TRANSLATION.refused] = Translation()
     memory: Memory = Memory()
     output: Location
     """The run folder. By default `runs/<config name>`, under the current folder."""
 
+    _given: frozenset[str] = frozenset()
+
     @property
-    def batch_size(self) -> int:
-        usual = 2 if self.data.crops and self.uses("train.batch_size") else 1
-        return self.train.batch_size or usual
+    def given(self) -> frozenset[str]:
+        """The dotted keys that the user wrote. All others have defaults."""
+        return self._given
+
+    def with_given(self, keys: Iterable[str]) -> Self:
+        config = self.model_copy()
+        config._given = frozenset(keys)
+        return config
 
     def with_literal_table(self, literal: bool) -> Self:
         return self.model_copy(update={"data": self.data.with_literal(literal)})
-
-    def uses(self, key: str) -> bool:
-        """Whether the task uses this key, of those that only some tasks use."""
-        return key in TASK_KEYS[self.task].keys.split()
-
-    @pydantic.model_validator(mode="before")
-    @classmethod
-    def _model_for_task(cls, given: Any) -> Any:
-        model = given.get("model") or {}
-        if isinstance(model, dict) and not model.get("name") and not model.get("backbone"):
-            task = TASK_KEYS.get(str(given.get("task")))
-            if isinstance(data := given.get("data"), dict) and data.get("features"):
-                return given | {"model": model | {"name": POOLING}}
-            return given | {"model": model | {"name": task.model if task else None}}
-        return given
-
-    @pydantic.model_validator(mode="after")
-    def _resolution_of_preset(self) -> Self:
-        if (preset := find_preset(self.model.name)) and not (self.data.mpp or self.data.spacing):
-            self.data.mpp = preset.mpp
-        return self
-
-    @pydantic.model_validator(mode="after")
-    def _augmentation_of_features(self) -> Self:
-        """Features can be kept only of images that are the same in every epoch."""
-        model = self.model
-        pools = self.uses("model.pooling") and (model.backbone or not model.is_factory)
-        kept = self.data.features or (pools and model.tune == "none")
-        if kept and "augment" not in self.data.model_fields_set:
-            self.data.augment = False
-        return self
-
-    @pydantic.model_validator(mode="after")
-    def _refuse_unused_keys(self) -> Self:
-        for key in REFUSED_IF_UNUSED.split():
-            value = attrgetter(key)(self)
-            is_set = value != type(value)() if isinstance(value, Section) else bool(value)
-            if is_set and not self.uses(key):
-                raise ValueError(f"{key} would do nothing in {self.task}. Leave it out")
-        check_feature_keys(self)
-        if (self.train.batch_size or 1) > 1 and not self.data.crop:
-            raise ValueError(
-                "train.batch_size needs data.crop, as whole images differ in size. For those, set "
-                "train.images_per_step"
-            )
-        if (self.data.bag or self.data.covariates) and (
-            self.model.is_factory and not self.model.backbone
-        ):
-            raise ValueError(
-                "data.bag and data.covariates need the built-in pooling. Give a factory for the "
-                "backbone alone, as model.backbone"
-            )
-        return self

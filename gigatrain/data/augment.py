@@ -1,20 +1,19 @@
 """Augmentation and crops, drawn once per image and epoch. Masks and targets move alike."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
-from gigatrain.config.schema import Augment, Config
-from gigatrain.data.cases import IGNORE
+from gigatrain.config.schema import Augment
+from gigatrain.config.spec import DataSpec
 from gigatrain.data.crops import crop_start
 from gigatrain.data.preprocessing import Preprocessing
 from gigatrain.data.samples import Sample, ScaledImage
-from gigatrain.errors import Error
-from gigatrain.features.vectors import Bag
-from gigatrain.images.image import Cropped, Image, Region, Turned
+from gigatrain.features.vectors import Vectors
+from gigatrain.images.image import Image, Region, Turned
 from gigatrain.images.intensity import Jitter
 from gigatrain.images.masks.labels import IGNORED
 from gigatrain.images.views.degraded import Blurred, Perturbed, coarsened
@@ -22,68 +21,34 @@ from gigatrain.images.views.masked import under_mask
 from gigatrain.images.views.mosaic import random_patches
 from gigatrain.images.views.spatial import Fill, Warped
 
-# Bodies are not mirrored: left and right organs are different classes.
-_DEFAULTS = {
-    "slide": Augment(flip=True, turn=True, stain=0.1, colour=0.1),
-    "picture": Augment(rotate=5, scale=0.1, gamma=0.1),
-    "xray": Augment(rotate=5, scale=0.1, gamma=0.2),
-    "ct": Augment(rotate=10, scale=0.1),
-    "volume": Augment(rotate=10, scale=0.1, gamma=0.2),
-}
 _CROP_TRIES = 50  # to find one that is not all background
-_ON_LABELS = 1 / 3  # the usual share of the crops
 _DEGRADED = 0.25  # the chance of each of noise, blur, brightness, contrast and low resolution
 
 
 @dataclass(frozen=True)
 class Augmenter:
-    settings: Augment
-    crop: tuple[int, ...] | None
+    data: DataSpec
     preprocessing: Preprocessing
-    # The share of crops that are centred on labels. With None, they take no notice of labels,
-    # and shrink to a smaller image.
-    on_labels: float | None = None
-    patches: int | None = None  # how many are drawn
-    patch: int | None = None  # their side, once the network is known
-
-    @staticmethod
-    def of(config: Config, preprocessing: Preprocessing, defaults: Collection[str]) -> "Augmenter":
-        """`defaults` names the augmentations that may be on unless the config asks for them."""
-        data, kind, rank = config.data, preprocessing.kind, preprocessing.rank
-        given, crop = data.augment, data.crop
-        settings = _DEFAULTS[kind] if given else Augment()
-        settings = Augment(**{name: getattr(settings, name) for name in defaults})
-        if isinstance(given, Augment):
-            settings = settings.model_copy(update=given.model_dump(exclude_none=True))
-        crop = (crop,) * rank if isinstance(crop, int) else crop
-        if crop and len(crop) != rank:
-            raise Error(f"data.crop: give one number, or one for each of the {rank} axes.")
-        if isinstance(settings.flip, tuple) and not set(settings.flip) <= set(range(rank)):
-            raise Error(f"data.augment.flip: these images have the axes 0 to {rank - 1}.")
-        return Augmenter(settings, crop, preprocessing, share_on_labels(config), data.patches)
+    patch: int | None = None  # the side of the patches of `data.patches`, if they are cut here
 
     @property
-    def mirrored_axes(self) -> tuple[int, ...]:
-        flip = self.settings.flip
-        return (
-            flip
-            if isinstance(flip, tuple)
-            else tuple(range(self.preprocessing.rank if flip else 0))
-        )
+    def settings(self) -> Augment:
+        return self.data.augment or Augment()
 
     @property
     def most_pixels(self) -> float:
-        """That a sample has afterwards. A feature vector counts as one."""
-        if self.patches:
-            return self.patches * (self.patch or 1) ** 2
-        return math.prod(self.crop) if self.crop else math.inf
+        """The largest number of pixels in an augmented sample. A feature vector counts as one."""
+        if self.data.patches:
+            return self.data.patches * (self.patch or 1) ** 2
+        return math.prod(self.data.crop) if self.data.crop else math.inf
 
     def __call__(self, sample: Sample, generator: np.random.Generator) -> Sample:
         if sample.bag:  # each image has a draw of its own
             return Sample.of_bag([self(Sample(one), generator).source for one in sample.bag])
         settings, source = self.settings, sample.source
-        if isinstance(bag := source.image, Bag):
-            return Sample(replace(source, image=bag.drawn(self.patches or bag.count, generator)))
+        patches = self.data.patches
+        if isinstance(vectors := source.image, Vectors):
+            return Sample(replace(source, image=vectors.drawn(patches or vectors.count, generator)))
         rank = len(source.image.shape) - 1
         order, flips = self._draw_turn(generator, rank)
         angle, zoom = generator.uniform(-1, 1, 2) * (settings.rotate or 0, settings.scale or 0)
@@ -91,9 +56,7 @@ class Augmenter:
         jitter = Jitter.draw(generator, source.image.shape[0], *strengths)
         places = generator.random((_CROP_TRIES, rank))
 
-        box = None
-        if self.on_labels is not None:
-            box = self._box(sample, order, places, generator)
+        box = self._box(sample, order, places, generator) if self.data.crop else None
         # With a generator of its own, so that the other draws do not depend on these keys.
         degrade = partial(self._degraded, source, generator.spawn(1)[0])
         source = replace(source, image=under_mask(source.image, degrade))
@@ -106,15 +69,11 @@ class Augmenter:
                 image = Warped(image, matrix, nearest, fill)
             return Turned(image, order, flips) if any(flips) or order != sorted(order) else image
 
-        first = moved(source.image, False, source.fill)
-        with_foreground = (at for at in places if not _is_blank(first, self._region(first, at)))
-        place = next(with_foreground, places[0]) if self.crop and not box else None
-
         def changed(image: Image, nearest: bool, fill: Fill) -> Image:
             image = moved(image, nearest, fill)
-            if self.patches and self.patch:
-                return random_patches(image, self.patches, self.patch, generator)
-            return image if place is None else Cropped(image, self._region(image, place))
+            if patches and self.patch:
+                return random_patches(image, patches, self.patch, generator)
+            return image
 
         def changed_scaled(old: ScaledImage) -> ScaledImage:
             return replace(old, image=changed(old.image, False, old.fill))
@@ -127,7 +86,7 @@ class Augmenter:
 
     def _draw_turn(self, generator: np.random.Generator, rank: int) -> tuple[list[int], list[bool]]:
         order = list(range(rank))
-        flips = (generator.random(rank) < 0.5) & np.isin(order, self.mirrored_axes)
+        flips = (generator.random(rank) < 0.5) & np.isin(order, mirrored_axes(self.data, rank))
         drawn = int(generator.integers(4))  # always, so that later draws do not depend on `turn`
         quarters = drawn if self.settings.turn else 0
         if quarters % 2:
@@ -143,9 +102,12 @@ class Augmenter:
         generator: np.random.Generator,
     ) -> tuple[list[int], list[float]]:
         """The extent and the centre of a crop in the image, before its axes are put in `order`."""
-        assert self.crop and self.on_labels is not None
-        image, crop = sample.source.image, [self.crop[order.index(k)] for k in range(len(order))]
-        on_label = generator.random() < self.on_labels
+        assert self.data.crop
+        image = sample.source.image
+        crop = [self.data.crop[order.index(k)] for k in range(len(order))]
+        if sample.labels is None:  # only labels can keep padding out of the loss
+            crop = list(map(min, crop, image.shape[1:]))
+        on_label = generator.random() < self.data.crop_foreground
         pixel = sample.places.draw(generator, on_label) if sample.places else None
         for shares in places:
             start = crop_start(image.shape[1:], crop, shares, pixel)
@@ -181,20 +143,11 @@ class Augmenter:
         zero, unit = tones.low + mean * width, std * width
         return Perturbed(image, 1 + gain, shift * unit - gain * zero, noise * unit, seed)
 
-    def _region(self, image: Image, place: np.ndarray) -> Region:
-        axes = zip(image.shape[1:], self.crop or (), place, strict=True)
-        starts = ((int(at * (max(size - side, 0) + 1)), min(side, size)) for size, side, at in axes)
-        return tuple((start, start + side) for start, side in starts)
 
-
-def share_on_labels(config: Config) -> float | None:
-    """Of the crops. None for a config with `data.crop` alone, unless its labels are partial."""
-    data = config.data
-    if not data.crop or data.crop_foreground is not None:
-        return data.crop_foreground if data.crop else None
-    ignores = IGNORE in (data.outside, *(name.lower() for name in (data.labels or {}).values()))
-    has_masks = config.uses("data.crop_foreground")
-    return _ON_LABELS if data.crops or config.batch_size > 1 or (has_masks and ignores) else None
+def mirrored_axes(data: DataSpec, rank: int) -> tuple[int, ...]:
+    """The axes along which training images are mirrored at random."""
+    flip = data.augment and data.augment.flip
+    return flip if isinstance(flip, tuple) else tuple(range(rank if flip else 0))
 
 
 def _is_blank(image: Image, region: Region) -> bool:

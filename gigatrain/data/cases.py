@@ -25,9 +25,10 @@ class ImageFiles:
     source_spacing: float | tuple[float, ...] | None = None
     orientation: Orientation | None = None
     alpha: str = "opacity"  # as in data.alpha
-    is_features: bool = False  # whether `paths` is a feature file, in place of an image
+    source: str = "pixels"  # what `paths` hold; a key of `data.inputs.SOURCES`
     slide: Path | None = None  # that the features are from, for a heatmap
     line: int = field(default=0, compare=False)  # of its row
+    name: str = field(default="", compare=False)  # of its case, if the file's name is not that
 
     @property
     def path(self) -> Path | None:

@@ -4,6 +4,7 @@ Each case gets its identifiers: its patient's ids, its group of `data.score_by`,
 Cases that share an identifier, directly or through other cases, are a cluster.
 """
 
+import itertools
 import logging
 import os
 import re
@@ -17,26 +18,24 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from tqdm import tqdm
-
-from gigatrain.config.schema import Config, Data
+from gigatrain.config.schema import Data
 from gigatrain.data.cases import Case, Identifier, canonical_label
 from gigatrain.data.cells import is_missing
 from gigatrain.data.columns import TaskColumns
 from gigatrain.data.guessing import BARCODES, NAMES, column_source, find_patients
+from gigatrain.data.inputs import SOURCES
 from gigatrain.data.problems import Problems
 from gigatrain.data.rows import as_tuple
 from gigatrain.data.table import Table, column_key
-from gigatrain.engine.backend.ranks import Ranks
+from gigatrain.distributed.job import Job
 from gigatrain.errors import Error
-from gigatrain.features.files import open_features
-from gigatrain.images.formats import read_as_stored
 from gigatrain.images.identity import dicom_patient, pixel_digest, stamp
 
 log = logging.getLogger("gigatrain")
 
 PATHS, PIXELS, DICOM = "the files' paths", "the images' pixels", "DICOM's PatientID"
 
+_CHUNK = 64  # files that a rank reads at a time
 _THREADS = 4  # each may hold a whole decoded image
 # Keys, as `patient_key` gives them, that stand where an id is unknown or has been removed.
 _NO_ID = re.compile(r"|none|unknown|removed|anon[a-z]*")
@@ -56,38 +55,39 @@ def patient_key(patient: str) -> str:
 
 
 @lru_cache(maxsize=2**20)
-def _cached_content(path: Path, is_features: bool, state: tuple[int, ...]) -> _Content:
+def _cached_content(path: Path, source: str, state: tuple[int, ...]) -> _Content:
     """All folds of a run ask for the same files. `state` changes when the file does."""
     try:
-        image = open_features(path).levels[0] if is_features else read_as_stored(path).view(None)
-        pixels = pixel_digest(image, path)
+        pixels = pixel_digest(SOURCES[source].as_stored(path), path)
     except Error:  # reported when the image is used
         pixels = stamp(path).content
     return _Content(pixels, dicom_patient(path))
 
 
-def _content(path: Path, is_features: bool) -> _Content:
+def _content(path: Path, source: str) -> _Content:
     with suppress(OSError):  # reported when the image is used
         status = path.stat()
         state = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-        return _cached_content(path.absolute(), is_features, state)
+        return _cached_content(path.absolute(), source, state)
     return _Content()
 
 
-def _images(config: Config, case: Case) -> list[Path]:
-    paired = config.translation.kind == "paired"
+def _images(columns: TaskColumns, case: Case) -> list[Path]:
+    """The case's images, with its targets unless those are unpaired."""
+    paired = "target" not in columns.optional_files
     return [*case.paths, *(image.target for image in case.images if paired and image.target)]
 
 
-def _contents(config: Config, cases: Sequence[Case], ranks: Ranks) -> dict[Path, _Content]:
-    """Read a little of each image. The ranks share the work."""
-    paths = list(dict.fromkeys(path for case in cases for path in _images(config, case)))
-    mine, hidden = paths[ranks.rank :: ranks.size], bool(ranks.rank) or None
+def _contents(paths: Sequence[Path], source: str, job: Job) -> dict[Path, _Content]:
+    """Read a little of each image."""
+    chunks = [paths[first : first + _CHUNK] for first in range(0, len(paths), _CHUNK)]
     with ThreadPoolExecutor(_THREADS) as pool:
-        found = pool.map(lambda path: _content(path, bool(config.data.features)), mine)
-        bar = tqdm(found, "Looking for copies", len(mine), False, disable=hidden, delay=2)
-        own = dict(zip(mine, bar, strict=True))
-    return {path: content for part in ranks.gather(own) for path, content in part.items()}
+
+        def read(chunk: Sequence[Path]) -> list[_Content]:
+            return list(pool.map(lambda path: _content(path, source), chunk))
+
+        contents = job.by_rank().map_with_progress("Looking for copies", read, chunks)
+    return dict(zip(paths, itertools.chain(*contents), strict=True))
 
 
 def _ids_in_table(
@@ -99,7 +99,7 @@ def _ids_in_table(
     inputs = set(map(column_key, (*columns.labels, *(data.covariates or ()))))
     names = [name for name in table.columns if column_key(name) not in inputs]
     found = defaultdict(list)
-    for patients in find_patients(names, rows, as_tuple(data.features or data.image)[0]):
+    for patients in find_patients(names, rows, as_tuple(data.inputs)[0]):
         for row, text in zip(rows, patients.ids, strict=True):
             found[row.line].append((patients.source, text))
     return found
@@ -125,11 +125,11 @@ def _patient_identifiers(
 
 
 def _other_identifiers(
-    config: Config, case: Case, contents: Mapping[Path, _Content]
+    columns: TaskColumns, case: Case, contents: Mapping[Path, _Content]
 ) -> Iterator[Identifier]:
     if any(case.group):
         yield Identifier("group", "data.score_by", repr(case.group), ", ".join(case.group))
-    for path in _images(config, case):
+    for path in _images(columns, case):
         yield Identifier("image", PATHS, os.path.realpath(path), str(path))
         if path in contents and contents[path].pixels:
             yield Identifier("image", PIXELS, contents[path].pixels, str(path))
@@ -174,20 +174,20 @@ def _with_clusters(cases: Sequence[Case]) -> list[Case]:
 
 
 def clustered(
-    config: Config,
+    data: Data,
     columns: TaskColumns,
     table: Table,
     cases: Sequence[Case],
-    ranks: Ranks | None = None,
+    job: Job | None = None,
     read_files: bool = True,
 ) -> list[Case]:
     """The cases of `table`, with their identifiers and clusters.
 
     Without `read_files`, copies and DICOM's patients are not found.
     """
-    data = config.data
-    contents = _contents(config, cases, ranks or Ranks()) if read_files else {}
-    each = [list(_other_identifiers(config, case, contents)) for case in cases]
+    paths = list(dict.fromkeys(path for case in cases for path in _images(columns, case)))
+    contents = _contents(paths, data.source, job or Job()) if read_files else {}
+    each = [list(_other_identifiers(columns, case, contents)) for case in cases]
     if data.patient is not False:
         in_table = _ids_in_table(data, columns, table, cases)
         for case, own in zip(cases, each, strict=True):

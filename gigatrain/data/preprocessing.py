@@ -1,40 +1,31 @@
 """How a file becomes a network's input, the same in training and in prediction."""
 
-import itertools
 import logging
-import statistics
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pydantic
-from tqdm import tqdm
 
-from gigatrain.config.schema import Config, Data, Standardised
+from gigatrain.config.conditions import DataSummary
 from gigatrain.data import resolution
-from gigatrain.data.expected import MIX, RANGED, Channel, Expected, is_coloured, mostly_coloured
-from gigatrain.data.inputs import stated_resolution
+from gigatrain.data.expected import MIX, RANGED, Channel, Expected, is_coloured
 from gigatrain.data.mammograms import Side, breast_side, largest_part
-from gigatrain.data.masks import can_go_by_names
-from gigatrain.data.resolution import wanted_spacing
-from gigatrain.data.samples import ScaledImage, Vectors
+from gigatrain.data.samples import ScaledImage
 from gigatrain.errors import Error
-from gigatrain.features.files import FeatureFile, same_encoder
 from gigatrain.images.image import Image
-from gigatrain.images.intensity import Intensity, Tones, default_intensity, measure_channels
+from gigatrain.images.intensity import Intensity, Tones, measure_channels
 from gigatrain.images.levels.channels import stacked
 from gigatrain.images.levels.hounsfield import AIR
 from gigatrain.images.levels.pyramid import Approximate, Kind, Orientation, Pyramid
-from gigatrain.images.masks.background import Detector, choose_detector
+from gigatrain.images.masks.background import Detector
 from gigatrain.images.masks.options import MaskOptions
 from gigatrain.images.opening import without_background
 from gigatrain.images.views.spatial import Fill
 
 log = logging.getLogger("gigatrain.images")
-
-_OTHER_MAGNIFICATION = 1.6  # scanners' nominal magnifications stay within this factor
 
 
 class Preprocessing(pydantic.BaseModel):
@@ -50,7 +41,7 @@ class Preprocessing(pydantic.BaseModel):
     spacing: tuple[float, ...] | None  # in mm, to resample to
     usual_spacing: tuple[float, ...] | None  # in mm, of the training images as the model saw them
     stated_spacing: bool = False  # whether the config overrode what the training files claim
-    orientation: Orientation | None = None
+    orientation: Orientation = "auto"
     alpha: str = "opacity"  # as in data.alpha
     dtype: str = "uint8"  # of most training images
     encoder: str | None = None  # that most feature files of the training set name
@@ -71,82 +62,24 @@ class Preprocessing(pydantic.BaseModel):
     def _with_tolerance(cls, spacing: Any, info: pydantic.ValidationInfo) -> Any:
         return Approximate(spacing) if spacing and info.data.get("approximate") else spacing
 
-    @staticmethod
-    def of(
-        config: Config, pyramids: Sequence[Pyramid], masks: Iterable[Path | None], skip_glass: bool
-    ) -> "Preprocessing":
-        """Choose by what most of the training images, `pyramids`, are like.
-
-        `skip_glass` is what `data.background: auto` means for slides.
-        """
-        data = config.data
-        if data.features:
-            return _of_features([p for p in pyramids if isinstance(p, FeatureFile)])
-        kind, rank = statistics.mode((p.kind, len(p.levels[0].shape) - 1) for p in pyramids)
-        alike = [p for p in pyramids if (p.kind, len(p.levels[0].shape) - 1) == (kind, rank)]
-        of_rank = [p for p in pyramids if len(p.levels[0].shape) - 1 == rank]
-        approximate = not (data.mpp or data.spacing or resolution.are_unscaled_xrays(of_rank))
-        spacing = resolution.settled_spacing(of_rank) if approximate else wanted_spacing(data, rank)
-        background = "skip" if data.foreground else data.background
-        if background == "auto" and not (skip_glass and kind == "slide"):
-            background = "keep"
-        if data.side and rank != 2:
-            raise Error("data.side is for mammograms, and these are volumes. Leave it out.")
-        by_names = not data.labels and can_go_by_names(masks, config.train.class_weights)
-        counts = [p.levels[0].shape[0] for p in alike]
-        channels = statistics.mode([count for count in counts if count > 1] or counts)
-        complete = [p for p in of_rank if p.levels[0].shape[0] == channels]
-        bar = tqdm(complete, "Reading values", leave=False, disable=None, delay=2)
-        hounsfield = list(zip(*(p.hounsfield for p in bar), strict=True))
-        is_ct = kind == "volume" and all(map(statistics.mode, hounsfield))
-        intensity = _intensity(data, of_rank, channels)
-        usual_channels = statistics.mode(counts)
-        usual = [p for p in alike if p.levels[0].shape[0] == usual_channels]
-        coloured = mostly_coloured(usual)
-        others = (p for p in of_rank if p.levels[0].shape[0] != usual_channels)
-        mixed = data.intensity != "auto" and any(is_coloured(p) != coloured for p in others)
-        expected = Expected(
-            _expected_channels(data, of_rank, intensity, channels),
-            None if mixed else coloured,
-            resolution.overridden_claims(of_rank),
-        )
-        return Preprocessing(
-            kind="ct" if is_ct else kind,
-            rank=rank,
-            channels=channels,
-            usual_channels=usual_channels,
-            approximate=approximate,
-            spacing=spacing,
-            usual_spacing=spacing or resolution.median_spacing(of_rank),
-            stated_spacing=stated_resolution(data),
-            orientation=data.orientation or "auto",
-            alpha=data.alpha,
-            dtype=statistics.mode(p.levels[0].dtype.name for p in alike),
-            intensity=intensity,
-            ct_channels=tuple(c for c, found in enumerate(hounsfield) if any(found)),
-            channel_files=data.image if isinstance(data.image, tuple) and data.image[1:] else (),
-            background=choose_detector(background, alike),
-            own_masks=bool(data.foreground),
-            masks=MaskOptions.new(data.mask_axes, data.annotation_origin, by_names),
-            side=data.side,
-            without_markers=data.markers == "remove",
-            expected=expected,
-        )
-
     @property
     def rules(self) -> tuple[Intensity, ...]:
         """The intensity rule of each channel, or one for all."""
         return self.intensity if isinstance(self.intensity, tuple) else (self.intensity,)
 
     @property
-    def read_as(self) -> Orientation:
-        """The orientation to open files with. A model that stores none took them as stored."""
-        return self.orientation or "stored"
+    def source(self) -> str:
+        """What the inputs are read from; a key of `data.inputs.SOURCES`."""
+        return "features" if self.kind == "features" else "pixels"
 
     @property
-    def of_features(self) -> bool:
-        """Whether the network takes feature files, in place of images."""
-        return self.kind == "features"
+    def summary(self) -> DataSummary:
+        return DataSummary(self.kind, self.rank, skips_background=self.background is not None)
+
+    def pixel_settings(self) -> dict[str, Any]:
+        """The fields that can change a pixel. The others are only for checks."""
+        checks = {"usual_channels", "usual_spacing", "stated_spacing", "dtype", "expected"}
+        return self.model_dump(mode="json", exclude=checks)
 
     @property
     def normalisation(self) -> tuple[tuple[float, ...], ...] | None:
@@ -156,11 +89,6 @@ class Preprocessing(pydantic.BaseModel):
     def view(self, pyramid: Pyramid) -> Image:
         """The image at the model's resolution. Reads no pixels."""
         name, (channels, *extent) = pyramid.levels[0]._name, pyramid.levels[0].shape
-        if self.of_features and channels != self.channels:
-            raise Error(
-                f"{name} has vectors of {channels} values, and the model takes {self.channels}. "
-                "Make all feature files with one encoder."
-            )
         if len(extent) != self.rank:
             raise Error(
                 f"{name} has {len(extent)} axes, and the model takes {self.rank}. "
@@ -191,8 +119,6 @@ class Preprocessing(pydantic.BaseModel):
                 else "The model was trained without foreground masks. Leave out --foreground."
             )
         self.check(pyramid)
-        if self.of_features:
-            return Vectors(self.view(pyramid), Tones((0,), (1,)), 0)
         pyramid, ct_channels = self._with_air(pyramid)
         view = self.view(pyramid)
         given: Path | np.ndarray | None = foreground
@@ -226,29 +152,16 @@ class Preprocessing(pydantic.BaseModel):
     def check(self, pyramid: Pyramid) -> None:
         """Raise unless the model is for such an image. Every command does so through `scaled`."""
         self.view(pyramid)
-        if isinstance(pyramid, FeatureFile):
-            differences = self._feature_differences(pyramid)
-        else:
-            differences = self._image_differences(pyramid)
+        self.refuse(self._image_differences(pyramid))
+        if self.spacing:
+            resolution.warn_if_enlarged(pyramid, self.spacing)
+
+    def refuse(self, differences: Iterable[str]) -> None:
+        """Raise at the first way in which an input is unlike the training inputs."""
         for text in differences:
             if self.expected:
                 raise Error(text)
             log.warning("%s", text)
-        if self.spacing:
-            resolution.warn_if_enlarged(pyramid, self.spacing)
-
-    def _feature_differences(self, file: FeatureFile) -> Iterator[str]:
-        if self.encoder and file.encoder and not same_encoder(file.encoder, self.encoder):
-            yield (
-                f"{file.path} is from {file.encoder}, and the model is for {self.encoder}. Make "
-                "all feature files with one encoder, under one name."
-            )
-        own, usual = file.magnification, self.expected and self.expected.magnification
-        if own and usual and max(own / usual, usual / own) > _OTHER_MAGNIFICATION:
-            yield (
-                f"{file.path} has patches at {own:.3g}×, and the model is for {usual:.3g}×. Make "
-                "all feature files at one magnification."
-            )
 
     def _image_differences(self, pyramid: Pyramid) -> Iterator[str]:
         name, count = pyramid.levels[0]._name, pyramid.levels[0].shape[0]
@@ -273,65 +186,6 @@ class Preprocessing(pydantic.BaseModel):
         channel = Channel(("CT",) if self.kind == "ct" else (), (RANGED,) if eight_bits else ())
         claims = (pyramid.spacing,) if self.stated_spacing and pyramid.spacing else ()
         return Expected((channel,), self.usual_channels != 1, claims)
-
-
-def _given_rules(data: Data, channels: int) -> list[Any]:
-    """What data.intensity says for each channel."""
-    rules: Any = data.intensity
-    if not isinstance(rules, tuple) or isinstance(rules[0], float):
-        rules = [rules]
-    if len(rules) not in (1, channels):
-        raise Error(
-            f"data.intensity has {len(rules)} rules, and the images have {channels} channels. "
-            "Give one rule, or one for each channel."
-        )
-    return list(itertools.islice(itertools.cycle(rules), channels))
-
-
-def _intensity(
-    data: Data, pyramids: Sequence[Pyramid], channels: int
-) -> Intensity | tuple[Intensity, ...]:
-    def rule_of(channel: int, given: Any) -> Intensity:
-        if isinstance(given, Standardised):
-            return Intensity("window", given.window, (given.mean, given.std))
-        if isinstance(given, tuple):
-            return Intensity("window", given)
-        if given == "auto":
-            return statistics.mode(default_intensity(p, channel % len(p.files)) for p in pyramids)
-        return Intensity(given)
-
-    rules = tuple(itertools.starmap(rule_of, enumerate(_given_rules(data, channels))))
-    return rules[0] if len(set(rules)) == 1 and not pyramids[0].parts else rules
-
-
-def _expected_channels(
-    data: Data,
-    pyramids: Sequence[Pyramid],
-    intensity: Intensity | tuple[Intensity, ...],
-    channels: int,
-) -> tuple[Channel, ...]:
-    rules = intensity if isinstance(intensity, tuple) else (intensity,) * channels
-    return tuple(
-        Channel.of([p for p in pyramids if c < len(p.files)], c, rules[c], given != "auto")
-        for c, given in enumerate(_given_rules(data, channels))
-    )
-
-
-def _of_features(files: Sequence[FeatureFile]) -> Preprocessing:
-    magnifications: list[float | None] = [f.magnification for f in files if f.magnification]
-    return Preprocessing(
-        kind="features",
-        rank=2,
-        channels=statistics.mode(file.levels[0].shape[0] for file in files),
-        spacing=None,
-        usual_spacing=None,
-        dtype="float32",
-        expected=Expected(magnification=statistics.mode(magnifications or [None])),
-        encoder=statistics.mode([file.encoder for file in files if file.encoder] or [None]),
-        intensity=Intensity("display"),
-        background=None,
-        own_masks=False,
-    )
 
 
 def empty_value(image: Image, tones: Tones) -> float:

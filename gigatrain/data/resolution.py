@@ -147,11 +147,16 @@ def _key(pyramid: Pyramid) -> str:
 
 
 def _shown(pyramid: Pyramid, spacing: Spacing) -> str:
-    unit, factor = ("µm", 1000) if _key(pyramid) == "mpp" else ("mm", 1)
-    lengths = [f"{length * factor:.3g}" for length in spacing]
+    unit = "µm" if _key(pyramid) == "mpp" else "mm"
+    lengths = format_spacing(spacing, unit).split("×")
     return f"{'×'.join(lengths) if len(set(lengths)) > 1 else lengths[0]} {unit}"
 
 
 def _stated(pyramids: Sequence[Pyramid]) -> list[Spacing]:
     """The spacings of those that have one, with the axes as a network sees them."""
     return [spacing for pyramid in pyramids if (spacing := pyramid.view(None).spacing)]
+
+
+def format_spacing(spacing: Spacing, unit: str) -> str:
+    """A spacing in mm, as text in the `unit` "mm" or "µm"."""
+    return "×".join(f"{size * (1000 if unit == 'µm' else 1):.3g}" for size in spacing)

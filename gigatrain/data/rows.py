@@ -73,7 +73,7 @@ class _RowReader:
 
     def __init__(self, data: Data, columns: TaskColumns, images_only: bool) -> None:
         self.data, self.columns = data, columns
-        self.channels = list(map(_template, as_tuple(data.features or data.image)))
+        self.channels = list(map(_template, as_tuple(data.inputs)))
         paths = {"foreground": data.foreground, **columns.files}
         self.templates = {name: _template(text) for name, text in paths.items() if text}
         self.spacings = as_tuple(data.source_mpp or data.source_spacing)
@@ -113,7 +113,7 @@ class _RowReader:
         image = tuple(filter(None, (self._path(row, "image", text) for text in self.channels)))
         if 0 < len(image) < len(self.channels):
             raise Error("a channel of the image is missing. Fill it in, or remove the row.")
-        paths["is_features"] = bool(self.data.features)
+        paths["source"] = self.data.source
         if not image and not paths.get("target"):
             raise Error("there is neither an image nor a target. Fill one in, or remove the row.")
         columns = zip(self.columns.labels, self.columns.kinds, strict=True)

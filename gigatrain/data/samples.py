@@ -35,11 +35,16 @@ class ScaledImage:
         return Normalized(self._as_seen, mean, std, self.tones, self.jitter)
 
 
-class Vectors(ScaledImage):
-    """A bag of features, which the network takes as they are."""
+class Unscaled(ScaledImage):
+    """Feature vectors, which the network takes as they are."""
 
     def normalized(self, mean: Any, std: Any) -> Image:
         return self.image
+
+
+def computed_pixels(image: Image) -> float:
+    """The number of pixels that are not skipped as background."""
+    return math.prod(image.shape[1:]) * image._foreground_share
 
 
 @dataclass(frozen=True)

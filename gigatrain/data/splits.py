@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gigatrain.config.schema import Config, Data
+from gigatrain.config.schema import Data
 from gigatrain.data.cases import Case, Identifier, canonical_label
 from gigatrain.data.clusters import PATHS, sharing
 from gigatrain.data.columns import Strata, TaskColumns
@@ -48,7 +48,8 @@ def read_given(data: Data, columns: TaskColumns, problems: Problems) -> tuple[Ta
 
 
 def assign(
-    config: Config,
+    data: Data,
+    seed: int,
     cases: list[Case],
     strata: Strata,
     problems: Problems,
@@ -60,7 +61,6 @@ def assign(
     `table` is needed if the folds are in a column. Of `data.fold: all`, this gives the first.
     `trained` are the clusters that the first weights were trained on, which make no validation.
     """
-    data = config.data
     # Folds are drawn from the val rows too.
     given = {c: "train" if data.folds and c.split == "val" else c.split for c in cases}
     _check_leaks(given, "one side", problems)
@@ -68,7 +68,7 @@ def assign(
         return cases
     pool, sides = _pool(cases), {}
     if data.folds:
-        folds = _folds_of(config, pool, strata, problems, table)
+        folds = _folds_of(data, seed, pool, strata, problems, table)
         number = 0 if data.fold == "all" else data.fold
         if number >= len(folds):
             raise Error(
@@ -79,7 +79,7 @@ def assign(
         sides |= dict.fromkeys(folds[number], "test" if data.nested else "val")
     if data.nested or not data.folds:
         rest = [case for case in pool if sides.get(case) != "test"]
-        groups = _shuffled_patients(config, rest, strata)
+        groups = _shuffled_patients(seed, rest, strata)
         # If all were trained on, the check of the first weights explains why that cannot be.
         held = _drawn(groups, data.val_fraction, trained) or _drawn(groups, data.val_fraction, ())
         if data.val_fraction and not held:
@@ -123,10 +123,14 @@ def _drawn(groups: Sequence[Sequence[str]], fraction: float, barred: Collection[
 
 
 def _folds_of(
-    config: Config, pool: Sequence[Case], strata: Strata, problems: Problems, table: Table | None
+    data: Data,
+    seed: int,
+    pool: Sequence[Case],
+    strata: Strata,
+    problems: Problems,
+    table: Table | None,
 ) -> list[list[Case]]:
     """The cases of each fold, in the order of `fold_names`."""
-    data = config.data
     if isinstance(data.folds, str):
         assert table is not None
         cells = cells_of(table, data.table, data.folds, pool)
@@ -137,7 +141,7 @@ def _folds_of(
         problems.stop_if_any()
         return [[c for c in pool if cells[c] == name] for name in fold_names(data, table, pool)]
     assert data.folds
-    everyone = [patient for group in _shuffled_patients(config, pool, strata) for patient in group]
+    everyone = [patient for group in _shuffled_patients(seed, pool, strata) for patient in group]
     if len(everyone) < data.folds:
         raise Error(
             f"{data.table} has only {len(everyone)} patients. Lower data.folds, or if the rows "
@@ -173,7 +177,7 @@ def _pool(cases: Sequence[Case]) -> list[Case]:
     return [case for case in cases if case.split != "test" and case.paths]
 
 
-def _shuffled_patients(config: Config, pool: Sequence[Case], strata: Strata) -> list[list[str]]:
+def _shuffled_patients(seed: int, pool: Sequence[Case], strata: Strata) -> list[list[str]]:
     """The patients of each stratum."""
     kinds = strata(pool)
     counts = Counter(kinds)
@@ -182,7 +186,7 @@ def _shuffled_patients(config: Config, pool: Sequence[Case], strata: Strata) -> 
     groups = defaultdict(list)
     for patient, kind in {patient_of(case): kind for kind, case in by_rarity}.items():
         groups[kind].append(patient)
-    generator = np.random.default_rng(config.train.seed)
+    generator = np.random.default_rng(seed)
     return [generator.permutation(sorted(groups[kind])).tolist() for kind in sorted(groups)]
 
 

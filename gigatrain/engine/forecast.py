@@ -12,6 +12,7 @@ from gigatrain.engine.backend.devices import SPEEDS, Budget
 from gigatrain.engine.backend.ranks import Ranks
 from gigatrain.engine.capture import untiled
 from gigatrain.engine.capture.capture import capture
+from gigatrain.engine.capture.ops import Opener
 from gigatrain.engine.capture.untiled import Untiled
 from gigatrain.engine.execute.feed import PINNED_BYTES
 from gigatrain.engine.ir.graph import Graph
@@ -19,6 +20,7 @@ from gigatrain.engine.ir.inputs import find_arguments
 from gigatrain.engine.plan.plan import Plan
 from gigatrain.engine.plan.planner import Planner, Tiled
 from gigatrain.engine.plan.schedule import Schedule
+from gigatrain.engine.runner import warn_if_wasteful
 from gigatrain.errors import UnsupportedModel
 
 _STORE_MOVES = 4  # a store is written and read, and so is its gradient
@@ -111,6 +113,10 @@ class Forecast:
             )
         return rows
 
+    def warn_if_wasteful(self, extent: tuple[int, ...]) -> None:
+        if self.plan:
+            warn_if_wasteful(self.plan, extent, self.budget)
+
     def statistics(self) -> list[str]:
         """The layers that take a statistic of a whole feature map."""
         return statistics(self.graph) if self.graph else []
@@ -136,12 +142,17 @@ class Forecast:
 
 
 def forecast(
-    module: nn.Module, args: Sequence[Any], budget: Budget, backward_samples: int | None = None
+    module: nn.Module,
+    args: Sequence[Any],
+    budget: Budget,
+    backward_samples: int | None = None,
+    sink: Opener | None = None,
 ) -> Forecast:
     """Plan a call, and raise what it would. The budget may be that of an absent device."""
     arguments = find_arguments(module, args, {})
     weights = sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
-    choice = Planner(module, backward_samples, learning=False).decide(arguments, budget, Ranks())
+    planner = Planner(module, backward_samples, learning=False)
+    choice = planner.decide(arguments, budget, Ranks(), sink)
     if isinstance(choice, Tiled):
         need = untiled.measure(module, arguments, budget.kind)
         return Forecast(budget, need, weights, choice.captured.graph, choice.plan)

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import psutil
 import torch
 
 from gigatrain.engine.backend import cards, devices
@@ -17,6 +16,8 @@ def select_gpu(index: int | None) -> str | None:
 
 def describe_machine() -> dict[str, Any]:
     """The free and total bytes of each device, and the folder for scratch files."""
+    import psutil  # the engine itself needs only torch and NumPy
+
     # torch also counts GPUs that it cannot use, and asking those anything raises.
     count = torch.cuda.device_count() if devices.default_device().type == "cuda" else 0
     gpus = [

@@ -114,10 +114,10 @@ class Runner:
     def free_budget(self, device: torch.device) -> Budget:
         return self.ledger.free(self.module, device, self.reserved)
 
-    def decide(self, *args: Any) -> Whole | Tiled:
+    def decide(self, *args: Any, sink: ops.Opener | None = None) -> Whole | Tiled:
         """The decision on how a call would run now. The planner caches it."""
         arguments = find_arguments(self.module, args, {})
-        return self._decide(arguments, self.free_budget(arguments.device), None)
+        return self._decide(arguments, self.free_budget(arguments.device), sink)
 
     def take_sampling_error(self) -> tuple[float, float]:
         """Return the two sums of `SamplingError` since the last such call, and reset them."""

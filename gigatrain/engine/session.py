@@ -13,10 +13,11 @@ from gigatrain.engine.backend.devices import Budget, default_device
 from gigatrain.engine.backend.ranks import Ranks
 from gigatrain.engine.capture import ops
 from gigatrain.engine.capture.module_state import buffers_restored, large_buffers
+from gigatrain.engine.capture.untiled import Untiled
 from gigatrain.engine.execute.decoded import DecodeCache
 from gigatrain.engine.execute.progress import OnTile
 from gigatrain.engine.execute.sweep import SamplingError
-from gigatrain.engine.forecast import Forecast, forecast
+from gigatrain.engine.forecast import Forecast, forecast, plain_need
 from gigatrain.engine.ledger import Ledger, Limits
 from gigatrain.engine.precision import autocast
 from gigatrain.engine.runner import Runner
@@ -66,6 +67,7 @@ class Session:
         self.limits, self.device, self.dtype = limits, device or default_device(), dtype
         self.ranks = ranks or Ranks()
         self.on_tile: OnTile | None = None  # told of each finished tile
+        self.upcoming: Iterable[Any] = ()  # the images to decode after a call that names none
         self.load(nn.Module())
 
     def load(self, network: nn.Module, reserved: int = 0, retries: bool = False) -> None:
@@ -134,38 +136,58 @@ class Session:
         if always_tile:
             runner.always_tile()
         with self.autocast():
-            result = runner.run(args, on_tile=on_tile, sink=sink, upcoming=upcoming)
+            result = runner.run(
+                args, on_tile=on_tile, sink=sink, upcoming=upcoming or self.upcoming
+            )
         if parts > 1 and runner.last_whole:
             on_tile(1, 1, 1)
         return result
 
     def plan(
-        self, function: Function, args: Sequence[Any], backward_samples: int | None = None
+        self,
+        function: Function,
+        args: Sequence[Any],
+        *,
+        backward_samples: int | None = None,
+        sink: ops.Opener | None = None,
     ) -> Forecast:
         """Forecast what `run` would take now, and raise what it would. Nothing is computed."""
         runner = self._runner(function, backward_samples)
         with self.autocast():
             result = forecast(
-                runner.module, args, runner.free_budget(self.device), backward_samples
+                runner.module, args, runner.free_budget(self.device), backward_samples, sink
             )
         return replace(result, idle_bytes=runner.reserved - self._reserved)
 
+    def plan_untiled(self, function: Function, args: Sequence[Any]) -> tuple[Untiled, Budget]:
+        """What plain PyTorch would take for a call, and the budget that is free for it."""
+        runner = self._runner(function, None)
+        with self.autocast():
+            return plain_need(runner.module, args, self.budget.kind), runner.free_budget(
+                self.device
+            )
+
     def rehearse(
-        self, function: Function, args: Sequence[Any], backward_samples: int | None = None
+        self,
+        function: Function,
+        args: Sequence[Any],
+        *,
+        backward_samples: int | None = None,
+        sink: ops.Opener | None = None,
     ) -> None:
         """Plan a call, and keep the plan as the model for calls of a similar size."""
         with self.autocast():
-            self._runner(function, backward_samples).decide(*args)
+            self._runner(function, backward_samples).decide(*args, sink=sink)
 
     def fix_plans(self) -> None:
         """Take no more plans as models, so that rounding does not depend on the order of calls."""
         for runner in self._runners.values():
             runner.planner.learning = False
 
-    def try_out(self, function: Function, args: Sequence[Any]) -> None:
+    def try_out(self, function: Function, args: Sequence[Any], sink: ops.Opener | None) -> None:
         """Run a call only to see whether it raises. The buffers stay as they were."""
         with buffers_restored(self.network, always=True):
-            self.run(function, args)
+            self.run(function, args, sink=sink)
 
     def retrying(self, step: Callable[[], T]) -> T:
         """Run a forward and backward pass. If a whole call runs out of memory, tile and retry."""

@@ -14,9 +14,8 @@ import numpy as np
 import torch
 
 from gigatrain.errors import Error
-from gigatrain.features.vectors import Bag
-from gigatrain.images.levels.pyramid import Pyramid
-from gigatrain.images.storage.blocks import Level, damaged
+from gigatrain.features.vectors import Vectors
+from gigatrain.images.storage.blocks import damaged
 
 SUFFIXES = ".h5", ".hdf5", ".pt", ".pth"
 _NAMES = "features", "feats"  # of the data set; the second is STAMP's
@@ -24,16 +23,11 @@ _CHECKED = 2**22  # values that `check` reads at a time
 
 
 @dataclass(eq=False)
-class FeatureFile(Pyramid):
-    """Stands where an image's file would. Its only level is the bag of its vectors."""
-
-    path: Path = Path()
+class FeatureFile:
+    path: Path
+    vectors: "_FileVectors"
     encoder: str | None = None  # as the file names it, with the size of its patches
     magnification: float | None = None  # of the patches, if the file states it
-
-    @property
-    def spacing(self) -> None:
-        return None
 
 
 class _Rows:
@@ -110,7 +104,7 @@ def opened(path: Path) -> Iterator[h5py.Dataset | torch.Tensor]:
         raise damaged(path, str(error).partition("\n")[0][:120]) from error
 
 
-class _FileBag(Bag, Level):
+class _FileVectors(Vectors):
     """Holds no descriptor, so a run can have thousands, and can send them between ranks."""
 
     def __init__(self, path: Path, count: int, width: int) -> None:
@@ -125,8 +119,9 @@ class _FileBag(Bag, Level):
                 raise Error(f"{self._name} has changed since it was opened. Run the command again.")
             yield rows
 
-    def check(self, pixels: float) -> None:
-        count = min(self.count, math.ceil(pixels))  # a vector is a pixel
+    def check(self, count: float) -> None:
+        """Read up to `count` vectors, to find damage early."""
+        count = math.ceil(min(self.count, count))
         for first in range(0, count, step := max(_CHECKED // self.width, 1)):
             self._read(((first, min(first + step, count)), (0, 1)))
 
@@ -175,7 +170,7 @@ def open_features(path: Path) -> FeatureFile:
                 f"{path} has vectors that are all zeros, as when the job that wrote it was "
                 "stopped, or when it was padded. Make it again, or leave it out."
             )
-        file = FeatureFile([_FileBag(path, *rows.shape)], None, "features", path=path)
+        file = FeatureFile(path, _FileVectors(path, *rows.shape))
         if isinstance(values, h5py.Dataset):
             file.encoder, file.magnification = _encoder(values), _magnification(values)
     return file

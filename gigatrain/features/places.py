@@ -54,7 +54,7 @@ def _read(file: FeatureFile) -> tuple[np.ndarray, float, bool, tuple] | None:
         coords = features.file.get("coords") if isinstance(features, h5py.Dataset) else None
         if not isinstance(coords, h5py.Dataset):
             return None
-        corners, count = np.asarray(coords, float), file.levels[0].shape[1]
+        corners, count = np.asarray(coords, float), file.vectors.count
         if corners.shape[-2:] != (count, 2) or corners.size != 2 * count:
             raise Error(
                 f"{file.path} has {count} vectors, but coords of shape {corners.shape}. Make it "

@@ -1,4 +1,4 @@
-"""A bag: the feature vectors of an image's foreground, as an `Image` that the engine can tile.
+"""The feature vectors of an image's foreground, as an `Image` that the engine can tile.
 
 Pooling does not depend on where a vector lies, so the vectors stand in one column, and background
 takes no room.
@@ -20,10 +20,10 @@ FLOAT = np.dtype("<f4")
 _BLOCK = 2**17  # values that are transposed at a time, within the CPU's cache
 
 
-class Bag(Image):
+class Vectors(Image):
     """`count` vectors of `width` values, with the shape (width, count, 1), or one more 1 in 3D.
 
-    This class has only the shape, which is enough to plan a call.
+    The vectors of this class are all zero, which is enough to plan a call.
     """
 
     def __init__(self, name: str, count: int, width: int, rank: int = 2) -> None:
@@ -33,7 +33,7 @@ class Bag(Image):
     @contextmanager
     def rows(self) -> Iterator[Any]:
         """Yields an object whose slices are arrays (vectors, width)."""
-        raise NotImplementedError
+        yield np.broadcast_to(np.float32(0), (self.count, self.width))
 
     def _read(self, region: Region) -> np.ndarray:
         (first, stop), step = region[0], max(_BLOCK // self.width, 1)
@@ -53,15 +53,15 @@ class Bag(Image):
             )
         return values
 
-    def drawn(self, count: int, generator: np.random.Generator) -> "Bag":
-        """That many of the vectors at random, or all if there are no more."""
+    def drawn(self, count: int, generator: np.random.Generator) -> "Vectors":
+        """A random subset of `count` vectors, or all of them if there are no more."""
         if count >= self.count:
             return self
         return _Subset(self, np.sort(generator.choice(self.count, count, replace=False)))
 
 
-class _Subset(Bag):
-    def __init__(self, source: Bag, chosen: np.ndarray) -> None:
+class _Subset(Vectors):
+    def __init__(self, source: Vectors, chosen: np.ndarray) -> None:
         super().__init__(source._name, len(chosen), source.width, len(source.shape) - 1)
         self._source, self._chosen = source, chosen
 
@@ -81,7 +81,7 @@ class _RawRows:
         return read_box(self._file.fileno(), 0, self._shape, FLOAT, box)
 
 
-class RawBag(Bag):
+class RawVectors(Vectors):
     """Vectors one after the other in an open file, which it closes when it is let go."""
 
     def __init__(self, name: str, file: BinaryIO, count: int, width: int, rank: int) -> None:

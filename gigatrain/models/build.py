@@ -224,6 +224,7 @@ def _classifier(
         pairs = zip(means, stds, strict=True)
         foreground = Foreground([(required.background - m) / s for m, s in pairs], stride)
     module = _pooled(model, required, net, features, foreground)
+    module.stride = stride
     return Built(module, channels, backbone.library, backbone.statistics, offline)
 
 

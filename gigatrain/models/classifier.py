@@ -1,6 +1,9 @@
 """A backbone, pooling over its whole feature map, and a linear layer."""
 
+import copy
+import math
 from collections.abc import Sequence
+from typing import NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -51,7 +54,7 @@ class Foreground(nn.Module):
 
 
 class Standardize(nn.Module):
-    """Gives each channel a mean of 0 and a deviation of 1, by statistics that are measured once."""
+    """Gives each channel a mean of 0 and a standard deviation of 1, as measured once."""
 
     mean: Tensor
     std: Tensor
@@ -66,16 +69,8 @@ class Standardize(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         return (features - self.mean) / self.std
 
-    @staticmethod
-    def moments(features: Tensor, mask: Tensor) -> Tensor:
-        """Of the foreground, (3, C): its size, and the sums of the features and their squares."""
-        features, mask = features.double(), mask.double()
-        dims = (0, *range(2, features.ndim))
-        sums = (features * mask).sum(dims), (features * features * mask).sum(dims)
-        return torch.stack([mask.sum(dims).expand_as(sums[0]), *sums])
-
     def fit(self, moments: Tensor) -> None:
-        """`moments` is the sum of those of some images."""
+        """Set the statistics from the sum of `Classifier.moments` over some images."""
         mean, square = moments[1:] / moments[0].clamp(min=1)
         std = (square - mean**2).clamp(min=0).sqrt()
         varies = std.mean() > 1e-6 * square.mean().sqrt()  # by more than rounding
@@ -85,12 +80,25 @@ class Standardize(nn.Module):
         self.fitted.fill_(True)
 
 
-class Classifier(nn.Module):
-    """Runs in two halves, so that the first one's result can be stored.
+class Maps(NamedTuple):
+    """An image's summary, with means over the cells of a coarse grid."""
 
-    `features` gives a feature map and its foreground mask; `pool` and `classify` take those, and
-    never run the backbone.
+    summary: Tensor
+    foreground: Tensor  # the number of positions that are not background
+    share: Tensor  # of each cell, that is foreground
+    weights: Tensor  # of each head
+    parts: Tensor  # each head's weight, times that head's part of each logit
+    spans: list[float]  # the image's extent, in cells
+
+
+class Classifier(nn.Module):
+    """A pooled network, in three stages: `encode`, `pool` and `logits`.
+
+    Each image of a case is encoded and pooled alone, into a summary. `merge` joins the summaries,
+    so one image is a bag of one.
     """
+
+    stride = 1  # pixels from one position of the feature map to the next
 
     def __init__(
         self,
@@ -114,27 +122,17 @@ class Classifier(nn.Module):
 
     @property
     def width(self) -> int:
-        """Of the backbone's feature map."""
+        """The number of channels of the backbone's feature map."""
         return self.head.in_features
 
-    def __setstate__(self, state: dict) -> None:
-        super().__setstate__(state)
-        if not hasattr(self, "standardize"):  # pickled by an earlier release
-            self.standardize = None
-        if not hasattr(self, "covariates"):
-            self.covariates = None
+    @property
+    def heads(self) -> int:
+        return 1 if self.attention is None else self.attention.score.out_channels
 
     def forward(self, x: Tensor, covariates: Tensor | None = None) -> Tensor:
-        return self.with_covariates(self.classify(*self.features(x)), covariates)
+        return self.logits(self.summarize(x)[:, : self.width], covariates)
 
-    def with_covariates(self, logits: Tensor, covariates: Tensor | None) -> Tensor:
-        if self.covariates is None:
-            return logits
-        if covariates is None:
-            raise Error("The model was trained with covariates. Pass them after the image.")
-        return logits + F.linear(_COVARIATE_GAIN * covariates.to(self.covariates), self.covariates)
-
-    def features(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def encode(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The backbone's map (N, D, ...), and a mask (N, 1, ...) that is 0 for background."""
         features = self.backbone(x)
         dtype = torch.promote_types(features.dtype, torch.float32)
@@ -143,81 +141,104 @@ class Classifier(nn.Module):
         return features, self.foreground(x, features).to(dtype)
 
     def pool(self, features: Tensor, mask: Tensor) -> Tensor:
-        """One vector (N, D) for each image."""
+        """Each image's summary (N, D + heads): its pooled vector, and each head's total weight."""
         return self._pool(self._standardized(features), mask)[0]
 
-    def classify(self, features: Tensor, mask: Tensor) -> Tensor:
-        return self.head(self.pool(features, mask))
+    def summarize(self, x: Tensor) -> Tensor:
+        return self.pool(*self.encode(x))
 
-    def explain(self, x: Tensor, cells: int) -> tuple[Tensor, Tensor, list[float]]:
-        """The logits, a map at most `cells` a side, and how many of its cells the image spans.
+    def merge(self, summaries: Tensor) -> Tensor:
+        """The pooled vector (1, D) of a case, from a summary for each of its images.
 
-        The map is the first of `relative` with attention, and otherwise the second.
+        The average over a bag is that of its images' averages, each weighted by its total weight.
         """
-        pooled, weights, mask, maps, spans = self.maps(x, cells)
-        space = tuple(range(2, x.ndim))
-        attention, logits = self.relative(maps, weights.sum(space) / mask.sum(space))
-        return self.head(pooled), logits if self.attention is None else attention, spans
+        vectors, totals = summaries.to(self.head.weight).split([self.width, self.heads], 1)
+        if len(vectors) == 1:
+            return vectors
+        if self.pooling == "max":
+            return vectors.max(0, keepdim=True).values
+        whole = totals.sum(0)
+        shares = totals / (whole + (whole == 0))
+        return (vectors.unflatten(1, (self.heads, -1)) * shares[..., None]).sum(0).flatten()[None]
+
+    def logits(self, vectors: Tensor, covariates: Tensor | None = None) -> Tensor:
+        logits = self.head(vectors.to(self.head.weight))
+        if self.covariates is None:
+            return logits
+        if covariates is None:
+            raise Error("The model was trained with covariates. Pass them after the image.")
+        return logits + F.linear(_COVARIATE_GAIN * covariates.to(self.covariates), self.covariates)
+
+    def without_backbone(self) -> Self:
+        """The classifier of this one's feature vectors. It shares all other weights."""
+        rest = copy.copy(self)
+        rest._modules = dict(self._modules)
+        rest.backbone, rest.foreground = nn.Identity(), None
+        return rest
+
+    def feature_map(self, x: Tensor) -> Tensor:
+        """What `encode` gives as one map in float32, with the mask as its last channel."""
+        return torch.cat([part.float() for part in self.encode(x)], 1)
+
+    def moments(self, x: Tensor) -> Tensor:
+        """The foreground's size, and the sums of its features and of their squares, as (3, D)."""
+        features, mask = (part.double() for part in self.encode(x))
+        dims = (0, *range(2, features.ndim))
+        sums = (features * mask).sum(dims), (features * features * mask).sum(dims)
+        return torch.stack([mask.sum(dims).expand_as(sums[0]), *sums])
 
     @property
     def map_channels(self) -> int:
-        """Of the three `maps` together."""
-        heads = 1 if self.attention is None else self.attention.score.out_channels
-        return 1 + heads * (1 + self.head.out_features)
+        """The number of channels of all `maps` together."""
+        return 1 + self.heads * (1 + self.head.out_features)
 
-    def maps(
-        self, x: Tensor, cells: int
-    ) -> tuple[Tensor, Tensor, Tensor, list[Tensor], list[float]]:
-        """What `_pool` gives, the mask, maps at most `cells` a side, and the image's span in them.
-
-        The maps are means over cells: of the mask, of each head's weight, and of that weight times
-        the head's part of each logit. They need no total, so they take no second pass.
-        """
-        features, mask = self.features(x)
+    def maps(self, x: Tensor, cells: int) -> Maps:
+        """Maps of at most `cells` a side. They need no total, so they take no second pass."""
+        features, mask = self.encode(x)
         features, shape = self._standardized(features), features.shape[2:]
-        pooled, weights = self._pool(features, mask)
-        heads, rank = weights.shape[1], len(shape)
+        summary, weights = self._pool(features, mask)
+        heads, rank = self.heads, len(shape)
         kernel = self.head.weight.unflatten(1, (heads, -1)).transpose(0, 1).flatten(0, 1)
         parts = function("conv", rank)(features, kernel[(..., *[None] * rank)], groups=heads)
         parts = (parts.unflatten(1, (heads, -1)) * weights.unsqueeze(2)).flatten(1, 2)
         window = [min(-(-max(shape) // cells), size) for size in shape]
         shrink = function("avg_pool", rank)
-        maps = [shrink(part, window, ceil_mode=True) for part in (mask, weights, parts)]
+        share, weights, parts = (shrink(m, window, ceil_mode=True) for m in (mask, weights, parts))
         extent: Sequence[float] = shape
         if isinstance(self.backbone, Patchwise):  # whose last patches reach beyond the image
             extent = [size / self.backbone.size for size in x.shape[2:]]
         spans = [size / side for size, side in zip(extent, window, strict=True)]
-        return pooled, weights, mask, maps, spans
+        return Maps(summary, mask.sum(), share, weights, parts, spans)
 
-    def relative(self, maps: Sequence[Tensor], average: Tensor) -> tuple[Tensor, Tensor]:
+    def relative(self, maps: Maps, average: Tensor) -> tuple[Tensor, Tensor]:
         """Attention and contributions, from `maps` and each head's average weight in the case.
 
         Attention is a place's weight over the average, as the mean over the heads. A contribution
         is the logit that the place would give alone, times its attention: except in max pooling,
         its mean over the foreground is the logit. Both are NaN in background.
         """
-        share, weights, parts = maps
-        ones = [1] * (share.ndim - 2)
-        divisor = share * average.view(-1, weights.shape[1], *ones)
-        attention = (weights / divisor).mean(1, keepdim=True)
-        logits = (parts.unflatten(1, (weights.shape[1], -1)) / divisor.unsqueeze(2)).sum(1)
-        return attention, logits + attention * self.head.bias.to(share).view(-1, *ones)
+        ones = [1] * (maps.share.ndim - 2)
+        divisor = maps.share * average.view(-1, self.heads, *ones)
+        attention = (maps.weights / divisor).mean(1, keepdim=True)
+        logits = (maps.parts.unflatten(1, (self.heads, -1)) / divisor.unsqueeze(2)).sum(1)
+        return attention, logits + attention * self.head.bias.to(maps.share).view(-1, *ones)
 
     def _standardized(self, features: Tensor) -> Tensor:
         return features if self.standardize is None else self.standardize(features)
 
     def _pool(self, features: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        """The pooled vector, and the weight of each position for each head."""
+        """The summary, and the weight of each position for each head."""
         space = tuple(range(2, features.ndim))
+        weights = mask if self.attention is None else mask * self.attention(features)
+        totals = weights.sum(space)
+        average = totals / math.prod(features.shape[2:])
+        average = average + (average == 0)
         if self.pooling == "max":
             kept = features.masked_fill(mask == 0, _MASKED_VALUE)
-            return function("adaptive_max_pool", len(space))(kept, 1).flatten(1), mask
-        weights = mask if self.attention is None else mask * self.attention(features)
-        total = weights.mean(space)
-        total = total + (total == 0)
-        if (heads := weights.shape[1]) == 1:
-            return (features * weights).mean(space) / total, weights
-        # Each head pools its own share of the channels.
-        weighted = features.unflatten(1, (heads, -1)) * weights.unsqueeze(2)
-        pooled = weighted.mean(tuple(dim + 1 for dim in space)) / total.unsqueeze(2)
-        return pooled.flatten(1), weights
+            pooled = function("adaptive_max_pool", len(space))(kept, 1)
+        elif self.heads == 1:
+            pooled = (features * weights).mean(space) / average
+        else:  # each head pools its own share of the channels
+            weighted = features.unflatten(1, (self.heads, -1)) * weights.unsqueeze(2)
+            pooled = weighted.mean(tuple(dim + 1 for dim in space)) / average.unsqueeze(2)
+        return torch.cat([pooled.flatten(1).to(totals.dtype), totals], 1), weights

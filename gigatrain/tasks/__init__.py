@@ -1,16 +1,23 @@
-"""One file for each task, named as in the config. `base/` has what they share.
+"""What is learnt: pooled targets for each case, or a dense output for each pixel."""
 
-To add a task, write `<name>.py` with a subclass of `Task` that it names `TASK`, and add a row to
-`TASK_KEYS` in `config/task_keys.py`.
-"""
+from gigatrain.config.conditions import POOLED_TASKS
+from gigatrain.config.schema import Config
+from gigatrain.data.case_table import CaseTable
+from gigatrain.tasks.pooled.task import Pooled
+from gigatrain.tasks.segmentation.task import Segmentation
+from gigatrain.tasks.task import Task
+from gigatrain.tasks.translation.task import Translation
 
-from importlib import import_module
+__all__ = ["TASKS", "Task", "case_table"]
 
-from gigatrain.tasks.base.task import Task
+TASKS: dict[str, type[Task]] = {
+    **dict.fromkeys(POOLED_TASKS, Pooled),
+    "segmentation": Segmentation,
+    "translation": Translation,
+}
 
-__all__ = ["Task", "find_task"]
 
-
-def find_task(name: str) -> type[Task]:
-    """`name` is a key of `TASK_KEYS`."""
-    return import_module(f"{__name__}.{name}").TASK
+def case_table(config: Config) -> CaseTable:
+    """The config's table, with the columns that its task reads."""
+    columns = TASKS[config.task].columns(config.task, config.data, config.translation)
+    return CaseTable(config.data, columns)

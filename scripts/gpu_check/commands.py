@@ -15,7 +15,7 @@ import psutil
 import slides
 
 from gigatrain import cli
-from gigatrain.runs.inference import stages
+from gigatrain.infer import stages
 from gpu_check.inputs import slide_files
 from gpu_check.report import Report
 

@@ -50,7 +50,7 @@ def slide_files(report: Report, sides: Sequence[int]) -> list[Path]:
     """JPEG pyramids with four pieces of tissue. Those that an earlier part wrote are used again."""
     import slides  # here, since the parts that read no file need only torch and scipy
 
-    from gigatrain.runs.starter import synthetic
+    from gigatrain.commands.demo import synthetic
 
     source = report.slide or report.folder / "source.tiff"
     if not source.exists():

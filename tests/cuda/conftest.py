@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from tests.product.conftest import run  # noqa: F401
+from tests.support.project import run  # noqa: F401
 from tests.support.sanitizer import sanitized
 
 

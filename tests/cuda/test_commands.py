@@ -15,9 +15,9 @@ from numpy.testing import assert_allclose
 from gigatrain.engine.backend.internals import without_dispatch_modes
 from gigatrain.engine.runner import Runner
 from tests.cuda.test_streams import keep_stores_in_ram
-from tests.product.conftest import rows
 from tests.support.encoders import VIT, save_timm, save_transformers
 from tests.support.files import write_volumes
+from tests.support.project import rows
 from tests.support.slides import noise, write_slide
 
 TILE = 48

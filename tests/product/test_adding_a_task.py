@@ -7,15 +7,15 @@ from pathlib import Path
 import pydantic
 import pytest
 import torch
+from gigatrain.tasks.classification import Classification
+from gigatrain.tasks.regression import Regression
 
 import gigatrain
 from gigatrain import tasks
 from gigatrain.config import task_keys
 from gigatrain.data.cases import Case, ImageFiles
-from gigatrain.runs.inference.model import load_model
-from gigatrain.tasks.classification import Classification
-from gigatrain.tasks.regression import Regression
-from tests.product.conftest import rows
+from gigatrain.infer.model import load_model
+from tests.support.project import rows
 
 COUNTING = """
 from typing import ClassVar
@@ -23,11 +23,11 @@ from typing import ClassVar
 import numpy as np
 
 from gigatrain.data.columns import TaskColumns, by_quantile
-from gigatrain.tasks.base.charts import LineChart
-from gigatrain.tasks.base.heatmaps import PooledPredictor
-from gigatrain.tasks.base.pooled import Pooled
-from gigatrain.tasks.base.prediction import Prediction
-from gigatrain.tasks.base.task import Defaults, mean_of_known
+from gigatrain.tasks.charts import LineChart
+from gigatrain.tasks.heatmaps import PooledPredictor
+from gigatrain.tasks.pooled import Pooled
+from gigatrain.tasks.prediction import Prediction
+from gigatrain.tasks.task import Defaults, mean_of_known
 
 class Predictor(PooledPredictor):
     def from_scores(self, scores):

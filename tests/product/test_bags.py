@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 import tifffile
 import torch
+from gigatrain.models.bags import BagMember, case_logits
+from gigatrain.train.bags import summaries
 from torch import nn
 
 import gigatrain
@@ -15,12 +17,10 @@ from gigatrain.data.covariates import Covariate, covariate_text
 from gigatrain.engine import oracle
 from gigatrain.engine.backend.tracker import Tracker
 from gigatrain.engine.stream import runner_of
-from gigatrain.models.bags import BagMember, case_logits
 from gigatrain.models.classifier import Classifier
-from gigatrain.runs.study.bags import summaries
-from tests.product.conftest import rows
 from tests.support.cohorts import column
 from tests.support.exact import liven, picture
+from tests.support.project import rows
 
 
 def classifier(pooling, heads=1, last=None):

@@ -10,23 +10,23 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from gigatrain.distributed.garbage import short_collections
 from gigatrain.engine.execute.decoded import DecodeCache
 from gigatrain.errors import Error
-from gigatrain.runs.inference import stages
-from gigatrain.runs.inference.model import LoadedModel
-from gigatrain.runs.processes.garbage import short_collections
-from gigatrain.tasks.base.heatmap_files import Heatmap
-from tests.product.conftest import rows
+from gigatrain.infer import stages
+from gigatrain.infer.model import LoadedModel
+from gigatrain.tasks.pooled.heatmap_files import Heatmap
 from tests.product.test_cards import ILLEGAL
 from tests.product.test_devices import GIGATRAIN, started
+from tests.support.project import rows
 
 OVERLAPPING = """
-from gigatrain.runs.inference import stages
+from gigatrain.infer import stages
 stages.overlaps = lambda job: True
 """
 COLLECTING = """
 import gc, weakref
-from gigatrain.runs.processes.garbage import short_collections
+from gigatrain.distributed.garbage import short_collections
 
 class Cycle:
     def __init__(self):

@@ -12,13 +12,13 @@ import torch
 import torch.distributed as dist
 
 import gigatrain
+from gigatrain.distributed import job
 from gigatrain.engine import precision
-from gigatrain.runs.inference import evaluate
-from gigatrain.runs.inference import model as loaded
-from gigatrain.runs.processes import job
-from gigatrain.runs.train import updates
-from tests.product.conftest import rows
+from gigatrain.infer import evaluate
+from gigatrain.infer import model as loaded
+from gigatrain.train import updates
 from tests.product.test_devices import GIGATRAIN, started
+from tests.support.project import rows
 
 ILLEGAL = "CUDA error: an illegal memory access was encountered"
 STORED = Path(__file__).parents[1] / "stored/format1"
@@ -150,7 +150,7 @@ def test_a_rank_that_never_starts_is_named(run, first_of_two, monkeypatch):
 
 
 def test_a_rank_that_dies_before_it_connects_ends_the_job(first_of_two):
-    code = "from gigatrain.runs.processes import job; job._SILENCE = 1\nwith job.joined(1): pass"
+    code = "from gigatrain.distributed import job; job._SILENCE = 1\nwith job.joined(1): pass"
     with started([sys.executable, "-c", code]) as (first,):
         job._rendezvous(1, 2).set("device1", "cpu")
         assert "Rank 1 has stopped answering" in first.communicate(timeout=300)[1]

@@ -14,12 +14,12 @@ import PIL.Image
 import pytest
 import torch
 import torchvision
+from gigatrain.runs.starter import demo, synthetic
 from torch.testing import assert_close
 
 import gigatrain
 from gigatrain.engine.ir import geometry
-from gigatrain.runs.starter import demo, synthetic
-from tests.product.conftest import rows, weights
+from tests.support.project import rows, weights
 from tests.support.slides import noise, sample, write_slide
 
 

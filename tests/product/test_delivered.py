@@ -8,16 +8,16 @@ import PIL.Image
 import pytest
 import slicerio
 import tifffile
+from gigatrain.train.windows import is_local
 from torch import nn
 
 import gigatrain
 from gigatrain.images.storage.arrays import InMemory
 from gigatrain.images.writers import write_seg_nrrd
-from gigatrain.runs.study.windows import is_local
-from gigatrain.tasks.base import mask_metrics
-from gigatrain.tasks.base.pixel_classes import Exclusive, Overlapping
+from gigatrain.tasks import mask_metrics
 from gigatrain.tasks.segmentation import _label_values
-from tests.product.conftest import rows
+from gigatrain.tasks.segmentation.channels import Exclusive, Overlapping
+from tests.support.project import rows
 from tests.support.slides import noise, write_slide
 
 NETS = """import torch
@@ -38,7 +38,7 @@ def normed(in_channels, num_classes):
 
 @pytest.fixture
 def command(run, monkeypatch):
-    monkeypatch.setattr("gigatrain.runs.report.findings.draw", lambda chart: None)
+    monkeypatch.setattr("gigatrain.report.evaluation.draw", lambda chart: None)
     Path("own.py").write_text(NETS)
     return run
 

@@ -13,10 +13,10 @@ import psutil
 import pytest
 from torch.testing import assert_close
 
-from gigatrain.runs.processes import launch
-from gigatrain.runs.saved import checkpoint
-from tests.product.conftest import rows, weights
+from gigatrain.distributed import launch
+from gigatrain.store import checkpoint
 from tests.support.files import write_volumes
+from tests.support.project import rows, weights
 
 GIGATRAIN = [sys.executable, "-m", "gigatrain"]
 SETTINGS = "run.yaml model.name=nets.py:Net model.batchnorm=frozen train.images_per_step=3 train.balance=true"

@@ -10,11 +10,11 @@ import numpy as np
 import openslide
 import pytest
 import torch
+from gigatrain.runs.embedding import embedders
 from numpy.testing import assert_allclose
 
-from gigatrain.runs.embedding import embedders
-from gigatrain.runs.inference.model import load_model
-from gigatrain.runs.processes.job import Job
+from gigatrain.distributed.job import Job
+from gigatrain.infer.model import load_model
 from tests.support.encoders import MEAN, STD, save_timm
 from tests.support.files import write_volumes
 
@@ -87,7 +87,7 @@ def test_it_resumes_and_replaces_only_its_own_files(run):
 
 @pytest.mark.parametrize("settings", ["model=encoder model.tune=lora", "memory.tile=64"])
 def test_a_run_gives_its_features_and_its_pooled_vector(run, settings, monkeypatch):
-    monkeypatch.setattr("gigatrain.runs.report.page.Reporter.write", lambda *_: None)
+    monkeypatch.setattr("gigatrain.report.training.Reporter.write", lambda *_: None)
     save_timm(Path("encoder"))
     Path("slides.csv").write_text("image,label\n0.tiff,a\n1.tiff,b\n")
     run(f"fit run.yaml {settings} model.heads=2 model.standardize=true train.precision=fp32")
@@ -105,7 +105,7 @@ def test_a_run_gives_its_features_and_its_pooled_vector(run, settings, monkeypat
 
 
 def test_volumes_get_a_pooled_vector_from_a_run(run, monkeypatch):
-    monkeypatch.setattr("gigatrain.runs.report.page.Reporter.write", lambda *_: None)
+    monkeypatch.setattr("gigatrain.report.training.Reporter.write", lambda *_: None)
     write_volumes(Path(), 2)
     run("fit run.yaml data=volumes.csv")
     run("embed v0.nii.gz --model runs/run --output out")

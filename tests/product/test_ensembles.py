@@ -11,8 +11,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import gigatrain
-from tests.product.conftest import rows
 from tests.support.cohorts import column
+from tests.support.project import rows
 
 
 def fit_two(cohort, settings, second=""):

@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from gigatrain.commands.estimate import timing
 from gigatrain.engine.backend import devices
 from gigatrain.engine.backend.cuda_autocast import cuda_autocast
 from gigatrain.engine.forecast import plain_need
-from gigatrain.runs.inspect.estimate import timing
 
 LARGE = "--model tiny --size 30000x30000"
 MORE_NETS = """

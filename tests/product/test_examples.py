@@ -9,8 +9,8 @@ import PIL.Image
 import pytest
 import yaml
 
-from tests.product.conftest import rows
 from tests.support.files import write_volumes, write_xray
+from tests.support.project import rows
 from tests.support.slides import noise, write_slide
 
 CONFIGS = Path(__file__).parents[2] / "configs"

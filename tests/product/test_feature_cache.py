@@ -7,18 +7,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from gigatrain.train.scoring import Scorer
 from torch.testing import assert_close
 
 from gigatrain.config.files import load_config
+from gigatrain.distributed.job import Job
 from gigatrain.features.cache import FeatureCache
 from gigatrain.features.spool import Spool
 from gigatrain.features.vectors import RawBag
-from gigatrain.runs.processes.job import Job
-from gigatrain.runs.study import frozen
-from gigatrain.runs.study.scoring import Scorer
-from gigatrain.runs.train.trainer import Trainer
-from tests.product.conftest import weights
+from gigatrain.train import frozen
+from gigatrain.train.trainer import Trainer
 from tests.support.encoders import save_timm
+from tests.support.project import weights
 
 FROZEN = "model.tune=none data.mpp=1"
 
@@ -27,8 +27,8 @@ FROZEN = "model.tune=none data.mpp=1"
 def encoded(run, tmp_path, monkeypatch):
     """The names of the images whose features were computed."""
     monkeypatch.setenv("GIGATRAIN_CACHE", str(tmp_path / "kept"))
-    monkeypatch.setattr("gigatrain.runs.report.page.Reporter.write", lambda *_: None)
-    monkeypatch.setattr("gigatrain.runs.train.trainer.Trainer.report_heatmaps", lambda _: None)
+    monkeypatch.setattr("gigatrain.report.training.Reporter.write", lambda *_: None)
+    monkeypatch.setattr("gigatrain.train.trainer.Trainer.report_heatmaps", lambda _: None)
     Path("slides.csv").write_text(
         "image,label,split\n0.tiff,a,train\n1.tiff,b,train\n2.tiff,a,val\n"
     )

@@ -12,15 +12,15 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import gigatrain
 from gigatrain.config.files import load_config
+from gigatrain.distributed.job import Job
 from gigatrain.errors import Error
 from gigatrain.features.files import open_features
 from gigatrain.features.places import places_on
 from gigatrain.images.opening import open_pyramid
-from gigatrain.runs.processes.job import Job
-from gigatrain.runs.train.sampler import Draw
-from gigatrain.runs.train.trainer import Trainer
-from tests.product.conftest import rows
+from gigatrain.train.sampler import Draw
+from gigatrain.train.trainer import Trainer
 from tests.support.encoders import save_timm
+from tests.support.project import rows
 
 CORNERS = np.array([(x, y) for y in (0, 32) for x in (32, 64, 96)] + [(0, 96)])
 FILES = "trident.h5", "clam.h5", "stamp.h5", "old_stamp.h5", "clam.pt", "legacy.pt"

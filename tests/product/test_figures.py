@@ -5,15 +5,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from gigatrain.tasks.classification import Classification
+from gigatrain.tasks.metrics import youden_threshold
 from sklearn import metrics as sk
 from sklearn.calibration import calibration_curve
 
 from gigatrain.data.cases import Case, ImageFiles
-from gigatrain.runs.study.scores import Scores, differences, with_intervals
-from gigatrain.tasks.base.metrics import youden_threshold
-from gigatrain.tasks.classification import Classification
-from tests.product.conftest import rows
+from gigatrain.infer.scores import Scores, differences, with_intervals
 from tests.support.cohorts import column
+from tests.support.project import rows
 
 
 def of_class(cases, name, truth, called):

@@ -11,9 +11,9 @@ from torch.testing import assert_close
 
 import gigatrain
 from gigatrain.config.files import load_config
-from gigatrain.runs.saved import folds
-from tests.product.conftest import rows, weights
+from gigatrain.store import folds
 from tests.support.cohorts import column
+from tests.support.project import rows, weights
 
 FIT = "fit cohort.yaml data.folds=3 data.fold=all"
 

@@ -11,10 +11,10 @@ import tifffile
 import torch
 from torch import nn
 
+from gigatrain.infer.model import load_model
 from gigatrain.models.classifier import Classifier
-from gigatrain.runs.inference.model import load_model
-from tests.product.conftest import rows
 from tests.support.files import write_volumes, write_xray
+from tests.support.project import rows
 
 # Its one feature is the brightness of each block of pixels.
 BRIGHTNESS = """from torch import nn

@@ -9,12 +9,12 @@ import numpy as np
 import PIL.Image
 import pytest
 import yaml
+from gigatrain.runs.starter import volumes
 
 import gigatrain
 from gigatrain.data.brats import read_brats
-from gigatrain.runs.starter import volumes
-from tests.product.conftest import rows
 from tests.support.files import OBLIQUE, write_volumes
+from tests.support.project import rows
 from tests.support.series import write_ct, write_rtstruct
 from tests.support.slides import write_nifti
 

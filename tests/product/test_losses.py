@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from monai import losses as monai
 
-from gigatrain.tasks.base import losses
-from gigatrain.tasks.base.pixel_classes import Exclusive
-from gigatrain.tasks.base.pixel_losses import PIXEL_LOSSES
-from tests.product.conftest import rows
+from gigatrain.tasks import losses
+from gigatrain.tasks.segmentation.channels import Exclusive
+from gigatrain.tasks.segmentation.losses import PIXEL_LOSSES
 from tests.support.cohorts import column
+from tests.support.project import rows
 
 OWN = """import json, pathlib
 from torch import nn

@@ -13,9 +13,9 @@ from gigatrain.data.dataset import Dataset
 from gigatrain.data.problems import Problems
 from gigatrain.engine.backend.ranks import Ranks
 from gigatrain.errors import Error
-from gigatrain.runs.study.opening import open_study
-from tests.images.test_annotations import feature, square
-from tests.images.test_masks import NAMED, ORGANS, SWAPPED, classes_of, png, slicer
+from gigatrain.train.opening import open_study
+from tests.support.annotations import feature, square
+from tests.support.masks import NAMED, ORGANS, SWAPPED, classes_of, png, slicer
 from tests.support.slides import noise
 
 TRUTH = noise(20, 20) % 3

@@ -13,10 +13,10 @@ from gigatrain.data import preprocessing
 from gigatrain.images import opening
 from gigatrain.images.masks.background import Detector
 from gigatrain.images.masks.options import MaskOptions
-from gigatrain.runs.inference.model import load_model
-from tests.images.test_annotations import feature, square
-from tests.images.test_masks import NAMED, ORGANS, SWAPPED, slicer
-from tests.product.conftest import rows
+from gigatrain.infer.model import load_model
+from tests.support.annotations import feature, square
+from tests.support.masks import NAMED, ORGANS, SWAPPED, slicer
+from tests.support.project import rows
 from tests.support.slides import noise, write_nifti, write_slide
 
 SEGMENT = "task=segmentation model.name=unet model.args.widths=[4,8]"

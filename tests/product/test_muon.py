@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from gigatrain.runs.train.muon import Muon
+from gigatrain.train.muon import Muon
 
 
 def moved(make, shape, seen_as=None, scale=1.0):

@@ -13,20 +13,20 @@ import nibabel
 import numpy as np
 import PIL.Image
 import pytest
+from gigatrain.runs.inspect import check
 
 from gigatrain import Error, load
+from gigatrain.commands.demo import synthetic
 from gigatrain.config.schema import Model
-from gigatrain.runs.inference import predict, results, stages
-from gigatrain.runs.inference.finding import Input
-from gigatrain.runs.inference.model import LoadedModel, load_model
-from gigatrain.runs.inspect import check
-from gigatrain.runs.processes import stopping
-from gigatrain.runs.processes.job import Job
-from gigatrain.runs.saved import checkpoint, folder, trust
-from gigatrain.runs.starter import synthetic
-from gigatrain.tasks.base import heatmap_files
-from tests.product.conftest import rows, weights
+from gigatrain.distributed import stopping
+from gigatrain.distributed.job import Job
+from gigatrain.infer import predict, results, stages
+from gigatrain.infer.finding import Input
+from gigatrain.infer.model import LoadedModel, load_model
+from gigatrain.store import checkpoint, folder, trust
+from gigatrain.tasks import heatmap_files
 from tests.support.files import write_volumes
+from tests.support.project import rows, weights
 
 TABLE = "predictions/predictions.csv"
 NET = """from torch import nn
@@ -385,7 +385,7 @@ def test_fit_notices_a_deleted_model_and_an_outdated_evaluation(trained, warning
     trained(FIT)
     assert contents("runs/run/model") == before and "is missing" in warnings[0]
     assert Path("runs/run/evaluation/val/metrics.csv").exists()  # the model is the same
-    monkeypatch.setattr("gigatrain.runs.study.epochs._rank", lambda _, row: -row["epoch"])
+    monkeypatch.setattr("gigatrain.train.epochs._rank", lambda _, row: -row["epoch"])
     trained(f"{FIT} train.epochs=2")
     Path("runs/run/model/model.json").unlink()
     trained(f"{FIT} train.epochs=2")

@@ -17,9 +17,9 @@ from gigatrain.data.preprocessing import Preprocessing
 from gigatrain.data.samples import Sample, ScaledImage
 from gigatrain.images.intensity import Tones
 from gigatrain.images.storage.arrays import InMemory
-from tests.product.conftest import rows
 from tests.product.test_commands import damage
 from tests.support.files import write_volumes, write_xray
+from tests.support.project import rows
 from tests.support.slides import noise
 
 

@@ -5,14 +5,14 @@ import shutil
 from pathlib import Path
 
 import pytest
+from gigatrain.train.fit import check
 
 from gigatrain.config.files import load_config
-from gigatrain.data.inputs import read_inputs
+from gigatrain.data.unlabelled import read_inputs
+from gigatrain.distributed.job import Job
 from gigatrain.errors import Error
-from gigatrain.runs.inference.cohort import all_cases, config_for
-from gigatrain.runs.processes.job import Job
-from gigatrain.runs.saved import checkpoint, folder, migrate
-from gigatrain.runs.train.fit import check
+from gigatrain.infer.cohort import all_cases, config_for
+from gigatrain.store import checkpoint, folder, migrate
 
 HEAD = "image,label,patient,age,split\n"
 SIDES = "train train train val val test".split()
@@ -23,8 +23,8 @@ RUN = Path("runs/run")
 
 @pytest.fixture(autouse=True)
 def without_reports(monkeypatch):
-    monkeypatch.setattr("gigatrain.runs.report.page.Reporter.write", lambda *_: None)
-    monkeypatch.setattr("gigatrain.runs.train.trainer.Trainer.report_heatmaps", lambda _: None)
+    monkeypatch.setattr("gigatrain.report.training.Reporter.write", lambda *_: None)
+    monkeypatch.setattr("gigatrain.train.trainer.Trainer.report_heatmaps", lambda _: None)
 
 
 @pytest.fixture
@@ -80,7 +80,7 @@ def test_scores_of_an_earlier_model_are_set_aside(trained, monkeypatch):
     (RUN / "evaluation/test").mkdir(parents=True)
     trained(f"fit run.yaml {SETTINGS}")
     assert (RUN / "evaluation/test").exists()
-    monkeypatch.setattr("gigatrain.runs.study.epochs._rank", lambda _, row: row["epoch"])
+    monkeypatch.setattr("gigatrain.train.epochs._rank", lambda _, row: row["epoch"])
     trained(f"fit run.yaml {SETTINGS} train.epochs=2")
     assert list(RUN.glob("evaluation*/*")) == [RUN / "evaluation-of-earlier-model-1/test"]
 

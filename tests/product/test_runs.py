@@ -13,9 +13,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.testing import assert_close
 
 import gigatrain
-from gigatrain.runs.saved import checkpoint, folder
-from tests.product.conftest import rows, weights
+from gigatrain.store import checkpoint, folder
 from tests.product.test_devices import GIGATRAIN, ranks_once_training, started
+from tests.support.project import rows, weights
 from tests.support.slides import noise, write_slide
 
 ROOT = Path(__file__).parents[2]

@@ -9,8 +9,8 @@ import torch
 from gigatrain.engine.execute import sampled
 from gigatrain.engine.execute.sweep import SamplingError
 from gigatrain.engine.plan import sampling
-from gigatrain.runs.train.trainer import Trainer
-from tests.product.conftest import rows, weights
+from gigatrain.train.trainer import Trainer
+from tests.support.project import rows, weights
 
 SAMPLED = "run.yaml model.batchnorm=frozen data.background=keep train.backward_samples=3"
 

@@ -16,6 +16,7 @@ from gigatrain.config.files import load_config
 from gigatrain.data import augment
 from gigatrain.data.problems import Problems
 from gigatrain.data.samples import Batch
+from gigatrain.distributed.progress import Progress
 from gigatrain.engine import oracle
 from gigatrain.engine.backend.ranks import Ranks
 from gigatrain.engine.backend.transfer import Transfer
@@ -23,15 +24,14 @@ from gigatrain.engine.execute.view_backend import DeviceBackend
 from gigatrain.images.storage.arrays import InMemory
 from gigatrain.images.views.degraded import Blurred, Perturbed
 from gigatrain.models.backbones import make_backbone
-from gigatrain.runs.processes.progress import Progress
-from gigatrain.runs.study.network import with_network
-from gigatrain.runs.study.opening import open_study
-from gigatrain.runs.train.sampler import Sampler
-from gigatrain.tasks.base.averaging import averaged
-from gigatrain.tasks.base.pixel_classes import Overlapping
-from gigatrain.tasks.base.prediction import Inference
-from tests.product.conftest import rows, weights
+from gigatrain.tasks.dense.averaging import averaged
+from gigatrain.tasks.network import with_network
+from gigatrain.tasks.prediction import Inference
+from gigatrain.tasks.segmentation.channels import Overlapping
+from gigatrain.train.opening import open_study
+from gigatrain.train.sampler import Sampler
 from tests.support.files import write_volumes
+from tests.support.project import rows, weights
 from tests.support.slides import noise
 
 NETS = """

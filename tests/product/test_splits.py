@@ -16,10 +16,10 @@ from gigatrain.data.guessing import find_patients, find_splits
 from gigatrain.data.problems import Problems
 from gigatrain.data.table import Row
 from gigatrain.engine.backend.ranks import Ranks
-from gigatrain.runs.saved import folder
-from gigatrain.runs.study.opening import open_study
-from gigatrain.runs.study.seen import Seen
-from tests.product.conftest import rows
+from gigatrain.store import folder
+from gigatrain.store.seen import Seen
+from gigatrain.train.opening import open_study
+from tests.support.project import rows
 
 NUMBERS = range(12)
 PAIRS = [[k, k + 1] for k in NUMBERS[::2]]

@@ -5,14 +5,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from gigatrain.tasks.survival import Survival
 from lifelines.statistics import logrank_test
 from lifelines.utils import concordance_index
 from sklearn.metrics import mean_absolute_error, roc_auc_score
 
 import gigatrain
-from gigatrain.tasks.survival import Survival
-from tests.product.conftest import rows
 from tests.support.cohorts import column
+from tests.support.project import rows
 
 FIT = "fit cohort.yaml data.table=times.csv data.time=months"
 

@@ -12,6 +12,7 @@ import slicerio
 import tifffile
 import torch
 import torch.nn.functional as F
+from gigatrain.tasks.classification import Classification
 from sklearn.metrics import cohen_kappa_score
 from torch import nn
 from torch.testing import assert_close
@@ -20,12 +21,10 @@ from torch.utils.flop_counter import FlopCounterMode
 import gigatrain
 from gigatrain.data.cases import Case
 from gigatrain.models.unet import unet
-from gigatrain.tasks import regression, segmentation, translation
-from gigatrain.tasks.base import mask_predictor
-from gigatrain.tasks.base.pixel_classes import Exclusive
-from gigatrain.tasks.classification import Classification
-from tests.product.conftest import rows, weights
+from gigatrain.tasks import mask_predictor, regression, segmentation, translation
+from gigatrain.tasks.segmentation.channels import Exclusive
 from tests.support.files import OBLIQUE, write_volumes
+from tests.support.project import rows, weights
 from tests.support.slides import noise, write_slide
 
 UNET = "task=segmentation model=unet model.args.widths=[4,8] train.lr=0.02"

@@ -5,13 +5,13 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from gigatrain.tasks.classification import Classification
+from gigatrain.tasks.metrics import youden_threshold
 
 from gigatrain.data.cases import Case, ImageFiles
-from gigatrain.runs.report.drawing import draw
-from gigatrain.runs.study.scores import Scores
-from gigatrain.tasks.base.charts import LineChart
-from gigatrain.tasks.base.metrics import youden_threshold
-from gigatrain.tasks.classification import Classification
+from gigatrain.infer.scores import Scores
+from gigatrain.report.drawing import draw
+from gigatrain.tasks.charts import LineChart
 
 SECOND = [0.1, 0.25, 0.2, 0.3, 0.35, 0.9]  # the first two cases are of the first class
 

@@ -10,9 +10,9 @@ from torch.testing import assert_close
 
 import gigatrain
 from gigatrain.config.files import load_config
-from gigatrain.runs.inference.model import load_model
-from tests.product.conftest import weights
+from gigatrain.infer.model import load_model
 from tests.support.encoders import offline_hub, publish, save_timm, save_transformers
+from tests.support.project import weights
 
 FIT = "fit run.yaml data.mpp=2 data.augment=false data.val_fraction=0"
 SMALL = "model.pretrained=false model.args.depth=1 model.args.embed_dim=16 model.args.num_heads=2"

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-
 from gigatrain.runs.inspect import crops
-from gigatrain.tasks.base.pooled import Pooled
+
+from gigatrain.tasks.pooled import Pooled
 from tests.support.slides import noise, write_slide
 
 SORTING = """

@@ -9,14 +9,14 @@ from pathlib import Path
 import numpy as np
 import PIL.Image
 import pytest
+from gigatrain.config.idle import idle_keys
 
 import gigatrain
 from gigatrain.config.files import load_config
-from gigatrain.config.idle import idle_keys
 from gigatrain.data.problems import Problems
 from gigatrain.engine.backend.ranks import Ranks
-from gigatrain.runs.study.opening import open_study
-from tests.images.test_masks import slicer
+from gigatrain.train.opening import open_study
+from tests.support.masks import slicer
 from tests.support.slides import noise
 
 SIDES = ["train"] * 4 + ["val"] * 2

@@ -16,7 +16,7 @@ from gigatrain.config.schema import Model
 from gigatrain.models import backbones
 from gigatrain.models.build import NetworkRequirements, build
 from gigatrain.models.tuning import transfer
-from tests.product.conftest import weights
+from tests.support.project import weights
 
 NEED = NetworkRequirements(channels=3, outputs=2)
 

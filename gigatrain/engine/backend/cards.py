@@ -8,7 +8,7 @@ from functools import cache
 
 import torch
 
-from gigatrain.errors import Error
+from gigatrain.errors import Error, causes
 
 log = logging.getLogger("gigatrain")
 
@@ -124,14 +124,6 @@ def _does_not_start(error: BaseException) -> str:
 
 def _first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0].rstrip(".")
-
-
-def causes(error: BaseException) -> list[BaseException]:
-    """The error, and those that led to it."""
-    chain = [error]
-    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
-        chain.append(cause)
-    return chain
 
 
 def failure_behind(error: BaseException) -> GpuFailure | None:

@@ -22,10 +22,10 @@ from gigatrain.images.storage.arrays import InMemory
 from gigatrain.images.storage.blocks import BlockImage
 from gigatrain.images.views.masked import Masked
 from gigatrain.images.views.spatial import Resampled, Warped
-from tests.images.test_views import JITTER, VIEWS, matrix, resampled
 from tests.support.exact import Fn
 from tests.support.gpu_plans import planned_for_a_gpu
 from tests.support.slides import noise, write_slide
+from tests.support.views import JITTER, VIEWS, matrix, resampled
 
 AS_IT_IS = Tones((0,), (1,), clip=False)
 

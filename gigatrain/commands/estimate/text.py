@@ -1,0 +1,65 @@
+"""An estimate as text for people, and as JSON for programs."""
+
+import json
+
+from tqdm import tqdm
+
+from gigatrain.report.plan import Report
+from gigatrain.report.plan_text import plan_lines
+from gigatrain.units import format_bytes
+
+
+def as_json(report: Report) -> str:
+    times = () if report.get("card") else ("step_seconds", "epoch_seconds")
+    measured = ["machine", *(key for key in times if key in report)]
+    return json.dumps(report | {"measured": measured}, indent=2)
+
+
+def as_text(report: Report) -> str:
+    lines = ["This machine (measured)"]
+    for device in report["machine"]["devices"]:
+        free, total = format_bytes(device["free_bytes"]), format_bytes(device["total_bytes"])
+        lines.append(f"  {device['name']}: {free} free of {total}")
+    if sides := report.get("untiled_sides"):
+        lines += [
+            "",
+            f"With {format_bytes(sides['budget_bytes'])}, plain PyTorch trains on up to (computed)",
+        ]
+        lines += [
+            f"  {name}: {side}×{side} pixels"
+            for name, side in sides.items()
+            if name != "budget_bytes"
+        ]
+        lines += ["Larger images are tiled. For a plan, give a config, or --model and --size."]
+        return "\n".join(lines)
+    budget = {name: format_bytes(size) for name, size in report["budget"].items()}
+    target = report.get("card") or report["planned_for"]
+    lines += [
+        "",
+        f"A training step of {report['model']} in {report['precision']}, planned for {target}",
+        "  budgets: {device} on the device, {host} of RAM, {scratch} of scratch".format(**budget),
+    ]
+    if (count := report["devices_per_image"]) > 1:
+        lines += [f"  for each of {count} devices that share an image: --devices-per-image {count}"]
+    if report["batch"] > 1:
+        lines += [f"  for a batch of {report['batch']} images in one call"]
+    return "\n".join(lines + plan_lines(report) + _time_lines(report))
+
+
+def _time_lines(report: Report) -> list[str]:
+    lines, card = [], report.get("card")
+    if report["step_flops"] is None or (card and report["step_seconds"] is None):
+        lines.append("This model needs real pixels to run, so its work is unknown. Use --probe.")
+    elif card:
+        lines.append(
+            f"Times are computed from the data sheet of the {card}, and are rough. "
+            "With fewer cores it waits for pixels."
+        )
+    if seconds := report.get("epoch_seconds"):
+        time = tqdm.format_interval(seconds) if seconds >= 60 else f"{seconds:.2g} s"
+        count = report["epoch_devices"]
+        where = f" on {count} devices" if count > 1 else ""
+        source = "computed" if card else "measured on a probe, then scaled"
+        which = "The first epoch" if "cached_step_flops" in report else "An epoch"
+        lines.append(f"{which} takes about {time}{where} ({source})")
+    return ["", *lines] if lines else []

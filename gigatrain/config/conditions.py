@@ -1,0 +1,97 @@
+"""Where keys apply. Each field of the schema is annotated with the conditions that make it idle."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Literal, get_args
+
+from gigatrain.config.model_names import POOLING
+
+TargetKind = Literal["classification", "regression", "survival"]
+POOLED_TASKS = *get_args(TargetKind), "mixed"
+DENSE_TASKS = "segmentation", "translation"
+TASKS = *POOLED_TASKS, *DENSE_TASKS
+
+
+@dataclass(frozen=True)
+class DataSummary:
+    """The facts about a data set on which defaults and conditions depend."""
+
+    kind: str  # of most training inputs: slide, picture, xray, ct, volume or features
+    rank: int  # their number of spatial axes
+    table_names_validation: bool = False
+    has_validation: bool = True
+    skips_background: bool = True
+
+
+@dataclass(frozen=True)
+class Idle:
+    """A circumstance in which a key does nothing."""
+
+    where: str  # for messages; `{0}` is the config
+    of_config: Callable[[Any], object] = lambda config: True
+    of_data: Callable[[DataSummary], bool] | None = None
+    is_error: bool = False  # otherwise, setting the key gets a warning
+
+    @property
+    def refused(self) -> "Idle":
+        return replace(self, is_error=True)
+
+    def holds(self, config: Any, summary: DataSummary | None) -> bool:
+        in_data = self.of_data is None or (summary is not None and self.of_data(summary))
+        return in_data and bool(self.of_config(config))
+
+
+def for_tasks(*tasks: str) -> Idle:
+    return Idle("in {0.task}", lambda config: config.task not in tasks)
+
+
+def _has_no_critic(config: Any) -> bool:
+    weight = config.translation.adversarial
+    return config.translation.kind != "unpaired" if weight is None else weight == 0
+
+
+POOLED, DENSE = for_tasks(*POOLED_TASKS), for_tasks(*DENSE_TASKS)
+LABELS, SURVIVAL = for_tasks("classification", "regression"), for_tasks("survival", "mixed")
+SEGMENTATION, TRANSLATION = for_tasks("segmentation"), for_tasks("translation")
+LABELLED = for_tasks(*POOLED_TASKS, "segmentation")
+CROPS = Idle("without data.crop", lambda c: not c.data.crop, is_error=True)
+MASKS = Idle("in {0.task}", lambda c: c.task != "segmentation" and not c.data.foreground)
+
+_FEATURES = "with data.features, whose files take the place of the images and the backbone"
+PIXELS = Idle(_FEATURES, lambda c: c.data.features, is_error=True)
+BACKBONE = Idle(
+    _FEATURES,
+    lambda c: c.data.features and not c.model.is_whole_network and c.model.name != POOLING,
+    is_error=True,
+)
+TUNABLE = Idle(
+    _FEATURES,
+    lambda c: c.data.features and not c.model.is_whole_network and c.model.tune != "none",
+    is_error=True,
+)
+
+BUILT_HERE = Idle("for a factory's network", lambda c: c.model.is_factory)
+OWN_POOLING = Idle("for a factory's network", lambda c: c.model.is_whole_network)
+ATTENTION = Idle("in {0.model.pooling} pooling", lambda c: c.model.pooling != "attention")
+LORA = Idle("without model.tune: lora", lambda c: c.model.tune != "lora")
+TUNED = Idle("with model.tune: none", lambda c: c.model.tune == "none")
+LOGGER = Idle("without train.logger", lambda c: not c.train.logger)
+
+TARGETS = Idle("in reconstruction", lambda c: c.translation.kind == "reconstruction")
+UNPAIRED = Idle("in {0.translation.kind} translation", lambda c: c.translation.kind != "unpaired")
+CRITIC = Idle("without translation.adversarial", _has_no_critic)
+DEFAULT_LOSS = Idle("beside train.loss", lambda c: c.train.loss)
+
+NO_FOLDS = Idle("beside data.folds", lambda c: c.data.folds and not c.data.nested)
+NO_VAL_ROWS = Idle(
+    "beside the table's val rows", lambda c: not c.data.folds, lambda d: d.table_names_validation
+)
+VALIDATION = Idle("without validation images", of_data=lambda d: not d.has_validation)
+SKIPPING = Idle("where no background is skipped", of_data=lambda d: not d.skips_background)
+PLANAR = Idle("for volumes", of_data=lambda d: d.rank == 3)
+EXIF = Idle(
+    "for volumes", lambda c: c.data.orientation in ("exif", "stored"), lambda d: d.rank == 3
+)
+AFFINE = Idle(
+    "for 2D images", lambda c: c.data.orientation in ("sform", "qform"), lambda d: d.rank == 2
+)

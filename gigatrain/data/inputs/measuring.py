@@ -1,0 +1,139 @@
+"""Measures the training images, to choose how all images are read."""
+
+import itertools
+import statistics
+from collections.abc import Sequence
+from typing import Any, cast
+
+from tqdm import tqdm
+
+from gigatrain.config.conditions import DataSummary
+from gigatrain.config.schema import Data, Standardised
+from gigatrain.data import resolution
+from gigatrain.data.expected import Channel, Expected, is_coloured, mostly_coloured
+from gigatrain.data.preprocessing import Preprocessing
+from gigatrain.data.resolution import wanted_spacing
+from gigatrain.data.unlabelled import stated_resolution
+from gigatrain.errors import Error
+from gigatrain.images.intensity import Intensity, default_intensity
+from gigatrain.images.levels.pyramid import Kind, Pyramid
+from gigatrain.images.masks.background import choose_detector
+from gigatrain.images.masks.options import MaskOptions
+
+
+def _rank(pyramid: Pyramid) -> int:
+    return len(pyramid.levels[0].shape) - 1
+
+
+def _usual(pyramids: Sequence[Pyramid]) -> tuple[list[Pyramid], list[Pyramid]]:
+    """The images of the commonest kind and number of axes, and all those with so many axes."""
+    kind, rank = statistics.mode((p.kind, _rank(p)) for p in pyramids)
+    of_rank = [p for p in pyramids if _rank(p) == rank]
+    return [p for p in of_rank if p.kind == kind], of_rank
+
+
+def _channels(pyramids: Sequence[Pyramid]) -> int:
+    counts = [p.levels[0].shape[0] for p in pyramids]
+    return statistics.mode([count for count in counts if count > 1] or counts)
+
+
+def _hounsfield(pyramids: Sequence[Pyramid], channels: int) -> list[tuple[bool | None, ...]]:
+    """For each channel, whether each of the images has Hounsfield units in it."""
+    complete = [p for p in pyramids if p.levels[0].shape[0] == channels]
+    bar = tqdm(complete, "Reading values", leave=False, disable=None, delay=2)
+    return list(zip(*(p.hounsfield for p in bar), strict=True))
+
+
+def summarize(pyramids: Sequence[Pyramid]) -> DataSummary:
+    alike, of_rank = _usual(pyramids)
+    kind = alike[0].kind
+    if kind == "volume" and all(map(statistics.mode, _hounsfield(of_rank, _channels(alike)))):
+        kind = "ct"
+    return DataSummary(kind, _rank(alike[0]))
+
+
+def measure(
+    data: Data, pyramids: Sequence[Pyramid], summary: DataSummary, by_names: bool
+) -> Preprocessing:
+    """The preprocessing that suits most of the images. `by_names` is as in `MaskOptions`."""
+    rank, (alike, of_rank) = summary.rank, _usual(pyramids)
+    approximate = not (data.mpp or data.spacing or resolution.are_unscaled_xrays(of_rank))
+    spacing = resolution.settled_spacing(of_rank) if approximate else wanted_spacing(data, rank)
+    channels = _channels(alike)
+    intensity = _intensity(data, of_rank, channels)
+    usual_channels = statistics.mode(p.levels[0].shape[0] for p in alike)
+    usual = [p for p in alike if p.levels[0].shape[0] == usual_channels]
+    coloured = mostly_coloured(usual)
+    others = (p for p in of_rank if p.levels[0].shape[0] != usual_channels)
+    mixed = data.intensity != "auto" and any(is_coloured(p) != coloured for p in others)
+    expected = Expected(
+        _expected_channels(data, of_rank, intensity, channels),
+        None if mixed else coloured,
+        resolution.overridden_claims(of_rank),
+    )
+    return Preprocessing(
+        kind=cast(Kind, summary.kind),
+        rank=rank,
+        channels=channels,
+        usual_channels=usual_channels,
+        approximate=approximate,
+        spacing=spacing,
+        usual_spacing=spacing or resolution.median_spacing(of_rank),
+        stated_spacing=stated_resolution(data),
+        orientation=data.orientation or "auto",
+        alpha=data.alpha,
+        dtype=statistics.mode(p.levels[0].dtype.name for p in alike),
+        intensity=intensity,
+        ct_channels=tuple(
+            c for c, found in enumerate(_hounsfield(of_rank, channels)) if any(found)
+        ),
+        channel_files=data.image if isinstance(data.image, tuple) and data.image[1:] else (),
+        background=choose_detector(data.background, alike),
+        own_masks=bool(data.foreground),
+        masks=MaskOptions.new(data.mask_axes, data.annotation_origin, by_names),
+        side=data.side,
+        without_markers=data.markers == "remove",
+        expected=expected,
+    )
+
+
+def _given_rules(data: Data, channels: int) -> list[Any]:
+    """What data.intensity says for each channel."""
+    rules: Any = data.intensity
+    if not isinstance(rules, tuple) or isinstance(rules[0], float):
+        rules = [rules]
+    if len(rules) not in (1, channels):
+        raise Error(
+            f"data.intensity has {len(rules)} rules, and the images have {channels} channels. "
+            "Give one rule, or one for each channel."
+        )
+    return list(itertools.islice(itertools.cycle(rules), channels))
+
+
+def _intensity(
+    data: Data, pyramids: Sequence[Pyramid], channels: int
+) -> Intensity | tuple[Intensity, ...]:
+    def rule_of(channel: int, given: Any) -> Intensity:
+        if isinstance(given, Standardised):
+            return Intensity("window", given.window, (given.mean, given.std))
+        if isinstance(given, tuple):
+            return Intensity("window", given)
+        if given == "auto":
+            return statistics.mode(default_intensity(p, channel % len(p.files)) for p in pyramids)
+        return Intensity(given)
+
+    rules = tuple(itertools.starmap(rule_of, enumerate(_given_rules(data, channels))))
+    return rules[0] if len(set(rules)) == 1 and not pyramids[0].parts else rules
+
+
+def _expected_channels(
+    data: Data,
+    pyramids: Sequence[Pyramid],
+    intensity: Intensity | tuple[Intensity, ...],
+    channels: int,
+) -> tuple[Channel, ...]:
+    rules = intensity if isinstance(intensity, tuple) else (intensity,) * channels
+    return tuple(
+        Channel.of([p for p in pyramids if c < len(p.files)], c, rules[c], given != "auto")
+        for c, given in enumerate(_given_rules(data, channels))
+    )

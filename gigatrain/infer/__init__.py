@@ -1,0 +1,1 @@
+"""Using trained models: predictions, their scores and their features."""

@@ -1,0 +1,175 @@
+"""The cases that are scored: a split of a run's own table, or the rows of another."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from gigatrain.config.schema import Config, Translation
+from gigatrain.data.case_table import CaseTable
+from gigatrain.data.cases import Case
+from gigatrain.data.unlabelled import stated_resolution
+from gigatrain.errors import Error
+from gigatrain.store.run import Run, members_of
+from gigatrain.store.seen import OTHER_PEOPLE, Seen, listed
+from gigatrain.tasks import case_table
+from gigatrain.text import printable, relative
+
+OUT_OF_FOLD = "out_of_fold"
+_COLUMNS = """table image label mask target labels outside where repeats patient patient_pattern
+features time event censored bag score_by split source_mpp source_spacing foreground orientation
+mask_axes annotation_origin"""
+_ALLOWED_OVERRIDES = {"translation.kind", *(f"data.{key}" for key in _COLUMNS.split())}
+
+
+def config_for(run: Run, table: Path | None, overrides: Sequence[str]) -> Config:
+    """The run's config, made to describe another `table` if there is one."""
+    for override in overrides:
+        key = override.partition("=")[0].split(".")
+        if key[0] != "memory" and ".".join(key[:2]) not in _ALLOWED_OVERRIDES:
+            raise Error(f"'{override}' cannot change a trained model. Leave it out.")
+    other = [f"data.table={table}"] if table else []
+    if table and stated_resolution(run.config().data):
+        other += ["data.source_mpp=null", "data.source_spacing=null"]
+    return run.config([*other, *overrides])
+
+
+def _key(path: Path, table: Path) -> str:
+    """Names an image as `Run.splits` does, wherever its table and its files move together."""
+    return printable(relative(path, table.parent))
+
+
+def _cases_of_split(run: Run, table: CaseTable, split: str | None) -> tuple[list[Case], str]:
+    """The cases of one of the run's splits, and that split's name."""
+    splits, path = run.splits(), table.data.table
+    split = split or ("test" if "test" in splits.values() else "val")
+    wanted = [image for image, own in splits.items() if own == split]
+    present = {_key(image, path): case for case in table.cases() for image in case.paths}
+    if gone := [image for image in wanted if image not in present]:
+        raise Error(
+            f"{path} no longer has {gone[0]}, of the {split} split. Restore it, or use --data."
+        )
+    return list(dict.fromkeys(present[image] for image in wanted)), split
+
+
+def holders(run: Run, cases: Sequence[Case], table: Path) -> tuple[list[int | None], int]:
+    """The fold that held out each case, and how many images the folds held out in all.
+
+    The table's own test rows are in every fold's test split, and so are held out by none.
+    """
+    tested = defaultdict(list)
+    for number, member in enumerate(run.members):
+        for image in (image for image, split in member.splits().items() if split == "test"):
+            tested[image].append(number)
+    held = {image: folds[0] for image, folds in tested.items() if len(folds) == 1}
+    each = ({held.get(_key(image.paths[0], table)) for image in case.images} for case in cases)
+    return [folds.pop() if len(folds) == 1 else None for folds in each], len(held)
+
+
+@dataclass
+class Cohort:
+    table: CaseTable
+    translation: Translation  # says whether the table has pairs
+    cases: list[Case]
+    name: str
+    outside: bool  # whether the table was given with --data
+    overrides: Sequence[str]
+    notes: Sequence[str] = ()  # what a reader must know of its scores
+    seen: Sequence[Case] = ()  # the cases that are left out, since training has seen them
+
+    @property
+    def out_of_fold(self) -> bool:
+        """Whether each case is scored by the one fold that held it out."""
+        return self.name == OUT_OF_FOLD and not self.outside
+
+    @property
+    def left_out(self) -> int:
+        return sum(len(case.images) for case in self.seen)
+
+    def as_read_by(self, run: Run) -> tuple[Config, list[Case]]:
+        """The same rows with another run's config, which may take other columns from them."""
+        table = self.table.data.table
+        own = not self.outside and config_for(run, None, self.overrides).data.table == table
+        config = config_for(run, None if own else table, self.overrides)
+        if config.data.model_copy(update={"fold": self.table.data.fold}) == self.table.data:
+            return config, self.cases
+        by_line = {case.line: case for case in case_table(config).cases()}
+        for case in self.cases:
+            other = by_line.get(case.line)
+            if not other or (other.labels, len(other.images)) != (case.labels, len(case.images)):
+                raise Error(
+                    f"{table}, line {case.line}: {run} leaves this row out, or reads another label "
+                    "or other images from it. Describe the table for all runs, as in "
+                    "data.label=diagnosis."
+                )
+        return config, [by_line[case.line] for case in self.cases]
+
+
+def choose(
+    runs: Sequence[Run], table: Path | None, split: str | None, overrides: Sequence[str]
+) -> Cohort:
+    """The first run decides. Of a run of folds, `val` is each case in the fold that held it out."""
+    config = config_for(first := runs[0].members[0], table, overrides)
+    source = case_table(config)
+    if table:
+        cases = [case for case in source.cases(bool(split)) if split in (None, case.split)]
+        name = f"{table.stem}-{split}" if split else table.stem
+    elif runs[0].has_folds:
+        cases = source.cases(by_split=True)
+        split = split or ("test" if any(case.split == "test" for case in cases) else "val")
+        cases = [case for case in cases if (case.split == "test") == (split == "test")]
+        name = OUT_OF_FOLD if split == "val" else split
+    else:
+        cases, name = _cases_of_split(first, source, split)
+        split = name
+    if not cases:
+        raise Error(
+            f"{source.data.table} has no '{split}' case. Choose another --split, or --data."
+        )
+    return Cohort(source, config.translation, cases, name, table is not None, overrides)
+
+
+def without_seen(cohort: Cohort, runs: Sequence[Run], against: Sequence[Run]) -> Cohort:
+    """The cohort without the cases that any of the models has seen, with clusters and notes."""
+    cohort = replace(cohort, cases=cohort.table.with_clusters(cohort.cases))
+    notes, own = [], members_of(runs)
+    if cohort.out_of_fold:
+        notes.append("Each case is scored by the one fold that held it out, not by the ensemble.")
+    elif len(own) > 1:
+        notes.append(f"The scores are those of an ensemble of {len(own)} models.")
+    if cohort.name == "train" and not cohort.outside:
+        return replace(cohort, notes=[*notes, "These cases were trained on, and are not held out."])
+    barred = ["train", "val"]
+    if cohort.name == "val" and not cohort.outside:
+        notes.append("These cases chose the epoch and any threshold, which flatters the scores.")
+        barred = ["train"]
+    lines = {line for run in (*runs, *against) for line in _seen_lines(cohort, run, barred)}
+    if seen := [case for case in cohort.cases if case.line in lines]:
+        notes.append(
+            f"{len(seen)} of {len(cohort.cases)} cases are left out, since training has seen them, "
+            f"a copy or their patient: {listed(seen)}."
+        )
+    kept = [case for case in cohort.cases if case.line not in lines]
+    return replace(cohort, cases=kept, notes=notes, seen=seen)
+
+
+def _seen_lines(cohort: Cohort, run: Run, barred: Sequence[str]) -> list[int]:
+    """The lines of the cases that a member of `run` would score, though it has seen them."""
+    lines, folds = [], None
+    for number, member in enumerate(run.members):
+        config, cases = cohort.as_read_by(member)
+        table = config.data.table
+        if cases is not cohort.cases:
+            cases = case_table(config).with_clusters(cases)
+        if cohort.out_of_fold:
+            folds = folds or holders(run, cases, table)[0]
+            cases = [case for case, fold in zip(cases, folds, strict=True) if fold == number]
+        match = Seen.read(member.path).match(table, cases, barred)
+        if match.by_id:
+            raise Error(
+                f"{table}: {len(match.by_id)} cases have the id of a patient whom {member} has "
+                f"seen in training: {listed(match.by_id)}. If they are those patients, remove "
+                f"their rows. {OTHER_PEOPLE}"
+            )
+        lines += [case.line for case in match.certain]
+    return lines

@@ -1,0 +1,197 @@
+"""From an image to its features: by an encoder's name, or by a trained run."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from gigatrain.config.files import make_config
+from gigatrain.config.model_names import parse_code
+from gigatrain.config.resolve import resolve
+from gigatrain.data.cases import Case
+from gigatrain.data.inputs import PixelInput, open_case
+from gigatrain.data.resolution import settled_spacing
+from gigatrain.distributed.job import Job
+from gigatrain.engine import Session, autocast_dtype
+from gigatrain.errors import Error
+from gigatrain.failures import errors_naming
+from gigatrain.features.cache import unnamed
+from gigatrain.features.vectors import RawVectors
+from gigatrain.features.writing import Embedding, read_record
+from gigatrain.images.image import Cropped, Image
+from gigatrain.images.levels.pyramid import Approximate
+from gigatrain.images.views.masked import Masked
+from gigatrain.infer.ensemble import load_model
+from gigatrain.infer.model import prediction_memory
+from gigatrain.infer.provenance import model_digest
+from gigatrain.models.classifier import Classifier
+from gigatrain.models.encoders import load_encoder
+from gigatrain.models.tracing import computation_digest
+from gigatrain.store.run import CARD, CONFIG, Run
+from gigatrain.tasks.network import warn_of_scale
+from gigatrain.tasks.pooled.frozen import encode
+from gigatrain.units import format_shape
+
+
+@dataclass
+class Settings:
+    model: str  # an encoder's name, or a run folder
+    patch: int | None = None
+    mpp: float | None = None
+    precision: str | None = None
+    memory: str | None = None
+    masks: bool = False  # whether the user gives foreground masks
+    trust_code: bool = False
+
+    @property
+    def run(self) -> Run | None:
+        folder = Path(self.model)
+        return Run(folder) if (folder / CARD).exists() or (folder / CONFIG).exists() else None
+
+
+class Embedder(Protocol):
+    identity: str  # all that the features depend on, besides the image
+    session: Session
+
+    def __call__(self, case: Case) -> Embedding: ...
+
+
+def make_embedder(settings: Settings, cases: Sequence[Case], output: Path, job: Job) -> Embedder:
+    if run := settings.run:
+        return _RunEmbedder(run, settings, job)
+    return _NamedEmbedder(settings, cases, output, job)
+
+
+def _spacing_of_folder(cases: Sequence[Case], output: Path) -> Approximate | None:
+    """The resolution that the files in `output` have, or else the one that suits the images."""
+    for record in filter(None, map(read_record, sorted(output.glob("*.h5")))):
+        if isinstance(facts := json.loads(record["encoder"])[-1], dict):
+            return Approximate(facts["spacing"])
+    pyramids = []
+    for case in cases:
+        with suppress(Error):  # it is reported when the image has its turn
+            pyramids.append(open_case(case, "auto")[0].pyramid)
+    return settled_spacing([p for p in pyramids if len(p.levels[0].shape) == 3])
+
+
+class _NamedEmbedder:
+    """Takes each whole patch that touches the foreground, with its pixels as the file has them."""
+
+    def __init__(self, settings: Settings, cases: Sequence[Case], output: Path, job: Job) -> None:
+        factory = parse_code(settings.model)
+        key = "backbone" if factory and factory.path else "name"
+        given = {
+            "task": "classification",
+            "data": {
+                "table": "",
+                "mpp": settings.mpp,
+                "foreground": "-" if settings.masks else None,
+            },
+            "model": {key: settings.model, "patch": settings.patch},
+            "memory": {"device": settings.memory, "host": "0"},
+            "output": "",
+        }
+        self._config = config = make_config(given, "embed", Path.cwd())
+        with torch.random.fork_rng([]):
+            torch.manual_seed(0)  # for a network without published weights
+            self._encoder = encoder = load_encoder(config.model)
+        dtype = autocast_dtype(settings.precision or "auto", job.device.type)
+        self._name, self.session = Path(settings.model).name, job.session(config.memory, dtype)
+        self.session.load(encoder.module)
+        facts: list[Any] = [
+            encoder.identity,
+            encoder.mean,
+            encoder.std,
+            config.data.mpp,
+            str(dtype),
+        ]
+        self._fixed: dict[str, Any] = {"channels": encoder.channels}  # the same for every image
+        if not config.data.mpp:
+            spacing = job.world.from_first(lambda: _spacing_of_folder(cases, output))
+            self._fixed["spacing"] = spacing
+            facts += [{"spacing": spacing}] if spacing else []
+        self.identity, self._checked = json.dumps(facts), False
+
+    def __call__(self, case: Case) -> Embedding:
+        encoder, team = self._encoder, self.session.ranks
+        (opened,) = team.each(lambda: open_case(case, "auto"))
+        assert isinstance(opened, PixelInput)
+        if (summary := opened.summarize([opened])).rank != 2:
+            raise Error(f"{case.name} is a volume. Give a run that was trained on volumes.")
+        measured = opened.measure(resolve(self._config, summary).data, [opened], summary, False)
+        preprocessing = measured.model_copy(update=self._fixed)
+        if not self._checked:
+            warn_of_scale(self._config.model, preprocessing)
+            self._checked = True
+        scaled = team.each(lambda: opened.scaled(preprocessing))
+        patches, keep = _whole_patches(opened.view(preprocessing), scaled.image, encoder.patch)
+        image = replace(scaled, image=patches).normalized(encoder.mean, encoder.std)
+        with errors_naming(case.name):
+            spool = encode(encoder.module, image, self.session, keep)
+        steps = opened.pyramid.grid(preprocessing.spacing)[1]
+        return Embedding(spool, opened.pyramid, encoder.patch, steps, self._name)
+
+
+def _whole_patches(view: Image, masked: Image, size: int) -> tuple[Image, np.ndarray]:
+    """`view`, with those patches skipped that are blank in `masked`; and which are kept."""
+    starts = [np.arange(length // size) * size for length in view.shape[1:]]
+    if not all(map(len, starts)):
+        raise Error(
+            f"{view._name} has {format_shape(view.shape[1:])} pixels, too few for one patch of "
+            f"{size}. Lower --patch or --mpp."
+        )
+    image = Cropped(view, tuple((0, len(at) * size) for at in starts))
+    blank = masked._blank([(at, at + size) for at in starts])
+    if blank is None:
+        return image, np.ones([len(at) for at in starts], bool)
+    if blank.all():
+        raise Error(f"{view._name} has no whole patch with foreground. Lower --patch or --mpp.")
+    return Masked(image, ~blank, white=1), ~blank
+
+
+class _RunEmbedder:
+    """Reads images as the run does, so the features are those that its pooling takes."""
+
+    def __init__(self, run: Run, settings: Settings, job: Job) -> None:
+        if settings.patch or settings.mpp:
+            raise Error(
+                f"{run} has its own patch size and resolution. Leave out --patch and --mpp."
+            )
+        self._model = model = load_model([run], settings.trust_code)
+        module, read = model.network.module, model.preprocessing
+        if not isinstance(module, Classifier) or read.source != "pixels":
+            raise Error(
+                f"{run} has no backbone under the built-in pooling, so it has no features. Give "
+                "a run that pools images, or an encoder's name."
+            )
+        self._classifier, self._pooling = module, module.without_backbone()
+        self._name, self.session = (
+            run.path.absolute().name,
+            model.session(job, prediction_memory(settings.memory)),
+        )
+        if settings.precision:
+            self.session.dtype = autocast_dtype(settings.precision, job.device.type)
+        facts = [model_digest([run]), str(self.session.dtype)]
+        if run.card.model.is_factory:  # the modules that its file imports may change too
+            facts.append(computation_digest(module.backbone, read.channels, read.rank))
+        self.identity = json.dumps(facts)
+
+    @torch.no_grad()
+    def __call__(self, case: Case) -> Embedding:
+        classifier, session = self._classifier, self.session
+        (image,) = session.ranks.each(lambda: self._model.open(case)).images
+        with errors_naming(case.name):
+            spool = encode(classifier.feature_map, image.normalized, session)
+            if not spool.count:
+                raise Error("all of it is background. Leave it out.")
+            vectors = RawVectors(image.name, *unnamed(spool), spool.width, image.preprocessing.rank)
+            pooled = session.run(self._pooling.summarize, [vectors])[0, : spool.width]
+        steps = image.pyramid.grid(image.preprocessing.spacing)[1]
+        return Embedding(
+            spool, image.pyramid, classifier.stride, steps, self._name, pooled.float().cpu().numpy()
+        )

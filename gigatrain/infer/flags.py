@@ -1,0 +1,59 @@
+"""The flags of `predict` and `evaluate` that are for masks."""
+
+from dataclasses import dataclass, fields
+
+from gigatrain.data.augment import mirrored_axes
+from gigatrain.errors import Error
+from gigatrain.infer.model import Model
+from gigatrain.tasks.dense.task import Dense
+from gigatrain.tasks.prediction import Inference
+
+
+@dataclass(frozen=True)
+class MaskFlags:
+    probabilities: bool = False
+    mirror: bool = False
+    windows: bool = False
+    min_size: float = 0
+    largest: bool = False
+    tolerance: float = 1
+    whole: bool = False
+
+    def given(self) -> dict[str, bool | float]:
+        values = {flag: getattr(self, flag.name) for flag in fields(self)}
+        return {flag.name: value for flag, value in values.items() if value != flag.default}
+
+    def for_model(self, model: Model) -> Inference:
+        """The axes to mirror and the size of the windows are those of its training."""
+        taken, run = model.task.options if isinstance(model.task, Dense) else (), model.runs[0]
+        if refused := [name for name in self.given() if name not in taken]:
+            raise Error(
+                f"--{refused[0].replace('_', '-')} is for segmentation, and {run} is a "
+                f"{run.card.task}. Leave it out."
+            )
+        if self.windows and self.whole:
+            raise Error("--windows and --whole exclude each other. Leave out one of them.")
+        windows = () if self.whole else model.options.windows
+        if self.windows and not windows:
+            windows = _windows(model)
+        mirror = _mirrored(model) if self.mirror else ()
+        return Inference(
+            self.probabilities, mirror, windows, self.min_size, self.largest, self.tolerance
+        )
+
+
+def _mirrored(model: Model) -> tuple[int, ...]:
+    each = [set(mirrored_axes(run.spec().data, model.preprocessing.rank)) for run in model.runs]
+    if trained := set.intersection(*each):
+        return tuple(sorted(trained))
+    raise Error(
+        "--mirror is for models that were trained with data.augment.flip. This one has seen no "
+        "mirror image, and would confuse left and right. Leave it out."
+    )
+
+
+def _windows(model: Model) -> tuple[int, ...]:
+    crop, *others = {run.spec().data.crop for run in model.runs}
+    if not crop or others:
+        raise Error("--windows is for models that were trained with one data.crop. Leave it out.")
+    return crop

@@ -1,1 +1,0 @@
-"""Training, run folders, estimates and prediction over files."""

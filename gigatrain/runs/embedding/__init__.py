@@ -1,1 +1,0 @@
-"""`embed`: the features of images, as files for other tools."""

@@ -1,1 +1,0 @@
-"""Cross-validation: a run of several folds."""

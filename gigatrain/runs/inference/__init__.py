@@ -1,1 +1,0 @@
-"""`predict`, `evaluate` and `load`."""

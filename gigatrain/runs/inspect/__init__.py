@@ -1,1 +1,0 @@
-"""Commands that look before training: `check`, `verify` and `estimate-memory`."""

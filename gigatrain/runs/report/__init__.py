@@ -1,1 +1,0 @@
-"""A run's report, and a plan's figures."""

@@ -1,1 +1,0 @@
-"""From a config to cases, a task and a network."""

@@ -1,1 +1,0 @@
-"""`fit`: the command, the loop, the order of cases, planning ahead, and the optimizer."""

@@ -1,0 +1,1 @@
+"""What is kept on disk: runs with their checkpoints and models, and output folders."""

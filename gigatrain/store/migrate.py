@@ -1,0 +1,222 @@
+"""Reads the model cards and checkpoints of formats 1 and 2 as those of today's format.
+
+Nothing here may follow a change of the defaults: it says what earlier runs were trained with.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gigatrain.config.schema import Config
+from gigatrain.config.spec import flattened, portable_settings, with_augment_keys
+from gigatrain.data.cases import Case
+from gigatrain.data.cells import LITERAL_MISSING
+from gigatrain.store.card import ModelCard
+from gigatrain.tasks import Task
+from gigatrain.tasks.segmentation.task import Segmentation
+from gigatrain.text import relative
+
+Fields = dict[str, Any]
+
+# Fixed defaults. A run that has one of these keeps it, even if the default is another by now.
+_DEFAULTS = {
+    "model.pooling": "attention",
+    "model.heads": 1,
+    "model.standardize": False,
+    "train.optimizer": "adamw",
+    "train.schedule": "constant",
+    "train.warmup": 0,
+    "train.images_per_step": 1,
+    "data.background": "auto",
+}
+_AUGMENTATIONS: dict[str, Fields] = {
+    "slide": {"flip": True, "turn": True, "stain": 0.1, "colour": 0.1},
+    "picture": {"rotate": 5, "scale": 0.1, "gamma": 0.1},
+    "xray": {"rotate": 5, "scale": 0.1, "gamma": 0.2},
+    "ct": {"rotate": 10, "scale": 0.1},
+    "volume": {"rotate": 10, "scale": 0.1, "gamma": 0.2},
+}
+_STRENGTHS = "rotate scale stain colour gamma noise blur brightness contrast low_resolution"
+# The fields of format 1's tasks, their targets and their covariates.
+_TASK_FIELDS = """classes bags covariates name categories mean std multilabel grades ends baseline
+numbers outside regions kind channels dtype limits targets task"""
+
+
+def card(fields: Fields) -> Fields:
+    if fields["format"] > 2:
+        return fields
+    return {"literal_table": True} | fields | {
+        "targets": _task(fields["task"], fields["targets"]),
+        "preprocessing": _preprocessing(fields["preprocessing"]),
+    }  # fmt: skip
+
+
+def _preprocessing(fields: Fields) -> Fields:
+    """Without an orientation, files were read as they are stored."""
+    return fields | {"orientation": fields.get("orientation") or "stored"}
+
+
+def _task(name: str, fields: Fields) -> Fields:
+    """Format 1 stored thresholds, but predicted at 0.5. Its masks were on the model's grid."""
+    if name == "mixed":
+        targets = [t | {"task": _task(t["kind"], t["task"])} for t in fields["targets"]]
+        return fields | {"targets": targets}
+    if name == "classification":
+        applied = fields.get("applies_thresholds", False)
+        thresholds = fields.get("thresholds", {}) if applied else {}
+        return fields | {"thresholds": thresholds, "chooses_thresholds": applied}
+    if name == "segmentation":
+        return {"own_grid": False, "blind_validation": False} | fields
+    return fields
+
+
+def left_open(config: Config, stored: ModelCard) -> Fields:
+    """The values that a run's config.yaml left open, by their dotted keys."""
+    if stored.format > 2:
+        return {}
+    settings = flattened(portable_settings(config, config.data.table.parent))
+    return _decided(settings, stored.preprocessing.kind, stored.preprocessing.rank)
+
+
+def _decided(settings: Fields, kind: str, rank: int) -> Fields:
+    """The values that formats 1 and 2 decided anew in each command, and never stored."""
+    get, task = settings.get, settings["task"]
+    translation, crop, crops = get("translation.kind"), get("data.crop"), get("data.crops")
+    adversarial = get("translation.adversarial")
+    adversarial = (
+        (0.1 if translation == "unpaired" else 0.0) if adversarial is None else adversarial
+    )
+    is_sgd, is_segmentation = get("train.optimizer") == "sgd", task == "segmentation"
+    rate = 2e-4 if adversarial else 1e-3
+    if get("model.pretrained") or get("model.start_from") or get("data.features"):
+        rate = 1e-4
+    batch_size = get("train.batch_size") or (2 if crops and is_segmentation else 1)
+    classes = [get("data.outside"), *map(str.lower, (get("data.labels") or {}).values())]
+    on_labels = crop and is_segmentation and (crops or batch_size > 1 or "ignore" in classes)
+    defaults: Fields = {
+        "translation.adversarial": adversarial,
+        "train.lr": 10 * rate if is_sgd else rate,
+        "train.beta1": 0.5 if adversarial else 0.9,
+        "train.weight_decay": 1e-4 if is_sgd else 0.01,
+        "train.batch_size": batch_size,
+        "train.deep_supervision": bool(settings["model.args"].get("deep_supervision")),
+        "data.crops": 1,
+        "data.crop_foreground": 1 / 3 if on_labels else 0.0,
+    }
+    if is_segmentation or task == "translation":
+        suits = rank == 3 if is_segmentation else translation != "reconstruction"
+        defaults["model.norm"] = "instance" if suits and not crop else "none"
+    if get("data.augment"):
+        augment = {"flip": False, "turn": False} | dict.fromkeys(_STRENGTHS.split(), 0.0)
+        if task != "translation" or kind == "slide":
+            augment |= _AUGMENTATIONS[kind]
+        if task == "translation":
+            augment |= {"stain": 0.0, "colour": 0.0}
+        defaults |= {f"data.augment.{name}": value for name, value in augment.items()}
+    values = {key: value for key, value in defaults.items() if get(key) is None}
+    if isinstance(crop, int):
+        values["data.crop"] = [crop] * rank
+    if translation == "reconstruction" and get("model.name") == "generator":
+        values["model.args"] = {"bottleneck": 8} | settings["model.args"]
+    if get("data.foreground"):
+        values["data.background"] = "skip"
+    elif get("data.background") == "auto" and (kind != "slide" or task == "translation"):
+        values["data.background"] = "keep"
+    return values
+
+
+def notes(stored: Fields) -> Fields:
+    """A checkpoint's notes. Those of format 1 lack what the functions below find again."""
+    if stored["format"] > 2:
+        return stored
+    if stored["format"] == 1:  # one mapping had the settings, the preprocessing and the cases
+        settings = stored["identity"]
+        parts = ((*key.partition("."), value) for key, value in settings.items())
+        preprocessing = {key: v for section, _, key, v in parts if section == "preprocessing"}
+        stored = stored | {"literal_table": True, "pretrained": settings.get("pretrained weights")}
+        classes = settings["classes"]
+    else:
+        settings, preprocessing = stored["settings"], stored["preprocessing"]
+        classes = stored["task"]["classes"]
+    settings = _DEFAULTS | with_augment_keys(settings)
+    decided = _decided(settings, preprocessing["kind"], preprocessing["rank"])
+    defaults = {key for key, value in settings.items() if value == _DEFAULTS.get(key)}
+    defaults |= decided.keys() - {"data.crop"} | {"data.augment", "model.batchnorm"}
+    return stored | {
+        "spec": settings | decided,
+        "defaults": sorted(defaults),
+        "preprocessing": _preprocessing(preprocessing),
+        "classes": classes,
+    }
+
+
+def resumed_task(stored: Fields, name: str, found_again: Callable[[], Fields]) -> Fields:
+    """The fields of a checkpoint's task. In format 1, only the card or the data had them."""
+    if stored["format"] > 2:
+        return stored["task"]
+    fields = stored["task"] if stored["format"] == 2 else _of_format_1(found_again())
+    return _task(name, {key: value for key, value in fields.items() if key != "classes"})
+
+
+def _of_format_1(value: Any, is_mapping: bool = False) -> Any:
+    """A task's fields without the later ones. `is_mapping` is for keys that the user chose."""
+    if isinstance(value, dict) and not is_mapping:
+        names = filter(_TASK_FIELDS.split().__contains__, value)
+        return {name: _of_format_1(value[name], name in ("numbers", "regions")) for name in names}
+    return list(map(_of_format_1, value)) if isinstance(value, list) else value
+
+
+def best_records(stored: Fields, best: Sequence[Any], task: Task) -> list[tuple[float, Fields]]:
+    """The best epoch's losses and records. Records were bare arrays, and in format 1's notes."""
+
+    def named(record: Any) -> Fields:
+        if isinstance(record, dict):
+            return record
+        if isinstance(task, Segmentation):
+            rows = (row[task.channels.first_scored :] for row in record)
+            return dict(zip(("correct", "predicted", "labelled"), rows, strict=True))
+        if task.outputs.dense:
+            return dict(zip(("absolute", "squared"), record, strict=True))
+        return {"scores": record, "thresholds": [0.5] * len(record)}
+
+    return [
+        (loss, named(record))
+        for loss, record in (stored["best"] if stored["format"] == 1 else best)
+    ]
+
+
+class Described(NamedTuple):
+    now: list[str]  # the text of each case of the table; empty if the run had no such case
+    before: list[str]
+    splits: list[str]
+
+
+def described_cases(stored: Fields, cases: Sequence[Case], folder: Path) -> Described | None:
+    """Format 1 had a text for each case, with its split in it.
+
+    A text cannot be taken apart, since a label may be `test`. So each split is tried.
+    """
+    if stored["format"] > 1:
+        return None
+    before = [text for key, text in stored["identity"].items() if key.startswith("case ")]
+    result, known = Described([], before, []), set(before)
+    for case in cases:
+        splits = {_case_text(replace(case, split=s), folder): s for s in ("train", "val", "test")}
+        result.now.append(text := next((text for text in splits if text in known), ""))
+        result.splits.append(splits.get(text, ""))
+    return result
+
+
+def _case_text(case: Case, table_folder: Path) -> str:
+    if len(case.images) > 1:
+        return " + ".join(_case_text(part, table_folder) for part in case.parts)
+    image = case.only_image
+    parts = [
+        *(*image.paths, case.labels, case.patient, case.split),
+        *(image.mask, image.target, image.foreground),
+        *(case.group, image.source_spacing, image.orientation),
+        *(case.bag, tuple("" if c.casefold() in LITERAL_MISSING else c for c in case.covariates)),
+    ]
+    named = (relative(p, table_folder) if isinstance(p, Path) else p for p in parts)
+    return ", ".join(";".join(map(str, p)) if isinstance(p, tuple) else str(p) for p in named if p)

@@ -1,1 +1,0 @@
-"""What tasks are built from."""

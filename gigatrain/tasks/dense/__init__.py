@@ -1,0 +1,1 @@
+"""What the tasks with an output for each pixel share."""

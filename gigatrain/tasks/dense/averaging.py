@@ -1,0 +1,119 @@
+"""Runs a per-pixel network, and averages its output over mirror images and sliding windows."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from gigatrain.engine import Session, scratch_folder
+from gigatrain.images.image import Image, pieces
+from gigatrain.images.storage.arrays import InMemory, OnDisk
+from gigatrain.tasks.dense.outputs import dense_output
+from gigatrain.tasks.prediction import Inference, check_finite
+
+_DEVIATION = 1 / 8  # of a window's side, for its Gaussian weights, as in nnU-Net
+
+
+def _windows(size: int, side: int) -> Iterator[tuple[int, np.ndarray]]:
+    """The starts of windows that overlap by half or more, with weights that add up to 1."""
+    side = min(side, size)
+    count = math.ceil(2 * (size - side) / side) + 1
+    starts = np.linspace(0, size - side, count).round().astype(int).tolist()
+    bell = np.exp(-0.5 * ((np.arange(side) - (side - 1) / 2) / (_DEVIATION * side)) ** 2)
+    total = np.zeros(size)
+    for start in starts:
+        total[start : start + side] += bell
+    return ((start, bell / total[start : start + side]) for start in starts)
+
+
+def _subsets(axes: Sequence[int]) -> list[tuple[int, ...]]:
+    return [some for n in range(len(axes) + 1) for some in itertools.combinations(axes, n)]
+
+
+class MappedOutput(nn.Module):
+    """A dense network, with a function on its output."""
+
+    def __init__(
+        self, module: nn.Module, channels: int, finish: Callable[[Tensor], Tensor] = lambda x: x
+    ) -> None:
+        super().__init__()
+        self.module, self.channels, self.finish = module, channels, finish
+        self.training = False
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The finished output, and a mean that shows whether the network's is finite."""
+        output = dense_output(self.module(x), x, self.channels)
+        return self.finish(output), output.mean()
+
+
+def on_disk(shape: Sequence[int], dtype: Any) -> OnDisk:
+    """The sink for outputs that are as large as their image."""
+    return OnDisk(tuple(shape), dtype, folder=scratch_folder(None))
+
+
+def output_of(
+    network: MappedOutput, image: Image, session: Session, options: Inference, skip_blank: bool
+) -> Image:
+    """The network's output, averaged as the `options` say."""
+
+    def predict(part: Image, number: int, passes: int) -> Image:
+        result, mean = session.run(network, [part], sink=on_disk, part=(number, passes))
+        check_finite(mean)
+        # A call returns a tensor if it fitted whole, and otherwise an image on disk.
+        output = InMemory(result[0].cpu().numpy()) if isinstance(result, Tensor) else result
+        output.spacing = image.spacing
+        return output
+
+    return averaged(predict, image, options, skip_blank)
+
+
+def averaged(
+    predict: Callable[[Image, int, int], Image],
+    image: Image,
+    options: Inference,
+    skip_blank: bool = True,
+) -> Image:
+    """The weighted mean of all passes. Each is a call of its own, and the sum is kept on disk.
+
+    `predict` also gets the pass's number and the count of passes, to report progress. With
+    `skip_blank`, windows that are all background are left at 0.
+    """
+    if not options.mirror and not options.windows:
+        return predict(image, 0, 1)
+    extent, flips, total = image.shape[1:], _subsets(options.mirror), None
+    places = list(itertools.product(*map(_windows, extent, options.windows or extent)))
+    for index, axes in enumerate(places):
+        starts, weights = zip(*axes, strict=True)
+        window = image.crop(starts, [len(along) for along in weights])
+        blank = window._blank([(np.array([0]), np.array([n])) for n in window.shape[1:]])
+        if skip_blank and total is not None and blank is not None and blank.all():
+            continue
+        for number, flipped in enumerate(flips, index * len(flips)):
+            mirrored = window.flip([axis + 1 for axis in flipped]) if flipped else window
+            result = predict(mirrored, number, len(places) * len(flips))
+            shape = result.shape[0], *extent
+            total = total or OnDisk(shape, result.dtype, image.spacing, scratch_folder(None))
+            for region, values in pieces(result):
+                spans = [
+                    (size - hi, size - lo) if axis in flipped else (lo, hi)
+                    for axis, ((lo, hi), size) in enumerate(
+                        zip(region, result.shape[1:], strict=True)
+                    )
+                ]
+                own = np.ix_(
+                    *(along[lo:hi] for along, (lo, hi) in zip(weights, spans, strict=True))
+                )
+                values = np.flip(values, tuple(axis + 1 for axis in flipped))
+                values *= np.divide(math.prod(own), len(flips)).astype(values.dtype)
+                place = tuple(
+                    (lo + at, hi + at) for (lo, hi), at in zip(spans, starts, strict=True)
+                )
+                sums = total._read(place)
+                sums += values
+                total.write(place, sums)
+            del result  # and its file, before the next is made
+    assert total is not None
+    return total

@@ -1,0 +1,1 @@
+"""Tasks that pool each case into a few numbers."""

@@ -1,0 +1,80 @@
+"""The one route from a case's images to its logits, in training and in prediction."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from gigatrain.data.cases import ImageFiles
+from gigatrain.data.covariates import encode
+from gigatrain.data.samples import ScaledImage
+from gigatrain.engine import Session, tensors_in
+from gigatrain.errors import Error
+from gigatrain.features.cache import FeatureCache
+from gigatrain.images.image import Image
+from gigatrain.models.classifier import Classifier
+from gigatrain.tasks.network import Network
+from gigatrain.tasks.pooled.frozen import FrozenBackbone, is_frozen
+
+if TYPE_CHECKING:
+    from gigatrain.tasks.pooled.task import Pooled
+
+
+class Forward:
+    """Each image is summarised by a call of the engine, and the summaries then give the logits.
+
+    A factory's own network is a black box, whose output is its summary and its logits.
+    """
+
+    def __init__(self, task: "Pooled", network: Network, caches_features: bool) -> None:
+        self.task, self.module, self.preprocessing = task, network.module, network.preprocessing
+        self.classifier = self.module if isinstance(self.module, Classifier) else None
+        self.backbone: FrozenBackbone | None = None  # if images are to go through its vectors
+        if is_frozen(network) and caches_features:
+            self.backbone = FrozenBackbone(network, FeatureCache())
+        self.of_vectors = self.classifier.without_backbone() if self.classifier else self.module
+
+    def pixels(self, image: ScaledImage) -> Image:
+        return image.normalized(self.preprocessing.mean, self.preprocessing.std)
+
+    def input(
+        self, files: ImageFiles, image: ScaledImage, session: Session
+    ) -> tuple[nn.Module, Image]:
+        """The network that takes the image and what it takes: its vectors, or else its pixels."""
+        pixels = self.pixels(image)
+        if self.backbone:
+            vectors = self.backbone.vectors(files, image.image, pixels, session)
+            if vectors.count:  # or all is background, which the whole network handles cheaply
+                return self.of_vectors, vectors
+        return self.module, pixels
+
+    @staticmethod
+    def summarizer(module: nn.Module) -> Callable[..., Any]:
+        return module.summarize if isinstance(module, Classifier) else module
+
+    def summary(self, output: Any) -> Tensor:
+        """The summary (1, K) in what `summarizer` returns."""
+        tensors = tensors_in(output)
+        self.check_output([tuple(tensor.shape) for tensor in tensors])
+        return tensors[0]
+
+    def logits(self, module: nn.Module, summaries: Tensor, covariates: Sequence[str]) -> Tensor:
+        """The logits of a case. A single logit for two classes is the second one's."""
+        if isinstance(module, Classifier):
+            numbers = torch.tensor([encode(self.task.covariates, covariates)], dtype=torch.float64)
+            summaries = module.logits(module.merge(summaries), numbers)
+        logits = summaries[0].to(torch.promote_types(summaries.dtype, torch.float32))
+        return F.pad(logits, (self.task.outputs.channels - len(logits), 0))
+
+    def check_output(self, shapes: Sequence[tuple[int, ...]]) -> None:
+        count, only = self.task.outputs.channels, self.task.only_target
+        allowed = [(1, count), (1, 1)] if only and only.takes_one_logit else [(1, count)]
+        if not self.classifier and (not shapes or shapes[0] not in allowed):
+            returned = f"the shape {shapes[0]}" if shapes else "no tensor"
+            raise Error(
+                f"The model returns {returned} for one image. It must return logits of shape "
+                f"(1, {count}); name num_classes among the factory's arguments to be "
+                "given that number."
+            )

@@ -1,0 +1,119 @@
+"""The records and metrics of segmentation. Each array has a value for each class or region."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from gigatrain.images.image import Image, pieces
+from gigatrain.images.masks.comparing import Agreement, compare
+from gigatrain.images.masks.labels import IGNORED, Relabelled
+from gigatrain.tasks.records import Record
+from gigatrain.tasks.segmentation.channels import Channels, Exclusive
+
+_POOLED = "lesion_recall", "lesion_precision"  # over all lesions, as cases have few or none
+
+
+def _ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
+    return part / np.where(whole, whole, np.nan)
+
+
+@dataclass(frozen=True, eq=False)
+class MaskRecord(Record):
+    """Counts of pixels."""
+
+    correct: np.ndarray
+    predicted: np.ndarray
+    labelled: np.ndarray
+
+    def metrics(self) -> dict[str, np.ndarray]:
+        """They are NaN for a class that is neither labelled nor predicted."""
+        correct, both = self.correct, self.predicted + self.labelled
+        return {"dice": _ratio(2 * correct, both), "iou": _ratio(correct, both - correct)}
+
+    def volumes(self) -> dict[str, np.ndarray]:
+        return {}
+
+
+@dataclass(frozen=True, eq=False)
+class VolumeRecord(MaskRecord):
+    """The record of an evaluated volume, with the other fields of `Agreement`."""
+
+    hd95: np.ndarray
+    surface_dice: np.ndarray
+    lesions: np.ndarray
+    lesions_found: np.ndarray
+    findings: np.ndarray
+    findings_true: np.ndarray
+    voxel: np.ndarray  # in mL
+
+    def metrics(self) -> dict[str, np.ndarray]:
+        error = abs(self.predicted - self.labelled) * self.voxel
+        return super().metrics() | {
+            "hd95": self.hd95,
+            "surface_dice": self.surface_dice,
+            "volume_error": np.where(self.predicted + self.labelled, error, np.nan),
+            "lesion_recall": _ratio(self.lesions_found, self.lesions),
+            "lesion_precision": _ratio(self.findings_true, self.findings),
+        }
+
+    def volumes(self) -> dict[str, np.ndarray]:
+        return {
+            "predicted_ml": self.predicted * self.voxel,
+            "labelled_ml": self.labelled * self.voxel,
+        }
+
+
+def measure(
+    prediction: Image, truth: Image, channels: Channels, tolerance: float, voxel: float = math.nan
+) -> MaskRecord:
+    """The record of two images of class numbers on one grid, which are read piece by piece.
+
+    For volumes, `tolerance` is that of the surface Dice, and `voxel` the mL of a voxel.
+    """
+    members = membership(channels)
+    if len(truth.shape) == 3:
+        pairs = _confusion(prediction, truth)[:IGNORED, :IGNORED]
+        counts = (members @ pairs * members).sum(1), members @ pairs.sum(0), members @ pairs.sum(1)
+        return MaskRecord(*np.array(counts, float))
+    if isinstance(channels, Exclusive):
+        rows = np.stack(compare(prediction, truth, channels.count - 1, tolerance))
+    else:
+        tables = (dict(enumerate(row.tolist())) | {IGNORED: IGNORED} for row in members)
+        regions = ((Relabelled(prediction, table), Relabelled(truth, table)) for table in tables)
+        rows = np.hstack([np.stack(compare(*pair, 1, tolerance)) for pair in regions])
+    fields = dict(zip(Agreement._fields, rows.astype(float), strict=True))
+    return VolumeRecord(**fields, voxel=np.full(rows.shape[1], voxel))
+
+
+def membership(channels: Channels) -> np.ndarray:
+    """A row for each scored channel, with 1 for the class numbers that belong to it."""
+    numbers = torch.arange(IGNORED).view(1, 1, -1)
+    return channels.truth(numbers)[0, channels.first_scored :].long().numpy()
+
+
+def _confusion(prediction: Image, truth: Image) -> np.ndarray:
+    """The number of pixels of each label (a row) and each prediction (a column)."""
+    counts = np.zeros(256 * 256, np.int64)
+    for region, labels in pieces(truth):
+        predicted = prediction._read(region)
+        if np.ptp(labels) == np.ptp(predicted) == 0:  # most of a slide, and much faster
+            counts[256 * labels.item(0) + predicted.item(0)] += labels.size
+        else:
+            pairs = labels.astype(np.uint16) << 8 | predicted
+            counts += np.bincount(pairs.ravel(), minlength=len(counts))
+    return counts.reshape(256, 256)
+
+
+def over_cases(records: Sequence[MaskRecord], count: int) -> dict[str, np.ndarray]:
+    """Each metric's mean over the cases that define it. There are `count` classes or regions."""
+    records = records or [MaskRecord(*np.zeros((3, count)))]
+    kind, fields = type(records[0]), vars(records[0])
+    stacked = {name: np.array([getattr(record, name) for record in records]) for name in fields}
+    pooled = kind(**{name: values.sum(0) for name, values in stacked.items()}).metrics()
+    return {
+        name: pooled[name] if name in _POOLED else _ratio(np.nansum(v, 0), np.isfinite(v).sum(0))
+        for name, v in kind(**stacked).metrics().items()
+    }

@@ -1,0 +1,288 @@
+"""A class for each pixel, by Dice and cross-entropy over the whole image."""
+
+import itertools
+import re
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from torch import Tensor, nn
+
+from gigatrain.config import schema
+from gigatrain.config.spec import RunSpec
+from gigatrain.data.cases import IGNORE, Case, canonical_label
+from gigatrain.data.columns import TaskColumns
+from gigatrain.data.dataset import Dataset
+from gigatrain.data.inputs import Input, PreparedImage
+from gigatrain.data.mask_checks import MaskCheck
+from gigatrain.data.mask_labels import check_legend, study_labels, study_legend
+from gigatrain.data.masks import open_mask
+from gigatrain.data.preprocessing import Preprocessing
+from gigatrain.data.samples import AsFloats, Sample
+from gigatrain.errors import Error
+from gigatrain.images.image import Image
+from gigatrain.images.masks.labels import IGNORED, label_counts
+from gigatrain.images.views.masked import masked_like
+from gigatrain.tasks.charts import Chart, ConfusionMatrix, LineChart
+from gigatrain.tasks.dense.averaging import MappedOutput
+from gigatrain.tasks.dense.outputs import voxel_millilitres
+from gigatrain.tasks.dense.task import Dense, DenseObjective
+from gigatrain.tasks.losses import chosen_loss
+from gigatrain.tasks.network import Network, Outputs
+from gigatrain.tasks.prediction import Inference, Result
+from gigatrain.tasks.records import mean_of_known
+from gigatrain.tasks.segmentation import metrics
+from gigatrain.tasks.segmentation.channels import Channels, Exclusive, Overlapping
+from gigatrain.tasks.segmentation.losses import (
+    PIXEL_LOSSES,
+    DiceAndCrossEntropy,
+    SegmentationLoss,
+    monai_arguments,
+)
+from gigatrain.tasks.segmentation.metrics import MaskRecord
+from gigatrain.tasks.segmentation.predictor import MaskPredictor
+
+_BACKGROUND = "background"
+_SPECIAL = {"0": 0, _BACKGROUND: 0, IGNORE: IGNORED}
+
+
+class Segmentation(Dense[MaskRecord]):
+    record_type: ClassVar = MaskRecord
+    options: ClassVar = frozenset(
+        "probabilities mirror windows whole min_size largest tolerance".split()
+    )
+    skips_blank_windows: ClassVar = True
+
+    numbers: dict[str, int] = {}  # the class of each mask value and annotation name
+    legend: dict[str, str] = {}  # the value of each colour and segment name in the training masks
+    outside: int = 0  # the class of pixels where no annotation is drawn
+    regions: dict[str, list[int]] = {}  # the classes of each, if those are the network's outputs
+    values: list[int] = []  # that written masks have for each class, unless they are its number
+    own_grid: bool = True  # whether 2D masks and millilitres are on the input's grid, as NIfTI is
+    blind_validation: bool = True  # whether validation skips background that has labels, too
+
+    @property
+    def channels(self) -> Channels:
+        if self.regions:
+            return Overlapping(list(self.regions.values()))
+        return Exclusive(len(self.classes))
+
+    @property
+    def outputs(self) -> Outputs:
+        return Outputs(self.channels.count, dense=True)
+
+    @property
+    def scored(self) -> list[str]:
+        """The names of what has metrics."""
+        return list(self.regions) or self.classes[1:]
+
+    @classmethod
+    def columns(cls, name: str, data: schema.Data, translation: schema.Translation) -> TaskColumns:
+        # A slide with nothing on it has no annotation file.
+        return TaskColumns(files={"mask": data.mask}, optional_files=("mask",))
+
+    @classmethod
+    def example(cls, spec: RunSpec, channels: int) -> Self:
+        return cls(classes=["first", "second"])
+
+    @classmethod
+    def from_data(cls, spec: RunSpec, dataset: Dataset, preprocessing: Preprocessing) -> Self:
+        data = spec.data
+        names = study_labels(_given_labels(data), dataset, preprocessing)
+        classes = [
+            _BACKGROUND,
+            *dict.fromkeys(n for n in names.values() if n.lower() not in _SPECIAL),
+        ]
+        if not 1 < len(classes) <= IGNORED:
+            raise Error(
+                f"The masks of {data.table} have {len(classes) - 1} classes besides the "
+                f"background, and there must be 1 to {IGNORED - 1}. Check data.mask and labels."
+            )
+        task = cls(classes=classes)._with_mapping(names, data)
+        task.values = _label_values(task.numbers, len(classes))
+        task.legend = study_legend(_given_labels(data), dataset, preprocessing)
+        task.regions = {
+            name: task._members(name, given) for name, given in (data.regions or {}).items()
+        }
+        return task
+
+    def _members(self, region: str, given: Sequence[str]) -> list[int]:
+        known = {name: n for n, name in enumerate(self.classes)} | self.numbers
+        for name in map(canonical_label, given):
+            if known.get(name, 0) in (0, IGNORED):
+                raise Error(
+                    f"data.regions: '{name}' of {region} is no class or mask value of the "
+                    f"foreground, which has {', '.join(self.classes[1:])}. Correct it, or add it "
+                    "to data.labels."
+                )
+        return sorted({known[canonical_label(name)] for name in given})
+
+    def choose_loss(self, train: schema.Train) -> None:
+        offered, known = {"num_classes": self.channels.count}, self.regions or self.classes
+        if (train.loss or "").startswith("monai."):
+            offered |= monai_arguments(train.loss_args, self.channels)
+            # Its target is one-hot already.
+            args = {key: v for key, v in train.loss_args.items() if key != "to_onehot_y"}
+            train = train.model_copy(update={"loss_args": args})
+        if unknown := sorted(train.class_weights.keys() - set(known)):
+            raise Error(f"train.class_weights: '{unknown[0]}' is none of {', '.join(known)}.")
+        self._loss = chosen_loss(train, PIXEL_LOSSES, **offered)
+        if train.class_weights and self._loss and not isinstance(self._loss, DiceAndCrossEntropy):
+            raise Error("train.class_weights cannot reach your own loss. Use train.loss_args.")
+
+    def _with_mapping(self, names: dict[str, str], data: schema.Data) -> Self:
+        for name in set(names.values()) - set(self.classes):
+            if name.lower() not in _SPECIAL:
+                raise Error(f"data.labels: '{name}' is none of {', '.join(self.classes)}.")
+        numbers = {
+            key: self.classes.index(name) if name in self.classes else _SPECIAL[name.lower()]
+            for key, name in names.items()
+        }
+        return self.model_copy(
+            update={"numbers": numbers or self.numbers, "outside": _SPECIAL[data.outside]}
+        )
+
+    def for_table(self, data: schema.Data, translation: schema.Translation) -> Self:
+        task = self._with_mapping(_given_labels(data), data)
+        if task.numbers != self.numbers:  # the table's own data.labels says what its values mean
+            task.legend = {}
+        return task
+
+    def warn(
+        self,
+        dataset: Dataset,
+        preprocessing: Preprocessing,
+        sample_of: Callable[[Case], Sample],
+        thorough: bool,
+    ) -> None:
+        check = MaskCheck(dataset, preprocessing, self.classes, self.numbers)
+        check.warn(sample_of, thorough)
+
+    def _mask(
+        self, opened: Input, preprocessing: Preprocessing, spacing: tuple[float, ...] | None
+    ) -> Image:
+        """The class numbers of an input's mask file, on the grid of its image at `spacing`."""
+        where = opened.files.mask, opened.pyramid, spacing
+        return open_mask(*where, self.numbers, self.outside, preprocessing.masks, self.classes)
+
+    def sample(self, case: Case, opened: Input, preprocessing: Preprocessing) -> Sample:
+        """Labels keep foreground from being skipped only in training, as `predict` has none."""
+        opened.view(preprocessing)  # report errors in the image before those in the mask
+        labels = self._mask(opened, preprocessing, preprocessing.spacing)
+        blind = self.blind_validation and case.split != "train"
+        kept = None if blind else labels
+        source = preprocessing.scaled(opened.pyramid, opened.files.foreground, kept)
+        # Skipped background is background in every prediction, so nothing is learnt from it.
+        seen = masked_like(source.image, labels, IGNORED)
+        may_miss = blind and case.split == "val" and seen is not labels
+        return Sample(source, seen, label_counts=label_counts(labels) if may_miss else None)
+
+    def truth(self, sample: Sample) -> Image:
+        assert sample.labels is not None
+        return AsFloats(sample.labels)
+
+    def objective(self, network: Network, spec: RunSpec) -> DenseObjective:
+        train = spec.train
+        weights = [train.class_weights.get(name, 1.0) for name in self.regions or self.classes]
+        module = SegmentationLoss(
+            network.module, self.channels, weights, self._loss, train.deep_supervision
+        )
+        return DenseObjective(self, module, network.preprocessing, train.backward_samples)
+
+    def predictor(self, network: Network, caches_features: bool = False) -> MaskPredictor:
+        return MaskPredictor(self, network.module)
+
+    def to_average(self, network: nn.Module) -> MappedOutput:
+        return MappedOutput(network, self.channels.count, self.channels.probabilities)
+
+    def validation_record(self, sample: Sample, totals: np.ndarray) -> MaskRecord:
+        """Labelled pixels in skipped background count as missed."""
+        correct, predicted, labelled = totals[:, self.channels.first_scored :].astype(float)
+        if sample.label_counts is not None:
+            counts = [sample.label_counts.get(number, 0) for number in range(IGNORED)]
+            labelled = metrics.membership(self.channels) @ np.array(counts, float)
+        return MaskRecord(correct, predicted, labelled)
+
+    def scorer(
+        self, case: Case, images: Sequence[PreparedImage]
+    ) -> Callable[[Result, Inference], MaskRecord]:
+        """It compares with the whole mask, at the image's stored resolution."""
+        (image,), mask = images, case.only_image.mask
+        pyramid, preprocessing = image.pyramid, image.preprocessing
+        check_legend(self.legend, self.numbers, mask, pyramid, preprocessing.masks)
+        truth = self._mask(image.input, preprocessing, None)
+        truth.spacing = pyramid.view(None).spacing
+        return partial(_measure, self.channels, image, truth)
+
+    def _as_metrics(self, overlaps: dict[str, Any]) -> dict[str, float]:
+        summary = {kind: mean_of_known(values) for kind, values in overlaps.items()}
+        for kind, values in overlaps.items() if len(self.scored) > 1 else ():
+            summary |= {f"{kind}_{n}": float(v) for n, v in zip(self.scored, values, strict=True)}
+        return summary
+
+    def metrics(
+        self, cases: Sequence[Case], records: Sequence[MaskRecord], full: bool
+    ) -> dict[str, float]:
+        return self._as_metrics(metrics.over_cases(records, len(self.scored)))
+
+    def selection_score(self, row: dict[str, float]) -> float:
+        return row["val_dice"]
+
+    def cells(self, cases: Sequence[Case], records: Sequence[MaskRecord]) -> dict[str, Any]:
+        (record,) = records
+        return self._as_metrics(record.metrics()) | {
+            f"{kind}_{name}": float(value)
+            for kind, values in record.volumes().items()
+            for name, value in zip(self.scored, values, strict=True)
+        }
+
+    def charts(
+        self, cases: Sequence[Case], records: Sequence[MaskRecord], full: bool
+    ) -> list[Chart | ConfusionMatrix]:
+        scores, lines = np.transpose([record.metrics()["dice"] for record in records]), {}
+        for name, each in zip(self.scored, scores, strict=True):
+            known = np.sort(each[~np.isnan(each)]).tolist()
+            lines[name] = range(1, len(known) + 1), known
+        order = "cases, from worst to best"
+        return [LineChart("Dice of each case", order, lines, (0, 1), whole_x=True)]
+
+    def traits(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("classes", "regions", "windows", "values")}
+
+    def merge(self, tasks: Sequence[Self]) -> Self:
+        return self.model_copy(update={"own_grid": any(task.own_grid for task in tasks)})
+
+    def mean_output(self, tasks: Sequence[Self], outputs: Iterable[Tensor]) -> Tensor:
+        """The logits of the mean probability."""
+        channels = self.channels
+        return channels.logits(super().mean_output(tasks, map(channels.probabilities, outputs)))
+
+
+def _measure(
+    channels: Channels, image: PreparedImage, truth: Image, result: Result, options: Inference
+) -> MaskRecord:
+    assert result.prediction.image is not None
+    mask = image.pyramid.oriented(image.restored(result.prediction.image, labels=True))
+    return metrics.measure(
+        mask, truth, channels, options.tolerance, voxel_millilitres(image.pyramid)
+    )
+
+
+def _label_values(numbers: dict[str, int], count: int) -> list[int]:
+    """The value of each class in the user's masks. The list is empty if they are 0, 1, 2 and so on.
+
+    Of several values, a class takes the first. One that has only names or colours takes the lowest
+    value that means nothing else.
+    """
+    meanings = {0: 0} | {int(k): n for k, n in numbers.items() if re.fullmatch(r"-?\d+", k)}
+    firsts = {number: value for value, number in reversed(meanings.items())}
+    free = (value for value in itertools.count() if value not in meanings)
+    values = [firsts[number] if number in firsts else next(free) for number in range(count)]
+    return [] if values == list(range(count)) else values
+
+
+def _given_labels(data: schema.Data) -> dict[str, str]:
+    return {
+        canonical_label(key): canonical_label(name) for key, name in (data.labels or {}).items()
+    }

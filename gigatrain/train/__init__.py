@@ -1,0 +1,1 @@
+"""Training: the cases of a study, one step, and the loop over epochs."""

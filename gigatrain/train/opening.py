@@ -1,0 +1,132 @@
+"""Opens the study that a config describes, and finds its mistakes before any training."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+from gigatrain.config import keys
+from gigatrain.config.resolve import resolve
+from gigatrain.config.schema import Config
+from gigatrain.data import clusters, splits
+from gigatrain.data.case_table import CaseTable
+from gigatrain.data.cases import Case
+from gigatrain.data.coverage import check_coverage
+from gigatrain.data.dataset import Dataset
+from gigatrain.data.inputs import SOURCES, Input
+from gigatrain.data.masks import can_go_by_names
+from gigatrain.data.problems import Problems
+from gigatrain.data.table import Table
+from gigatrain.distributed.job import Job
+from gigatrain.errors import Error
+from gigatrain.store.resuming import Resumed
+from gigatrain.store.seen import Seen, check_held_out
+from gigatrain.tasks import TASKS, case_table
+from gigatrain.tasks.network import warn_of_scale
+from gigatrain.train.study import Study
+
+log = logging.getLogger("gigatrain")
+
+
+def open_study(
+    config: Config,
+    job: Job,
+    problems: Problems | None = None,
+    decode: Literal["none", "some", "all"] = "none",
+    resumed: Resumed | None = None,
+    exact_split: bool = True,
+) -> Study:
+    """Read the table, open the cases that are used, and resolve the config for them.
+
+    With tolerant `problems`, the test set is opened too. With `decode`, it also warns of what is
+    suspicious. A `resumed` run decides nothing again. Without `exact_split`, no file is read to
+    decide the split, which will do for an estimate.
+    """
+    problems, spec = (
+        problems or Problems(config.data.table),
+        resumed.spec(config) if resumed else None,
+    )
+    source = case_table(spec or config)
+    data, columns = source.data, source.columns
+    table, given = splits.read_given(data, columns, problems)
+    problems.stop_if_any()
+    if resumed:
+        cases = resumed.with_splits(given, data, table)
+    else:
+        given = clusters.clustered(data, columns, table, given, job, exact_split)
+        start = config.model.start_from
+        cases = _with_splits(source, table, given, config.train.seed, start, problems, job)
+    used = [case for case in cases if case.split != "test" or problems.tolerant]
+    dataset = Dataset(used, problems, job, resumed.preprocessing.orientation if resumed else "auto")
+    dataset.all_cases = cases
+    if decode != "none":
+        dataset.decode(data, everything=decode == "all")
+    if not dataset.of_split("train"):
+        raise Error(f"{data.table} has no usable row for training. Add some.")
+    if resumed and spec:
+        preprocessing = resumed.preprocessing
+    else:
+        check_coverage(data, columns, cases)
+        inputs, kind = _training_inputs(given if data.folds else (), dataset), SOURCES[data.source]
+        spec = resolve(config, kind.summarize(inputs))
+        masks = [image.mask for case in dataset.cases for image in case.images]
+        by_names = not data.labels and can_go_by_names(masks, spec.train.class_weights)
+        preprocessing = kind.measure(spec.data, inputs, spec.summary, by_names)
+    dataset.for_each(
+        "Opening images",
+        lambda case: case.paths and [i.view(preprocessing).shape for i in dataset.inputs([case])],
+    )
+    if resumed:
+        task = resumed.task(spec, dataset)
+    else:
+        task = TASKS[spec.task].from_data(spec, dataset, preprocessing)
+    task.choose_loss(spec.train)
+    task.check(cases, problems)
+    problems.stop_if_any()
+    study = Study(spec, task, preprocessing, dataset, resumed)
+    if decode != "none":
+        if job.leads:
+            summary = replace(
+                preprocessing.summary,
+                table_names_validation=any(case.split == "val" for case in given),
+                has_validation=bool(dataset.of_split("val")),
+            )
+            for warning in keys.warnings(config, summary):
+                log.warning("%s", warning)
+            warn_of_scale(spec.model, preprocessing)
+            clusters.log_summary(cases)
+            clusters.warn_of_labels(cases, problems)
+        task.warn(dataset, preprocessing, study.sample, thorough=decode == "all")
+    return study
+
+
+def _with_splits(
+    source: CaseTable,
+    table: Table,
+    given: list[Case],
+    seed: int,
+    start_from: Path | None,
+    problems: Problems,
+    job: Job,
+) -> list[Case]:
+    """Decide the split of a new run. Nothing is held out that its first weights have seen."""
+    data, start = source.data, job.world.from_first(lambda: Seen.read(start_from))
+    trained = {case.cluster for seen in start.match(data.table, given, ["train"]) for case in seen}
+    cases = splits.assign(data, seed, given, source.columns.strata, problems, table, trained)
+    check_held_out(data, start_from, start, cases, problems)
+    problems.stop_if_any()
+    return cases
+
+
+def _training_inputs(in_folds: Sequence[Case], dataset: Dataset) -> list[Input]:
+    """Of folds, these are the inputs that any fold trains on, so that all folds read them alike."""
+    if not in_folds:
+        return dataset.inputs(dataset.of_split("train"))
+    pool = {case.line for case in in_folds if case.split != "test" and case.paths}
+    unopened = pool - {case.line for case in dataset.cases}
+    rest = Dataset([c for c in in_folds if c.line in unopened], dataset.problems, dataset.job)
+    inputs = {
+        c.line: part.inputs([c]) for part in (dataset, rest) for c in part.cases if c.line in pool
+    }
+    return [opened for line in sorted(inputs) for opened in inputs[line]]

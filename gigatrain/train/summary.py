@@ -1,0 +1,58 @@
+"""Logs what a run is about to do."""
+
+import logging
+
+from gigatrain.data.cases import parts_of
+from gigatrain.data.resolution import format_spacing
+from gigatrain.data.samples import computed_pixels
+from gigatrain.distributed.job import Job
+from gigatrain.report.plan import Report
+from gigatrain.train.step import Step
+from gigatrain.units import format_bytes, format_shape
+
+log = logging.getLogger("gigatrain")
+
+
+def log_summary(step: Step, largest: Report, job: Job) -> None:
+    study = step.study
+    training, validation = map(study.dataset.of_split, ("train", "val"))
+    log.info("Training images: %s", study.count("train"))
+    log.info("Validation images: %s", study.count("val"))
+    if not validation:
+        log.warning("No patient can be spared for validation, so the last epoch is kept.")
+    if study.task.outputs.dense and study.task.classes:
+        log.info("Classes: %s", ", ".join(study.task.classes))
+    if covariates := study.task.used_covariates:
+        log.info("Covariates: %s", ", ".join(map(str, covariates)))
+    parts = parts_of(training + validation)
+    images = [study.sample(part).source.image for part in parts]
+    if spacing := study.preprocessing.spacing:
+        unit = "µm" if study.preprocessing.kind == "slide" else "mm"
+        log.info("Resolution: %s %s a pixel", format_spacing(spacing, unit), unit)
+    if detector := study.preprocessing.background:
+        kept = sum(map(computed_pixels, images)) / sum(map(study.pixels, parts))
+        log.info(
+            "Background (%s) is skipped; %.0f%% of the pixels are kept", detector.kind, 100 * kept
+        )
+    if (backbone := getattr(step.objective, "backbone", None)) and step.objective.caches_features:
+        log.info(
+            "The backbone is frozen, so features are computed once, without augmentation. "
+            "Up to %s of them are kept in %s",
+            format_bytes(backbone.cache.limit),
+            backbone.cache.folder,
+        )
+    elif backbone:
+        log.warning(
+            "The backbone is frozen, but data.augment or data.crop changes the training "
+            "images, so their features are computed in every epoch. Leave those keys out to "
+            "compute them once."
+        )
+    way, need = "so it runs whole", format_bytes(largest["untiled_bytes"])
+    if tiles := sum(sweep["tiles"] for sweep in largest["sweeps"]):
+        way = f"and takes {format_bytes(largest['device_bytes'])} in {tiles} tiles"
+    size = format_shape(largest["size"])
+    log.info("The largest (%s) needs %s untiled, %s, on %s", size, need, way, job.device.type)
+    for sample in largest["sampled"]:
+        log.info("Its backward pass runs on about %(drawn)d of %(cells)d cells", sample)
+    if job.world.size > 1:
+        log.info("%d devices, %d to an image", job.world.size, job.team.size)
