@@ -25,7 +25,7 @@ jobs:
       - run: .venv/bin/mypy
         if: matrix.versions == 'newest'
       # The public samples are not in the repository, so the tests that read them are skipped.
-      - run: scripts/test
+      - run: scripts/test --all
         env: {GIGATRAIN_NEED_CUDA: "1"}
 
   package:

@@ -3,7 +3,6 @@ import os
 import pytest
 import torch
 
-from tests.support.project import run  # noqa: F401
 from tests.support.sanitizer import sanitized
 
 
