@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from gigatrain.config.files import keys
+from gigatrain.config.keys import keys
 
 INTRODUCTION = """\
 # Configuration
@@ -29,7 +29,7 @@ def page() -> str:
     lines = []
     for key, field in keys().items():
         if key not in ("data", "model", "train", "translation", "memory"):
-            unset = field.is_required() or field.default in (None, {})
+            unset = field.is_required() or field.default in (None, {}, "")
             default = "" if unset else f"`{str(field.default).lower()}`"
             lines.append(f"| `{key}` | {default} | {field.description} |\n")
     return INTRODUCTION + "".join(lines)

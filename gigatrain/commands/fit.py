@@ -111,8 +111,8 @@ def cross_validate(config: Config, job: Job) -> None:
         cohort = world.from_first(
             lambda: cohorts.without_seen(cohorts.choose([run], None, "val", ()), [run], [])
         )
-    world.from_first(lambda: OutputFolder(path, "fit").remove_all())
     if not cohort.cases:
+        world.from_first(lambda: OutputFolder(path, "fit").remove_all())
         return print(
             f"The folds are in {run}. It has no out-of-fold scores, since each case's fold has "
             f"seen its patient or a copy. For those, start another run, as in output={run}-2."
