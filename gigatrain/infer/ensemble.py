@@ -159,7 +159,9 @@ class PooledEnsemble(Model):
         result = Result(self._pooled.predict(mean), mean)
         if not files:
             return result
-        closest = int(np.argmin([np.square(one.scores - mean.scores).sum() for one in records]))
+        distances = np.array([np.linalg.norm(one.scores - mean.scores) for one in records])
+        # Two members are always equally close, and rounding must not choose between them.
+        closest = int(np.isclose(distances, distances.min(), 1e-3, 1e-6).argmax())
         member, (case, images) = self.members[closest], opened.each[closest]
         alone = f", by {member.runs[0].path.absolute().name} alone"
         named = OpenCase(case, [replace(image, suffix=alone) for image in images])
