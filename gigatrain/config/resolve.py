@@ -69,7 +69,11 @@ def resolve(config: Config, summary: DataSummary) -> RunSpec:
 def with_network(spec: RunSpec, built: Model, is_patch_encoder: bool) -> RunSpec:
     """The spec with the values that only the network could tell. `built` has its settings."""
     model, train = spec.model, spec.train
-    if is_patch_encoder and (model.pretrained or model.start_from) and model.tune != "lora":
+    if (
+        is_patch_encoder
+        and (model.pretrained or model.start_from)
+        and model.tune not in ("lora", "none")
+    ):
         rate = train.backbone_lr or _PATCH_ENCODER_RATE * train.lr
         train = train.model_copy(update={"backbone_lr": rate})
     model = model.model_copy(update={"patch": built.patch, "multiple": built.multiple})
