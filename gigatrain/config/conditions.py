@@ -51,7 +51,8 @@ def _has_no_critic(config: Any) -> bool:
 
 
 POOLED, DENSE = for_tasks(*POOLED_TASKS), for_tasks(*DENSE_TASKS)
-LABELS, SURVIVAL = for_tasks("classification", "regression"), for_tasks("survival", "mixed")
+LABELS = for_tasks(*(kind for kind in get_args(TargetKind) if kind != "survival"))
+SURVIVAL = for_tasks("survival", "mixed")
 SEGMENTATION, TRANSLATION = for_tasks("segmentation"), for_tasks("translation")
 LABELLED = for_tasks(*POOLED_TASKS, "segmentation")
 CROPS = Idle("without data.crop", lambda c: not c.data.crop, is_error=True)

@@ -190,8 +190,7 @@ class Predictions:
         """The image's earlier id, or else a new one: `name` if there is one, or the file's."""
         if entry := self.entries.get(image):
             return entry.row["id"]
-        stem = path.absolute().stem.removesuffix(".ome").removesuffix(".nii")
-        return self._new_id(_safe_name(name or stem), path.absolute().parent)
+        return self._new_id(_safe_name(name) if name else _stem(path), path.absolute().parent)
 
     def _new_id(self, stem: str, home: Path | None = None) -> str:
         """`stem`, numbered if it is in use: names repeat across folders.
@@ -230,7 +229,9 @@ class Predictions:
         staged, old = staging_folder(self.output, name), before.paths if before else []
         at_risk = [*old, *entry.paths] if entry.files else []
         if foreign := [path for path in at_risk if not self.folder.is_free(path)]:
-            entry, old = replace(entry, row=entry.row | {"id": self._new_id(name)}), []
+            stem = _stem(self.output / entry.row["image"])
+            stem = stem if name.rpartition("-")[0] == stem else name  # so not numbered twice
+            entry, old = replace(entry, row=entry.row | {"id": self._new_id(stem)}), []
             log.warning(
                 "%s was edited, or not written by predict, so its folder is left as it is. "
                 "The new results go to %s.",
@@ -252,6 +253,10 @@ class Predictions:
 
 def _status_row(row: Row, status: str) -> Row:
     return {"id": row["id"], "image": row["image"], "status": status, "prediction": ""}
+
+
+def _stem(image: Path) -> str:
+    return _safe_name(image.absolute().stem.removesuffix(".ome").removesuffix(".nii"))
 
 
 def _safe_name(name: str) -> str:

@@ -1,7 +1,7 @@
 """The kinds of target that a pooled network can learn.
 
-To add one, write a subclass of `Target`, list it in `KINDS`, and name it in the schema's
-`TargetKind`. It is then a task of its own, and can be part of `mixed`.
+To add one, write a subclass of `Target`, list it in `KINDS`, and name it in `TargetKind` of
+`config/conditions.py`. It is then a task of its own, and can be part of `mixed`.
 """
 
 from gigatrain.tasks.pooled.targets.classification import Classification
