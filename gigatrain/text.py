@@ -24,12 +24,20 @@ _EXTENSIONS = re.compile(
 )
 
 
-def read_text(path: Path) -> str:
-    """The text of a file in UTF-8, UTF-16 or Windows-1252."""
+def read_bytes(path: Path) -> bytes:
     try:
-        data = path.read_bytes()
+        return path.read_bytes()
     except OSError as error:
         raise Error(f"{path} cannot be read: {error.strerror}. Check the path.") from None
+
+
+def read_text(path: Path) -> str:
+    """The text of a file in UTF-8, UTF-16 or Windows-1252."""
+    return decoded(read_bytes(path), path)
+
+
+def decoded(data: bytes, path: Path) -> str:
+    """The text in `data`, which came from `path`."""
     # The library's scores are made for prose, and misjudge a table with "20×" in it. With one byte
     # to score and no threshold, it goes by which encodings can decode the file.
     match = charset_normalizer.from_bytes(
@@ -56,7 +64,11 @@ def as_number(text: str) -> float | None:
 
 def bare_name(path: Path) -> str:
     """The file's name without its extensions: `case.v2.nii.gz` gives `case.v2`."""
-    return _EXTENSIONS.sub("", path.name)
+    return without_extension(path.name)
+
+
+def without_extension(text: str) -> str:
+    return _EXTENSIONS.sub("", text)
 
 
 def natural(text: str) -> tuple:

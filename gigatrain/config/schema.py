@@ -108,9 +108,9 @@ def _of_one_column(kind: str) -> str:
 
 class Data(Section):
     table: Location
-    """A CSV, TSV or xlsx file with one case a row."""
+    """A CSV, TSV or xlsx file with one case a row. It may be in a .zip or .gz file."""
     image: str | Columns = "image"
-    """The column of image paths, or a template such as `"images/{id}.tiff"`. A list gives [a file for each channel](xray_and_volumes.md#several-files-as-channels)."""
+    """The column of image paths, or a template such as `"images/{id}.tiff"`, where `{id:stem}` would be the cell without its extension. A list gives [a file for each channel](xray_and_volumes.md#several-files-as-channels)."""
     features: Annotated[str | None, only.POOLED.refused] = None
     """A column or template of [feature files](features.md#training-on-feature-files), in place of images."""
     label: Annotated[str | Columns, only.LABELS] = "label"

@@ -17,7 +17,7 @@ from gigatrain.data.merging import bagged, check_groups, merged
 from gigatrain.data.problems import Problems
 from gigatrain.data.table import Row, Table, column_key, read_table
 from gigatrain.errors import Error
-from gigatrain.text import as_number, as_path, as_text
+from gigatrain.text import as_number, as_path, as_text, without_extension
 
 log = logging.getLogger("gigatrain")
 
@@ -28,7 +28,7 @@ _SPLIT = re.compile(
 )
 _FINDINGS = {"1": "1", "true": "1", "yes": "1", "0": "0", "false": "0", "no": "0"}
 _STATUS = re.compile(r"([01]): ?[^\W\d].*")  # as cBioPortal writes it: 1:DECEASED
-_FIELD = re.compile(r"\{([^{}]+)\}")
+_FIELD = re.compile(r"\{([^{}]+?)(:stem)?\}")  # a column, and whether its extension is dropped
 _NO_COLUMN = "\0"
 
 
@@ -37,12 +37,16 @@ def _template(text: str) -> str:
 
 
 def columns_in(text: str) -> list[str]:
-    return _FIELD.findall(_template(text))
+    return [field[1] for field in _FIELD.finditer(_template(text))]
 
 
 def filled_in(template: str, row: Row) -> str:
     """A column's cell, or a template with the row's cells in it."""
-    return _FIELD.sub(lambda match: row[match[1]], _template(template))
+
+    def cell(field: re.Match[str]) -> str:
+        return without_extension(row[field[1]]) if field[2] else row[field[1]]
+
+    return _FIELD.sub(cell, _template(template))
 
 
 def as_tuple(value: object) -> tuple:
@@ -84,7 +88,7 @@ class _RowReader:
         if images_only:
             self.patient = self.split = _NO_COLUMN
         self.required: list[str] = [
-            *_FIELD.findall("".join((*self.channels, *self.templates.values()))),
+            *(c for text in (*self.channels, *self.templates.values()) for c in columns_in(text)),
             *columns.labels,
             *data.where,
             *(data.score_by or ()),
@@ -144,11 +148,13 @@ class _RowReader:
         return row[column]
 
     def _text(self, row: Row, template: str) -> str:
-        return _FIELD.sub(lambda match: self._cell(row, match[1]), template)
+        for column in columns_in(template):
+            self._cell(row, column)
+        return filled_in(template, row)
 
     def _path(self, row: Row, name: str, template: str) -> Path | None:
         optional = name in self.columns.optional_files
-        if optional and not all(row[column] for column in _FIELD.findall(template)):
+        if optional and not all(row[column] for column in columns_in(template)):
             return None
         return Path(os.path.normpath(self.data.table.parent / as_path(self._text(row, template))))
 

@@ -1,7 +1,8 @@
-"""Reads a CSV, TSV or xlsx file into rows of text."""
+"""Reads a CSV, TSV or xlsx file, which may be zipped, into rows of text."""
 
 import contextlib
 import csv
+import gzip
 import io
 import itertools
 import re
@@ -9,15 +10,18 @@ import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from pathlib import Path
-from typing import Any, NamedTuple
+from pathlib import Path, PurePosixPath
+from typing import IO, Any, NamedTuple
 
 from gigatrain.errors import Error
-from gigatrain.text import as_text, read_text
+from gigatrain.text import as_text, decoded, read_bytes
 
 _DELIMITERS = ",;\t|"
 _TITLE_ROWS = 20  # the most rows allowed above the header
-_LARGEST_WORKBOOK = 2**30
+_LARGEST = 2**30  # bytes, once unpacked
+_SUFFIXES = ".csv", ".tsv", ".xlsx"
+_ZIP, _GZIP = b"PK\3\4", b"\x1f\x8b"
+_WORKBOOK = "[Content_Types].xml"  # the member that tells an xlsx file from another zip file
 
 Records = list[tuple[int, list[str]]]  # the cells of each line that has any
 
@@ -142,7 +146,7 @@ def _check_one_table(path: Path, chosen: _Header, headers: Sequence[_Header]) ->
             )
 
 
-def _sheets(path: Path) -> list[_Candidate]:
+def _sheets(path: Path, data: bytes) -> list[_Candidate]:
     import openpyxl
 
     def text(value: object) -> str:
@@ -155,10 +159,10 @@ def _sheets(path: Path) -> list[_Candidate]:
         return text(cell.value).zfill(len(padded[0]) if padded else 0)
 
     try:
-        with zipfile.ZipFile(path) as archive:
-            if sum(member.file_size for member in archive.infolist()) > _LARGEST_WORKBOOK:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            if sum(member.file_size for member in archive.infolist()) > _LARGEST:
                 raise Error(f"{path} unpacks to more than 1 GiB. Save the table as CSV.")
-        with path.open("rb") as file:
+        with io.BytesIO(data) as file:
             sheets = []
             for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
                 sheet.reset_dimensions()  # some programs write wrong ones
@@ -173,17 +177,63 @@ def _sheets(path: Path) -> list[_Candidate]:
         ) from None
 
 
-def _parse_all(path: Path) -> list[_Candidate]:
-    if path.is_file() and path.stat().st_size and _starts_like_zip(path):
-        return _sheets(path)
-    text = read_text(path)
-    return [_parse(text, delimiter) for delimiter in _DELIMITERS]
+def is_table(path: Path) -> bool:
+    """Whether a file's name is that of a table: `a.csv`, `a.tsv.gz` or any zip file."""
+    return path.name.lower().removesuffix(".gz").endswith((*_SUFFIXES, ".zip"))
 
 
-def _starts_like_zip(path: Path) -> bool:
+def _only_table(path: Path, archive: zipfile.ZipFile) -> str:
+    """The name of the archive's table. A lone member is the table, whatever its name."""
+    files = (member.filename for member in archive.infolist() if not member.is_dir())
+    names = [name for name in files if not PurePosixPath(name).name.startswith(".")]
+    tables = names if len(names) == 1 else [n for n in names if n.lower().endswith(_SUFFIXES)]
+    if len(tables) != 1:
+        raise Error(
+            f"{path} holds {len(tables) or 'no'} tables among {len(names)} files"
+            + (f", such as {tables[0]} and {tables[1]}" if tables else "")
+            + ". Unpack it, and give the file or the folder that you need."
+        )
+    return tables[0]
+
+
+def _packed_table(path: Path) -> IO[bytes] | gzip.GzipFile | None:
+    """A stream of the table in a zip or gzip file. None for any other file, or a workbook."""
     with contextlib.suppress(OSError), path.open("rb") as file:
-        return file.read(4) == b"PK\3\4"
-    return False
+        start = file.read(4)
+        if start.startswith(_GZIP):
+            return gzip.open(path)
+        if start == _ZIP and path.suffix.lower() != ".xlsx":
+            with zipfile.ZipFile(path) as archive:
+                if _WORKBOOK not in archive.namelist():
+                    return archive.open(_only_table(path, archive))
+    return None
+
+
+def _unpacked(path: Path) -> bytes:
+    """The bytes of the table in an archive, or else those of the file itself."""
+    try:
+        if not (stream := path.is_file() and _packed_table(path)):
+            return read_bytes(path)
+        with stream:
+            data = stream.read(_LARGEST + 1)
+    except Error:
+        raise
+    except Exception as error:  # of the archive or of its compression
+        raise Error(
+            f"{path} is damaged, or cannot be unpacked ({error}). Download it again, or unpack "
+            "it and give the table."
+        ) from None
+    if len(data) > _LARGEST:
+        raise Error(f"{path} unpacks to more than 1 GiB. Unpack it, and give the table.")
+    return data
+
+
+def _parse_all(path: Path) -> list[_Candidate]:
+    data = _unpacked(path)
+    if data.startswith(_ZIP):
+        return _sheets(path, data)
+    text = decoded(data, path)
+    return [_parse(text, delimiter) for delimiter in _DELIMITERS]
 
 
 def read_table(path: Path, required: Sequence[str], optional: Sequence[str] = ()) -> Table:

@@ -10,6 +10,7 @@ from gigatrain.config.schema import Data
 from gigatrain.data.cases import Case, ImageFiles, parts_of
 from gigatrain.data.inputs import SOURCES
 from gigatrain.data.layouts import by_channel, total_segmentator
+from gigatrain.data.table import is_table
 from gigatrain.data.unlabelled import read_inputs
 from gigatrain.errors import Error
 from gigatrain.images.formats import looks_like_image
@@ -17,8 +18,6 @@ from gigatrain.images.opening import Spacing
 from gigatrain.infer.predictions import written_files
 from gigatrain.store.run import Run
 from gigatrain.text import natural
-
-TABLES = ".csv", ".tsv", ".xlsx"
 
 
 @dataclass(frozen=True)
@@ -68,7 +67,7 @@ def find_cases(paths: Sequence[Path], run: Run | None, output: Path, stated: Sta
     source = SOURCES[run.card.preprocessing.source if run else "pixels"]
     named, met = list[Path](), list[Path]()  # files that may be channels: as given, or in folders
     for path in paths:
-        if path.suffix.lower() in TABLES:
+        if is_table(path):
             data = run.config([f"data.table={path}"]).data if run else Data(table=path)
             images += [(part, data.table) for part in parts_of(read_inputs(data)) if part.paths]
         elif path.is_dir() and (files := source.files_in(path)):
