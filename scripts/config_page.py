@@ -30,6 +30,7 @@ def page() -> str:
     for key, field in keys().items():
         if key not in ("data", "model", "train", "translation", "memory"):
             unset = field.is_required() or field.default in (None, {}, "")
+            unset = unset or "(recipes.md" in field.description
             default = "" if unset else f"`{str(field.default).lower()}`"
             lines.append(f"| `{key}` | {default} | {field.description} |\n")
     return INTRODUCTION + "".join(lines)

@@ -18,6 +18,7 @@ class DataSummary:
 
     kind: str  # of most training inputs: slide, picture, xray, ct, volume or features
     rank: int  # their number of spatial axes
+    cases: int = 1  # for training
     table_names_validation: bool = False
     has_validation: bool = True
     skips_background: bool = True
@@ -43,6 +44,14 @@ class Idle:
 
 def for_tasks(*tasks: str) -> Idle:
     return Idle("in {0.task}", lambda config: config.task not in tasks)
+
+
+def trains_on_vectors(config: Any) -> bool:
+    """Whether the built-in pooling is all that is trained, on feature files or cached features."""
+    data, model = config.data, config.model
+    is_cached = model.tune == "none" and not (data.augment or data.crop)
+    is_pooled = config.task in POOLED_TASKS and not model.is_whole_network
+    return is_pooled and bool(data.features or is_cached)
 
 
 def _has_no_critic(config: Any) -> bool:

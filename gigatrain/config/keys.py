@@ -77,11 +77,6 @@ def refusal(config: Config) -> str | None:
             "data.bag and data.covariates need the built-in pooling. Give a factory for the "
             "backbone alone, as model.backbone."
         )
-    if (config.train.batch_size or 1) > 1 and not data.crop:
-        return (
-            "train.batch_size needs data.crop, as whole images differ in size. For those, set "
-            "train.images_per_step."
-        )
     return None
 
 

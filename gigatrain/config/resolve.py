@@ -1,7 +1,7 @@
 """Every default that depends on other keys, on the data or on the network.
 
-Fixed defaults stand in the schema. A run stores the values that it got here, so a change to this
-file never changes a stored run.
+Fixed defaults stand in the schema, and the choices for each kind of task in `recipes`. A run stores
+the values that it got here, so a change to them never changes a stored run.
 """
 
 from typing import Any
@@ -10,6 +10,7 @@ from gigatrain.config.conditions import DENSE_TASKS, POOLED_TASKS, DataSummary
 from gigatrain.config.keys import given_keys
 from gigatrain.config.model_names import POOLING
 from gigatrain.config.presets import find_preset
+from gigatrain.config.recipes import dense, pooled
 from gigatrain.config.schema import Augment, Config, Model
 from gigatrain.config.spec import DataSpec, RunSpec, TrainSpec, TranslationSpec
 from gigatrain.errors import Error
@@ -49,6 +50,8 @@ def with_defaults(config: Config) -> Config:
 
 def resolve(config: Config, summary: DataSummary) -> RunSpec:
     """The config with the defaults that suit such data."""
+    recipe = pooled.recipe if config.task in POOLED_TASKS else dense.recipe
+    config = _filled(config, recipe(config, summary))
     translation = _translation(config)
     train = _train(config, has_critic=translation.adversarial > 0)
     is_new_translator = config.task == "translation" and not config.model.pretrained
@@ -76,8 +79,17 @@ def with_network(spec: RunSpec, built: Model, is_patch_encoder: bool) -> RunSpec
     ):
         rate = train.backbone_lr or _PATCH_ENCODER_RATE * train.lr
         train = train.model_copy(update={"backbone_lr": rate})
-    model = model.model_copy(update={"patch": built.patch, "multiple": built.multiple})
+    model = model.model_copy(update={k: getattr(built, k) for k in ("patch", "multiple", "heads")})
     return spec.model_copy(update={"model": model, "train": train})
+
+
+def _filled(config: Config, values: dict[str, Any]) -> Config:
+    """The config with those of a recipe's values whose keys the user has not given."""
+    for key in values.keys() - config.given:
+        section, _, name = key.partition(".")
+        filled = getattr(config, section).model_copy(update={name: values[key]})
+        config = config.model_copy(update={section: filled})
+    return config
 
 
 def _or(value: Any, default: Any) -> Any:

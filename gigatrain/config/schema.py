@@ -304,13 +304,13 @@ class Model(Section):
     lora_rank: Annotated[Count, only.LORA] = 8
     """The rank of LoRA's adapters."""
     standardize: Annotated[bool, only.POOLED, only.OWN_POOLING] = False
-    """Give each feature a mean of 0 and a deviation of 1 before pooling, as measured before training."""
+    """Give each feature a mean of 0 and a standard deviation of 1 before pooling, as measured before training. By default [chosen from the data](recipes.md)."""
     pooling: Annotated[Literal["attention", "mean", "max"], only.POOLED, only.OWN_POOLING] = (
         "attention"
     )
     """How a backbone's feature map becomes one vector."""
     heads: Annotated[Count, only.POOLED, only.OWN_POOLING, only.ATTENTION] = 1
-    """Heads of the attention pooling. Each pools its own share of the features."""
+    """Heads of the attention pooling. Each pools its own share of the features. By default [chosen from the data](recipes.md)."""
     pool_background: Annotated[bool, only.POOLED, only.OWN_POOLING, only.SKIPPING] = False
     """Whether skipped background takes part in the pooling. With z-scores it always does."""
     batchnorm: Literal["frozen", "train"] | None = None
@@ -360,9 +360,9 @@ class Model(Section):
 
 class Train(Section):
     epochs: Count = 10
-    """Passes over the training images."""
+    """Passes over the training images. By default [chosen from the data](recipes.md)."""
     lr: Positive | None = None
-    """The highest learning rate. By default 1e-4 with pretrained weights or feature files, 2e-4 with a critic, else 1e-3; for SGD, ten times that."""
+    """The highest learning rate. By default [chosen from the data](recipes.md)."""
     backbone_lr: Annotated[Positive | None, only.PIXELS, only.TUNED] = None
     """The same for the backbone. By default `lr`, but a tenth of it for a pretrained patch encoder's own weights."""
     backward_samples: Annotated[Count | None, only.TUNED] = None
@@ -372,9 +372,9 @@ class Train(Section):
     weight_decay: Weight | None = None
     """By default 1e-4 for SGD, else 0.01."""
     schedule: Literal["constant", "cosine"] = "constant"
-    """`cosine` lowers the learning rate to zero by the last step."""
+    """`cosine` lowers the learning rate to zero by the last step. By default [chosen from the data](recipes.md)."""
     warmup: Weight = 0
-    """Epochs, or a part of one, over which the learning rate first rises from zero."""
+    """Epochs, or a part of one, over which the learning rate first rises from zero. By default [chosen from the data](recipes.md)."""
     clip: Positive | None = None
     """The largest norm of a step's gradient."""
     patience: Annotated[Count | None, only.VALIDATION] = None
@@ -393,10 +393,10 @@ class Train(Section):
     """Keyword arguments for it."""
     deep_supervision: Annotated[bool | None, only.SEGMENTATION.refused] = None
     """Whether the network's further outputs are coarser logits, [each with a loss](segmentation.md#deep-supervision). By default as `model.args.deep_supervision`."""
-    batch_size: Annotated[Count | None, only.SEGMENTATION.refused] = None
-    """Crops that go through the network together. By default 2, if `data.crops` is set."""
+    batch_size: Annotated[Count | None, only.LABELLED.refused] = None
+    """Crops, whole images of one size or cases of feature vectors that go through the network [together](training.md#batches). By default [chosen from the data](recipes.md)."""
     images_per_step: Count = 1
-    """Images, or batches of crops, whose gradients are averaged for one optimizer step, counted across all devices."""
+    """Images, or batches, whose gradients are averaged for one optimizer step, counted across all devices."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """Decides the split, the first weights, the order and the augmentation."""
     precision: Precision = "auto"

@@ -82,16 +82,7 @@ class Batch:
     @property
     def name(self) -> str:
         """For messages."""
-        return ", ".join(case.name for case in self.cases)
-
-    @property
-    def parts(self) -> list["Batch"]:
-        """A batch for each image of a bag, since those run one at a time. Otherwise, itself."""
-        if not any(sample.bag for sample in self.samples):
-            return [self]
-        (case,), (sample,) = self.cases, self.samples
-        pairs = zip(case.parts, sample.bag, strict=True)
-        return [Batch((part,), (Sample(source),)) for part, source in pairs]
+        return ", ".join(dict.fromkeys(case.name for case in self.cases))
 
 
 class AsFloats(View):

@@ -5,7 +5,7 @@ takes no room.
 """
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
@@ -92,3 +92,25 @@ class RawVectors(Vectors):
     @contextmanager
     def rows(self) -> Iterator[Any]:
         yield _RawRows(self._file, (self.count, self.width))
+
+
+class Padded(Image):
+    """The vectors of several images as one batch, with zeros after the shorter ones.
+
+    Each has a last channel that is 1 where there is a vector.
+    """
+
+    def __init__(self, parts: Sequence[Vectors]) -> None:
+        first, longest = parts[0], max(part.count for part in parts)
+        shape = len(parts) * (first.width + 1), longest, *first.shape[2:]
+        super().__init__(first._name, shape, np.float32, None)
+        self._parts, self.batch = parts, len(parts)
+
+    def _read(self, region: Region) -> np.ndarray:
+        (first, stop), rest = region[0], region[1:]
+        out = np.zeros((self.batch, self._parts[0].width + 1, stop - first), np.float32)
+        for part, values in zip(self._parts, out, strict=True):
+            if (count := min(part.count, stop) - first) > 0:
+                values[:-1, :count] = part._read(((first, first + count), *rest)).reshape(-1, count)
+                values[-1, :count] = 1
+        return out.reshape(-1, stop - first, *self.shape[2:])

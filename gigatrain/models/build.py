@@ -1,6 +1,7 @@
 """Building the network that a config describes."""
 
 import itertools
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,7 @@ class NetworkRequirements:
     patch: int | None = None  # if set, even a CNN runs on patches; this is their default size
     covariates: int = 0  # how many values are appended to the pooled vector
     batches: bool = False  # whether several crops go through the network together
+    fits_heads: bool = False  # whether to take fewer heads if they do not divide the features
     is_new: bool = False  # false for a stored run, which skips calibration and the padding search
 
 
@@ -94,6 +96,8 @@ def build(
         if backbone and backbone.weights and not library:
             frozen: set[Tensor] = {p for p in part.parameters() if not p.requires_grad}
             built.frozen = Frozen(WeightFiles.of(backbone.weights, backbone.repository), frozen)
+    if required.fits_heads and isinstance(built.module, Classifier) and built.module.attention:
+        built.offline["heads"] = built.module.heads
     if required.is_new and model.batchnorm is None:
         _prepare_batchnorm(built, model, required, frozen_norms, weights)
     built.statistics = tuple(_per_channel(required.statistics or built.statistics, built.channels))
@@ -236,6 +240,7 @@ def _pooled(
     foreground: Foreground | None,
 ) -> Classifier:
     heads = model.heads if model.pooling == "attention" else 1
+    heads = math.gcd(heads, features) if required.fits_heads else heads
     if features % heads:
         raise Error(f"model.heads must divide the {features} features of {model.name}. Change it.")
     return Classifier(

@@ -147,6 +147,10 @@ class Classifier(nn.Module):
     def summarize(self, x: Tensor) -> Tensor:
         return self.pool(*self.encode(x))
 
+    def summarize_padded(self, x: Tensor) -> Tensor:
+        """The summaries of a batch of feature maps, whose last channel is their mask."""
+        return self.pool(x[:, :-1], x[:, -1:])
+
     def merge(self, summaries: Tensor) -> Tensor:
         """The pooled vector (1, D) of a case, from a summary for each of its images.
 

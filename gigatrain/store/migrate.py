@@ -24,6 +24,7 @@ _DEFAULTS = {
     "model.pooling": "attention",
     "model.heads": 1,
     "model.standardize": False,
+    "train.epochs": 10,
     "train.optimizer": "adamw",
     "train.schedule": "constant",
     "train.warmup": 0,

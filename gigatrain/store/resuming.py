@@ -23,10 +23,10 @@ from gigatrain.store.run import CARD, Run
 from gigatrain.tasks import TASKS, Task
 from gigatrain.tasks.network import Network
 
-# These may change when a run is resumed. `data.where` may list patients, and so is not stored: all
-# that it does shows in the cases.
+# These may change when a run is resumed, and so may `train.epochs`, which is stored all the same.
+# `data.where` may list patients, and so is not stored: all that it does shows in the cases.
 _MAY_CHANGE = """output memory. data.table data.where model.partial_weights
-train.epochs train.patience train.hours train.tensorboard train.checkpoint_minutes train.logger"""
+train.patience train.hours train.tensorboard train.checkpoint_minutes train.logger"""
 _NAMED = 10  # changes in one message
 
 
@@ -86,9 +86,11 @@ class Resumed:
                 continue  # augmentation was off, which `data.augment` itself shows
             # A key that is newer than the run had its fixed default.
             before = stored[key] if key in stored else to_jsonable_python(keys()[key].default)
-            if before == value:
+            if before == value or (key == "train.epochs" and key in config.given):
                 continue
-            if key not in config.given and (key in self.defaults or key not in stored):
+            if key not in config.given and (
+                key in self.defaults | {"train.epochs"} or key not in stored
+            ):
                 kept[key] = before
             else:
                 changes.append(f"{key} was {before!r}, and is {value!r}")

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from gigatrain.config.conditions import trains_on_vectors
 from gigatrain.config.presets import find_preset
 from gigatrain.config.schema import Model
 from gigatrain.config.spec import RunSpec
@@ -68,7 +69,8 @@ def make_network(
     required = replace(
         requirements(outputs, preprocessing),
         patch=CNN_PATCH if spec.data.patches and has_pixels else None,
-        batches=spec.train.batch_size > 1,
+        batches=spec.train.batch_size > 1 and not trains_on_vectors(spec),
+        fits_heads="model.heads" not in spec.given,
         is_new=True,
     )
     torch.manual_seed(spec.train.seed)

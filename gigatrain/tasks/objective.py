@@ -67,7 +67,7 @@ class Objective(ABC):
     def as_module(self, batch: Batch) -> tuple[nn.Module, list[Image]]:
         """For `verify`: a module that returns an output and a case's loss, and its images."""
 
-    def check_output(self, shapes: Sequence[tuple[int, ...]]) -> None:  # noqa: B027
+    def check_output(self, shapes: Sequence[tuple[int, ...]], batch: int) -> None:  # noqa: B027
         """Raise if a call's outputs have the wrong shapes."""
 
     def calibrate(self, batches: Sequence[Batch], session: Session, job: Job) -> None:  # noqa: B027

@@ -69,7 +69,9 @@ def open_study(
     else:
         check_coverage(data, columns, cases)
         inputs, kind = _training_inputs(given if data.folds else (), dataset), SOURCES[data.source]
-        spec = resolve(config, kind.summarize(inputs))
+        spec = resolve(
+            config, replace(kind.summarize(inputs), cases=len(dataset.of_split("train")))
+        )
         masks = [image.mask for case in dataset.cases for image in case.images]
         by_names = not data.labels and can_go_by_names(masks, spec.train.class_weights)
         preprocessing = kind.measure(spec.data, inputs, spec.summary, by_names)

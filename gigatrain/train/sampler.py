@@ -52,7 +52,12 @@ class Sampler:
         """A full batch of one training case, or of one image of a bag, to plan with."""
         number = self._numbers[case.images[0]]
         batch = self.batch(0, tuple(Draw(number, k) for k in range(self._settings.batch_size)))
-        return batch if case in batch.cases else batch.parts[self.cases[number].parts.index(case)]
+        if case in batch.cases:
+            return batch
+        at = self.cases[number].parts.index(case)
+        return Batch(
+            (case,) * len(batch.cases), tuple(Sample(one.bag[at]) for one in batch.samples)
+        )
 
     def pixels(self, draws: Draws) -> float:
         """The number of pixels that are computed for a batch."""

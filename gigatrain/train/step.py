@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from operator import sub
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from gigatrain.data.augment import Augmenter
 from gigatrain.data.cases import Case, parts_of
 from gigatrain.data.samples import Batch, computed_pixels
 from gigatrain.engine import SIMILAR_SIZE, Session, is_local
+from gigatrain.errors import Error
 from gigatrain.failures import errors_naming
 from gigatrain.images.storage.arrays import InMemory
 from gigatrain.models.tuning import set_training
@@ -133,11 +135,12 @@ class Step:
         with self._as_in(call) as options:
             forecast = self.session.plan(call.function, call.images, **options)
         if forecast.untiled.complete:
-            self.objective.check_output(forecast.untiled.output_shapes)
+            self.objective.check_output(forecast.untiled.output_shapes, call.batch)
         return PlannedCall(call, forecast)
 
     def check_extremes(self) -> list[PlannedCall]:
         """Plan the smallest and the largest image of each split. Returns the largest's training."""
+        self._check_batches()
         for split in ("val", "train"):
             cases = self.study.images_by_size(split)
             for case in dict.fromkeys(cases[:1] + cases[-1:]):
@@ -147,6 +150,26 @@ class Step:
                     with self._as_in(call):
                         self.session.try_out(call.function, call.images, call.sink)
         return planned
+
+    def _check_batches(self) -> None:
+        """Raise unless the images of a batch will have one size."""
+        study, data = self.study, self.study.spec.data
+        cases = parts_of(study.dataset.of_split("train"))
+        if study.spec.train.batch_size == 1 or self.objective.caches_features or data.features:
+            return
+        shapes = {study.sample(case).source.image.shape[1:]: case for case in cases}
+        if data.crop:  # a smaller image is padded if it has labels
+            fits = study.task.outputs.dense or all(min(map(sub, s, data.crop)) >= 0 for s in shapes)
+        else:
+            fits = len(shapes) == 1
+        first, turns = next(iter(shapes)), data.augment and data.augment.turn and not data.crop
+        if not fits or (turns and first[-1] != first[-2]):
+            sizes = (f"{case.name} is {format_shape(s)}" for s, case in sorted(shapes.items())[:2])
+            cause = "quarter turns change the shape" if fits else " and ".join(sizes)
+            raise Error(
+                f"train.batch_size needs images of one size, but {cause}. Set a data.crop that "
+                "fits every image, or set train.images_per_step in its place."
+            )
 
     def fix_plans(self) -> None:
         """Plan a series of image sizes, from which the planner adapts all later plans.

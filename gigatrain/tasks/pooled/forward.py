@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gigatrain.data.cases import ImageFiles
+from gigatrain.data.cases import Case, ImageFiles
 from gigatrain.data.covariates import encode
 from gigatrain.data.samples import ScaledImage
 from gigatrain.engine import Session, tensors_in
@@ -54,27 +54,36 @@ class Forward:
     def summarizer(module: nn.Module) -> Callable[..., Any]:
         return module.summarize if isinstance(module, Classifier) else module
 
-    def summary(self, output: Any) -> Tensor:
-        """The summary (1, K) in what `summarizer` returns."""
+    def summary(self, output: Any, batch: int = 1) -> Tensor:
+        """The summaries (batch, K) in what `summarizer` returns."""
         tensors = tensors_in(output)
-        self.check_output([tuple(tensor.shape) for tensor in tensors])
+        self.check_output([tuple(tensor.shape) for tensor in tensors], batch)
         return tensors[0]
 
-    def logits(self, module: nn.Module, summaries: Tensor, covariates: Sequence[str]) -> Tensor:
-        """The logits of a case. A single logit for two classes is the second one's."""
-        if isinstance(module, Classifier):
-            numbers = torch.tensor([encode(self.task.covariates, covariates)], dtype=torch.float64)
-            summaries = module.logits(module.merge(summaries), numbers)
-        logits = summaries[0].to(torch.promote_types(summaries.dtype, torch.float32))
-        return F.pad(logits, (self.task.outputs.channels - len(logits), 0))
+    def logits(self, module: nn.Module, summaries: Tensor, cases: Sequence[Case]) -> Tensor:
+        """The logits (cases, outputs), from a summary for each of their images in turn.
 
-    def check_output(self, shapes: Sequence[tuple[int, ...]]) -> None:
+        A single logit for two classes is the second one's.
+        """
+        if isinstance(module, Classifier):
+            counts, vectors = [len(case.images) for case in cases], summaries[:, : module.width]
+            if max(counts) > 1:
+                vectors = torch.cat(list(map(module.merge, summaries.split(counts))))
+            numbers = [encode(self.task.covariates, case.covariates) for case in cases]
+            summaries = module.logits(vectors, torch.tensor(numbers, dtype=torch.float64))
+        logits = summaries.to(torch.promote_types(summaries.dtype, torch.float32))
+        return F.pad(logits, (self.task.outputs.channels - logits.shape[1], 0))
+
+    def check_output(self, shapes: Sequence[tuple[int, ...]], batch: int) -> None:
+        if self.classifier:
+            return
         count, only = self.task.outputs.channels, self.task.only_target
-        allowed = [(1, count), (1, 1)] if only and only.takes_one_logit else [(1, count)]
-        if not self.classifier and (not shapes or shapes[0] not in allowed):
+        allowed = [(batch, count), (batch, 1 if only and only.takes_one_logit else count)]
+        if not shapes or shapes[0] not in allowed:
             returned = f"the shape {shapes[0]}" if shapes else "no tensor"
+            images = "one image" if batch == 1 else f"{batch} images"
             raise Error(
-                f"The model returns {returned} for one image. It must return logits of shape "
-                f"(1, {count}); name num_classes among the factory's arguments to be "
+                f"The model returns {returned} for {images}. It must return logits of shape "
+                f"({batch}, {count}); name num_classes among the factory's arguments to be "
                 "given that number."
             )

@@ -1,8 +1,8 @@
-"""Trains a pooled network on one case at a time."""
+"""Trains a pooled network."""
 
 import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from gigatrain.config.schema import Data
-from gigatrain.data.cases import Case
-from gigatrain.data.samples import Batch
+from gigatrain.data.cases import Case, ImageFiles
+from gigatrain.data.samples import Batch, BatchOfImages, ScaledImage
 from gigatrain.distributed.job import Job
 from gigatrain.engine import Session
 from gigatrain.failures import errors_naming
-from gigatrain.features.vectors import Vectors
+from gigatrain.features.vectors import Padded, Vectors
 from gigatrain.images.image import Image
 from gigatrain.models.classifier import Classifier
 from gigatrain.tasks.network import Network
@@ -30,11 +30,28 @@ if TYPE_CHECKING:
 log = logging.getLogger("gigatrain")
 
 _MEASURED_IMAGES = 32
+_PADDED_VALUES = 2**23  # in one call on the vectors of several images
+
+
+def _few_at_a_time(images: Sequence[Vectors]) -> Iterator[list[Vectors]]:
+    some: list[Vectors] = []
+    for image in images:
+        longest = max(one.count for one in (*some, image))
+        if some and (len(some) + 1) * longest * image.width > _PADDED_VALUES:
+            yield some
+            some = []
+        some.append(image)
+    yield some
 
 
 class PooledObjective(Objective):
     def __init__(
-        self, task: "Pooled", network: Network, data: Data, backward_samples: int | None
+        self,
+        task: "Pooled",
+        network: Network,
+        data: Data,
+        backward_samples: int | None,
+        batch_size: int,
     ) -> None:
         self.module, self._task, self._patches = network.module, task, data.patches
         # Validation images never vary, so their features are cached in any case.
@@ -44,84 +61,124 @@ class PooledObjective(Objective):
         self.caches_features = self._training.backbone is not None
         self.backbone = self._validation.backbone
         self._samples = None if self.caches_features else backward_samples
-        if task.bags or self.backbone:  # a sum of gradients waits while further calls run
+        if (
+            task.bags or self.backbone or batch_size > 1
+        ):  # a sum of gradients waits while further calls run
             self.reserved = sum(p.nbytes for p in self.module.parameters() if p.requires_grad)
 
+    def _calls(
+        self, inputs: Sequence[tuple[nn.Module, Image]], cases: int, training: bool
+    ) -> list[Call]:
+        """The calls that summarise a batch's images in turn, each with its network.
+
+        The pixels of several cases share one call, as BatchNorm needs. Vectors share calls while
+        they are few, which only saves time. No budget has a say in either.
+        """
+        summarizer, calls = Forward.summarizer, list[tuple[Callable, Image]]()
+        for module, pairs in itertools.groupby(inputs, lambda pair: pair[0]):
+            images = [image for _, image in pairs]
+            vectors = [image for image in images if isinstance(image, Vectors)]
+            if cases > 1 and vectors and isinstance(module, Classifier):
+                calls += [
+                    (module.summarize_padded, Padded(some))
+                    if some[1:]
+                    else (module.summarize, some[0])
+                    for some in _few_at_a_time(vectors)
+                ]
+            elif cases > 1 and not vectors and not self.caches_features:
+                calls.append((summarizer(module), BatchOfImages(images)))
+            else:
+                calls += [(summarizer(module), image) for image in images]
+        return [Call(function, [image], training, self._samples) for function, image in calls]
+
     def calls(self, batch: Batch, training: bool, session: Session) -> list[Call]:
-        forward, calls = self._training if training else self._validation, list[Call]()
-        for image in map(forward.pixels, batch.samples[0].sources):
-            module = forward.module
-            if forward.backbone:
-                encoding, vectors = forward.backbone.call(image, session)
-                count = (
-                    min(self._patches or vectors.count, vectors.count)
-                    if training
-                    else vectors.count
+        forward, encodings = self._training if training else self._validation, []
+        inputs: list[tuple[nn.Module, Image]] = []
+        for image in (forward.pixels(source) for one in batch.samples for source in one.sources):
+            if not forward.backbone:
+                inputs.append((forward.module, image))
+                continue
+            encoding, vectors = forward.backbone.call(image, session)
+            count = (
+                min(self._patches, vectors.count) if training and self._patches else vectors.count
+            )
+            encodings.append(encoding)
+            inputs.append(
+                (
+                    forward.of_vectors,
+                    Vectors(image._name, count, vectors.width, len(image.shape) - 1),
                 )
-                image = Vectors(image._name, count, vectors.width, len(image.shape) - 1)
-                module, calls = forward.of_vectors, [*calls, encoding]
-            call = Call(forward.summarizer(module), [image], training, self._samples)
-            # The images of a bag first run without gradients, and again for backward.
-            is_replayed = training and batch.samples[0].bag
-            calls += [call._replace(gradients=False), call] if is_replayed else [call]
-        return calls
+            )
+        calls = self._calls(inputs, len(batch.cases), training)
+        # Several calls first run without gradients, and again for backward.
+        first = [call._replace(gradients=False) for call in calls if training and calls[1:]]
+        return [*encodings, *first, *calls]
+
+    def _input(
+        self, files: ImageFiles, source: ScaledImage, session: Session, training: bool
+    ) -> tuple[nn.Module, Image]:
+        forward = self._training if training else self._validation
+        module, image = forward.input(files, source, session)
+        draws = training and module is not forward.module and isinstance(image, Vectors)
+        if draws and isinstance(image, Vectors) and self._patches and self._patches < image.count:
+            # The trainer seeds NumPy by the epoch and the case.
+            image = image.drawn(self._patches, np.random.default_rng(np.random.randint(2**31)))
+        return module, image
 
     def _logits(
         self, batch: Batch, session: Session, following: Batch | None, training: bool
     ) -> Tensor:
-        forward = self._training if training else self._validation
-        (case,), (sample,) = batch.cases, batch.samples
-        sources, numbers = sample.sources, itertools.count()
-        order = sources * (2 if training and sample.bag else 1)
-        after = [*order[1:], following.samples[0].sources[0] if following else None]
+        forward, numbers = self._training if training else self._validation, itertools.count()
+        inputs = [
+            self._input(files, source, session, training)
+            for case, sample in zip(batch.cases, batch.samples, strict=True)
+            for files, source in zip(case.images, sample.sources, strict=True)
+        ]
+        calls = self._calls(inputs, len(batch.cases), training)
+        order = [call.images for call in calls] * (2 if training and calls[1:] else 1)
+        # The next image's features may be in the cache, and then its pixels are not needed.
+        reads_ahead = following and len(following.cases) == 1 and not forward.backbone
+        last = (
+            [forward.pixels(following.samples[0].sources[0])] if following and reads_ahead else []
+        )
 
         def summarize(number: int) -> Tensor:
-            module, image = forward.input(case.images[number], sources[number], session)
-            if training and self._patches and module is not forward.module:
-                assert isinstance(image, Vectors)
-                if self._patches < image.count:  # the trainer seeds NumPy by the epoch and the case
-                    image = image.drawn(
-                        self._patches, np.random.default_rng(np.random.randint(2**31))
-                    )
-            done = next(numbers)
-            # The next image's features may be in the cache, and then its pixels are not needed.
-            ahead = (
-                [forward.pixels(next_one)]
-                if (next_one := after[done]) and not forward.backbone
-                else []
-            )
+            call, done = calls[number], next(numbers)
             output = session.run(
-                forward.summarizer(module),
-                [image],
-                backward_samples=self._samples,
-                upcoming=ahead,
+                call.function,
+                call.images,
+                backward_samples=call.backward_samples,
+                upcoming=[*order, last][done + 1],
                 part=(done, len(order)),
             )
-            return forward.summary(output)
+            return forward.summary(output, call.batch)
 
-        rows = summaries(self.module, summarize, len(sources))
-        logits = forward.logits(self.module, rows, case.covariates)
+        logits = forward.logits(
+            self.module, summaries(self.module, summarize, len(calls)), batch.cases
+        )
         require_finite(logits)
         return logits
 
     def losses(self, batch: Batch, session: Session, following: Batch | None) -> Tensor:
-        loss = self._task.loss(self._logits(batch, session, following, True), batch.cases[0])
-        require_finite(loss)
-        return loss[None]
+        losses = self._task.losses(self._logits(batch, session, following, True), batch.cases)
+        require_finite(losses)
+        return losses
 
     def validate(
         self, batch: Batch, session: Session, following: Batch | None
     ) -> tuple[float, PooledRecord]:
         logits = self._logits(batch, session, following, False)
-        require_finite(loss := self._task.loss(logits, batch.cases[0]))
-        return loss.item(), self._task.record(logits)
+        require_finite(loss := self._task.losses(logits, batch.cases))
+        return loss.item(), self._task.record(logits[0])
 
     def as_module(self, batch: Batch) -> tuple[nn.Module, list[Image]]:
         forward = self._training
-        return _WithLoss(forward, batch.cases[0]), [forward.pixels(batch.samples[0].source)]
+        return _WithLoss(forward, batch.cases[0].parts[0]), [
+            forward.pixels(batch.samples[0].source)
+        ]
 
-    def check_output(self, shapes: Sequence[tuple[int, ...]]) -> None:
-        self._training.check_output(shapes)
+    def check_output(self, shapes: Sequence[tuple[int, ...]], batch: int) -> None:
+        self._training.check_output(shapes, batch)
 
     @torch.no_grad()
     def calibrate(self, batches: Sequence[Batch], session: Session, job: Job) -> None:
@@ -151,5 +208,5 @@ class _WithLoss(nn.Module):
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         forward, case = self._parts()
         summary = forward.summary(forward.summarizer(self.objective)(x))
-        logits = forward.logits(self.objective, summary, case.covariates)
-        return logits, forward.task.loss(logits, case)
+        logits = forward.logits(self.objective, summary, [case])
+        return logits, forward.task.losses(logits, [case])[0]

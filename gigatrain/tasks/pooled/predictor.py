@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, ClassVar
 import torch
 from torch import Tensor
 
+from gigatrain.data.cases import Case
 from gigatrain.data.inputs import PreparedImage
 from gigatrain.engine import Session
 from gigatrain.images.image import Image
@@ -43,12 +44,13 @@ class PooledPredictor:
             [_maps(classifier, image, session) for image in images] if classifier and files else []
         )
         rows = [one.summary for one in maps] or [self._summary(one, session) for one in images]
-        check_finite(logits := forward.logits(forward.module, torch.cat(rows), covariates))
+        case = Case(0, tuple(one.input.files for one in images), covariates=tuple(covariates))
+        check_finite(logits := forward.logits(forward.module, torch.cat(rows), [case])[0])
         record = task.record(logits)
 
         def logits_of(window: Image) -> Tensor:
             summary = forward.summary(session.run(forward.module, [window]))
-            return forward.logits(forward.module, summary, covariates)
+            return forward.logits(forward.module, summary, [case])[0]
 
         drawn: list[Heatmap | None] = []
         if classifier and files:

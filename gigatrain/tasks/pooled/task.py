@@ -21,8 +21,8 @@ from gigatrain.data.preprocessing import Preprocessing
 from gigatrain.data.problems import Problems
 from gigatrain.data.samples import Sample
 from gigatrain.errors import Error
-from gigatrain.tasks import losses
 from gigatrain.tasks.charts import Chart, ConfusionMatrix
+from gigatrain.tasks.losses import Weight, chosen_loss, loss_of_case
 from gigatrain.tasks.network import Network, Outputs
 from gigatrain.tasks.pooled.objective import PooledObjective
 from gigatrain.tasks.pooled.predictor import PooledPredictor
@@ -98,7 +98,7 @@ class _WeightedSum:
         return torch.stack([self.weights.get(name, 1) * loss for name, loss in each.items()]).sum()
 
 
-def _sum(weights: dict[str, losses.Weight] | None = None) -> _WeightedSum:
+def _sum(weights: dict[str, Weight] | None = None) -> _WeightedSum:
     return _WeightedSum(weights or {})
 
 
@@ -195,9 +195,9 @@ class Pooled(Task[PooledRecord]):
     def choose_loss(self, train: Train) -> None:
         only = self.only_target
         built_in = only.built_in_losses if only else {"sum": _sum}
-        self._loss = losses.chosen_loss(train, built_in, num_classes=self.outputs.channels)
+        self._loss = chosen_loss(train, built_in, num_classes=self.outputs.channels)
         if only:
-            only.weigh_classes(train.class_weights)
+            only.configure(train)
         weights = self._loss.weights if isinstance(self._loss, _WeightedSum) else {}
         if unknown := sorted(weights.keys() - self.targets.keys()):
             names = ", ".join(self.targets)
@@ -247,16 +247,22 @@ class Pooled(Task[PooledRecord]):
         return self.covariates
 
     def objective(self, network: Network, spec: RunSpec) -> PooledObjective:
-        return PooledObjective(self, network, spec.data, spec.train.backward_samples)
+        return PooledObjective(
+            self, network, spec.data, spec.train.backward_samples, spec.train.batch_size
+        )
 
     def predictor(self, network: Network, caches_features: bool = False) -> PooledPredictor:
         return PooledPredictor(self, network, caches_features)
 
-    # From one case's logits
+    # From logits
 
-    def loss(self, logits: Tensor, case: Case) -> Tensor:
+    def losses(self, logits: Tensor, cases: Sequence[Case]) -> Tensor:
+        """The loss of each case of a batch."""
         if only := self.only_target:
-            return only.loss(logits, only.truth(case.labels), self._loss)
+            return only.losses(logits, np.stack([only.truth(c.labels) for c in cases]), self._loss)
+        return torch.stack(list(map(self._mixed_loss, logits, cases)))
+
+    def _mixed_loss(self, logits: Tensor, case: Case) -> Tensor:
         each = {
             part.name: part.target.loss(logits[part.logits], part.target.truth(own.labels), None)
             for part in self._parts
@@ -264,7 +270,7 @@ class Pooled(Task[PooledRecord]):
         }
         if not each:
             return 0 * logits.sum()
-        return losses.loss_of_case(self._loss or _sum(), logits, each).sum()
+        return loss_of_case(self._loss or _sum(), logits, each).sum()
 
     def scores(self, logits: Tensor) -> Tensor:
         """Probabilities or values, from logits whose first dimension is the outputs."""

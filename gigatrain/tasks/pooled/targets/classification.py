@@ -10,13 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gigatrain.config.schema import Data
+from gigatrain.config.schema import Data, Train
 from gigatrain.data.cases import IGNORE, Case, canonical_label, class_order
 from gigatrain.data.columns import TaskColumns, by_rarest_finding
 from gigatrain.data.problems import Problems
 from gigatrain.data.splits import patient_of
 from gigatrain.errors import Error
-from gigatrain.tasks import losses
+from gigatrain.tasks import losses as built_in
 from gigatrain.tasks.charts import AgreementChart, Chart, ConfusionMatrix, LineChart
 from gigatrain.tasks.pooled.records import PooledRecord
 from gigatrain.tasks.pooled.targets import class_metrics
@@ -37,7 +37,7 @@ _NEGATIVE_AND_POSITIVE = {
 
 
 class Classification(Target):
-    built_in_losses: ClassVar = {"cross_entropy": losses.cross_entropy, "focal": losses.focal}
+    built_in_losses: ClassVar = {"cross_entropy": built_in.cross_entropy, "focal": built_in.focal}
     names_columns: ClassVar = False
 
     multilabel: bool = False
@@ -122,31 +122,33 @@ class Classification(Target):
             return np.array([np.nan if label == IGNORE else int(label) for label in labels])
         return np.array([float(name == labels[0]) for name in self.classes])
 
-    def weigh_classes(self, weights: dict[str, float]) -> None:
-        given = {canonical_label(name): weight for name, weight in weights.items()}
+    def configure(self, train: Train) -> None:
+        given = {canonical_label(name): weight for name, weight in train.class_weights.items()}
         if unknown := sorted(given.keys() - set(self.classes)):
             raise Error(
                 f"train.class_weights: '{unknown[0]}' is none of {', '.join(self.classes)}."
             )
         self._class_weights = [given.get(name, 1) for name in self.classes] if given else None
 
-    def loss(self, logits: Tensor, truth: np.ndarray, chosen: losses.Loss | None) -> Tensor:
+    def loss(self, logits: Tensor, truth: np.ndarray, chosen: built_in.Loss | None) -> Tensor:
         # The weights are not divided by their sum, which would cancel them at one case a step.
         weights, wanted = (
             np.where(truth == 1, self._class_weights or 1, 1),
             logits.new_tensor(truth),
         )
         if not self.multilabel:
-            loss = chosen or losses.cross_entropy()
-            each = losses.loss_of_case(loss, logits, logits[None], wanted.argmax()[None])
+            loss = chosen or built_in.cross_entropy()
+            each = built_in.loss_of_case(loss, logits, logits[None], wanted.argmax()[None])
             return each.sum() * weights.prod()
         if not chosen:
             each = F.binary_cross_entropy_with_logits(logits, wanted.nan_to_num(), reduction="none")
             return (each * wanted.isfinite() * logits.new_tensor(weights)).mean()
         if not self._class_weights:
-            return losses.loss_of_known(chosen, logits, wanted, self.logit_count)
+            return built_in.loss_of_known(chosen, logits, wanted, self.logit_count)
         findings = zip(logits.split(1), wanted.split(1), weights.tolist(), strict=True)
-        terms = [w * losses.loss_of_known(chosen, logit, label, 1) for logit, label, w in findings]
+        terms = [
+            w * built_in.loss_of_known(chosen, logit, label, 1) for logit, label, w in findings
+        ]
         return torch.stack(terms).mean()
 
     def scores(self, logits: Tensor) -> Tensor:

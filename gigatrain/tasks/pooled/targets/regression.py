@@ -11,7 +11,7 @@ from gigatrain.data.cases import IGNORE, Case
 from gigatrain.data.columns import TaskColumns, by_quantile
 from gigatrain.data.rows import as_tuple
 from gigatrain.errors import Error
-from gigatrain.tasks import losses
+from gigatrain.tasks import losses as built_in
 from gigatrain.tasks.charts import AgreementChart, Chart, ConfusionMatrix
 from gigatrain.tasks.pooled.records import PooledRecord
 from gigatrain.tasks.pooled.targets.target import Scored, Shown, Target
@@ -32,7 +32,11 @@ def _are_grades(values: np.ndarray) -> bool:
 class Regression(Target):
     """`classes` are the names of the columns. The network gives (value − mean) / std."""
 
-    built_in_losses: ClassVar = {"smooth_l1": losses.smooth_l1, "l1": losses.l1, "mse": losses.mse}
+    built_in_losses: ClassVar = {
+        "smooth_l1": built_in.smooth_l1,
+        "l1": built_in.l1,
+        "mse": built_in.mse,
+    }
 
     mean: list[float] = [0, 0]
     std: list[float] = [1, 1]
@@ -65,9 +69,11 @@ class Regression(Target):
         mean, std = logits.new_tensor([self.mean, self.std])
         return (logits.movedim(0, -1) * std + mean).movedim(-1, 0)
 
-    def loss(self, logits: Tensor, truth: np.ndarray, chosen: losses.Loss | None) -> Tensor:
+    def loss(self, logits: Tensor, truth: np.ndarray, chosen: built_in.Loss | None) -> Tensor:
         wanted = logits.new_tensor((truth - self.mean) / self.std)
-        return losses.loss_of_known(chosen or losses.smooth_l1(), logits, wanted, self.logit_count)
+        return built_in.loss_of_known(
+            chosen or built_in.smooth_l1(), logits, wanted, self.logit_count
+        )
 
     def graded(self, values: np.ndarray) -> np.ndarray:
         """The nearest grades, if the task has grades."""

@@ -1,7 +1,7 @@
 """The time to an event, with censoring: a hazard for each of a few intervals of time.
 
-The likelihood is that of Gensheimer and Narasimhan (2019). Unlike Cox's, it is a sum over cases,
-so it works with one case in a step.
+The likelihood is that of Gensheimer and Narasimhan (2019). Unlike Cox's, which needs batches, it
+is a sum over cases, so it works with one case in a step.
 """
 
 import logging
@@ -14,11 +14,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gigatrain.config.schema import Data
+from gigatrain.config.schema import Data, Train
 from gigatrain.data.cases import Case
 from gigatrain.data.columns import TaskColumns
 from gigatrain.errors import Error
-from gigatrain.tasks import losses
+from gigatrain.tasks import losses as built_in
 from gigatrain.tasks.charts import Chart
 from gigatrain.tasks.pooled.records import PooledRecord
 from gigatrain.tasks.pooled.targets.survival_metrics import concordance, kaplan_meier
@@ -34,8 +34,8 @@ def _by_event(cases: Sequence[Case]) -> list[str]:
     return [case.labels[1] for case in cases]
 
 
-def _likelihood() -> losses.Loss:
-    return losses.cross_entropy()
+def _likelihood() -> built_in.Loss:
+    return built_in.cross_entropy()
 
 
 class Survival(Target):
@@ -45,10 +45,15 @@ class Survival(Target):
     risk is 1 less the mean of those.
     """
 
-    built_in_losses: ClassVar = {"likelihood": _likelihood, "focal": losses.focal}
+    built_in_losses: ClassVar = {
+        "likelihood": _likelihood,
+        "focal": built_in.focal,
+        "cox": _likelihood,
+    }
 
     ends: list[float]  # of the intervals; each starts just after the one before
     baseline: list[float] = [0]  # the logit of each interval's hazard in the training set
+    proportional: bool = False  # whether all intervals take the mean logit, as Cox's loss needs
 
     @classmethod
     def columns(cls, data: Data) -> TaskColumns:
@@ -128,15 +133,31 @@ class Survival(Target):
 
     def _hazards(self, logits: Tensor) -> Tensor:
         """The hazards' logits. The intervals are the last dimension."""
-        return logits + logits.new_tensor(self.baseline)
+        own = logits.mean(-1, keepdim=True) if self.proportional else logits
+        return own + logits.new_tensor(self.baseline)
 
     def scores(self, logits: Tensor) -> Tensor:
         log_survival = F.logsigmoid(-self._hazards(logits.movedim(0, -1)).movedim(-1, 0)).cumsum(0)
         return torch.cat([-log_survival.expm1().mean(0, keepdim=True), log_survival.exp()])
 
-    def loss(self, logits: Tensor, truth: np.ndarray, chosen: losses.Loss | None) -> Tensor:
+    def configure(self, train: Train) -> None:
+        self.proportional = train.loss == "cox"
+        if self.proportional and (train.batch_size or 1) < 2:
+            raise Error("train.loss: cox compares the cases of a batch. Set train.batch_size.")
+
+    def losses(self, logits: Tensor, truth: np.ndarray, chosen: built_in.Loss | None) -> Tensor:
+        """Cox's loss only ranks a batch's cases, so the likelihood sets their common level."""
+        if not self.proportional or len(logits) == 1:
+            return super().losses(logits, truth, chosen)
+        risks, (times, events) = logits.mean(1), logits.new_tensor(truth).T
+        at_risk = risks.expand(len(risks), -1).masked_fill(times < times[:, None], -torch.inf)
+        level = risks.mean()
+        likelihood = super().losses(((risks - level).detach() + level)[:, None], truth, chosen)
+        return events * (at_risk.logsumexp(1) - risks) + likelihood - likelihood.detach()
+
+    def loss(self, logits: Tensor, truth: np.ndarray, chosen: built_in.Loss | None) -> Tensor:
         wanted = logits.new_tensor(self.outcomes(truth))
-        return losses.loss_of_known(chosen or _likelihood(), self._hazards(logits), wanted, 1)
+        return built_in.loss_of_known(chosen or _likelihood(), self._hazards(logits), wanted, 1)
 
     def predict(self, record: PooledRecord) -> Prediction:
         names, scores = ["risk", *(f"survival_{end:g}" for end in self.ends)], record.scores

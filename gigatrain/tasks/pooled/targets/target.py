@@ -7,9 +7,10 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import pydantic
+import torch
 from torch import Tensor
 
-from gigatrain.config.schema import Data
+from gigatrain.config.schema import Data, Train
 from gigatrain.data.cases import IGNORE, Case
 from gigatrain.data.columns import TaskColumns
 from gigatrain.data.problems import Problems
@@ -108,8 +109,12 @@ class Target(pydantic.BaseModel):
 
     # From logits
 
-    def weigh_classes(self, weights: dict[str, float]) -> None:
-        """Take `train.class_weights`."""
+    def configure(self, train: Train) -> None:
+        """Take what the settings say of its loss, besides the function."""
+
+    def losses(self, logits: Tensor, truth: np.ndarray, chosen: Loss | None) -> Tensor:
+        """The loss of each case of a batch."""
+        return torch.stack([self.loss(*pair, chosen) for pair in zip(logits, truth, strict=True)])
 
     @abstractmethod
     def loss(self, logits: Tensor, truth: np.ndarray, chosen: Loss | None) -> Tensor:
