@@ -39,7 +39,7 @@ def with_defaults(config: Config) -> Config:
     name = POOLING if data.features else default_model(config.task)
     model = model.model_copy(update={"name": model.name or name})
     model.pretrained = _or(model.pretrained, model.is_published)
-    if (preset := find_preset(model.name)) and not (data.mpp or data.spacing):
+    if (preset := find_preset(model.name)) and not (data.mpp or data.spacing or data.scale):
         data = data.model_copy(update={"mpp": preset.mpp})
     # Features can be kept only of images that are the same in every epoch.
     is_frozen = config.task in POOLED_TASKS and model.tune == "none" and not model.is_whole_network

@@ -183,6 +183,8 @@ class Data(Section):
         None
     )
     """The same in mm: one number, or one per axis. Volumes go from foot to head first, then from back to front. `stored` reads every image as it is, whatever its resolution."""
+    scale: Annotated[Annotated[float, Field(gt=0, le=1)] | None, only.PIXELS] = None
+    """For images that state no resolution: read them at [this share of their stored size](slides.md#images-without-a-resolution), such as `0.5`."""
     source_mpp: Annotated[Positive | str, Field(union_mode="left_to_right")] | None = None
     """The true resolution of level 0, whatever the files claim: a number, or a column."""
     source_spacing: Positive | tuple[Positive, ...] | str | Columns | None = None
@@ -246,6 +248,8 @@ class Data(Section):
         for prefix in ("", "source_"):
             if getattr(self, f"{prefix}mpp") and getattr(self, f"{prefix}spacing"):
                 raise ValueError(f"Give either {prefix}mpp or {prefix}spacing, not both.")
+        if self.scale and (self.mpp or self.spacing not in (None, "stored")):
+            raise ValueError("Give either scale or a resolution (mpp or spacing), not both.")
         if self.markers == "remove" and (self.background != "skip" or self.foreground):
             raise ValueError("markers: remove needs background: skip, and no foreground masks.")
         if self.foreground and self.background == "keep":

@@ -19,7 +19,7 @@ from gigatrain.images.image import Image
 from gigatrain.images.intensity import Intensity, Tones, measure_channels
 from gigatrain.images.levels.channels import stacked
 from gigatrain.images.levels.hounsfield import AIR
-from gigatrain.images.levels.pyramid import Approximate, Kind, Orientation, Pyramid
+from gigatrain.images.levels.pyramid import Approximate, Kind, Orientation, Pyramid, Scale
 from gigatrain.images.masks.background import Detector
 from gigatrain.images.masks.options import MaskOptions
 from gigatrain.images.opening import without_background
@@ -38,8 +38,9 @@ class Preprocessing(pydantic.BaseModel):
     channels: int
     usual_channels: int | None = None  # of most training images, before grey is repeated
     approximate: bool = False  # whether the images chose `spacing`, which is then `Approximate`
-    spacing: tuple[float, ...] | None  # in mm, to resample to
-    usual_spacing: tuple[float, ...] | None  # in mm, of the training images as the model saw them
+    scale: float | None = None  # as in data.scale. `spacing` is then a `Scale`, stored as None
+    spacing: tuple[float, ...] | None  # to resample to: in mm, or a `Scale`
+    usual_spacing: tuple[float, ...] | None  # in mm, of the training images, before any `scale`
     stated_spacing: bool = False  # whether the config overrode what the training files claim
     orientation: Orientation = "auto"
     alpha: str = "opacity"  # as in data.alpha
@@ -59,8 +60,19 @@ class Preprocessing(pydantic.BaseModel):
 
     @pydantic.field_validator("spacing")
     @classmethod
-    def _with_tolerance(cls, spacing: Any, info: pydantic.ValidationInfo) -> Any:
+    def _with_type(cls, spacing: Any, info: pydantic.ValidationInfo) -> Any:
+        if scale := info.data.get("scale"):
+            return Scale.of(scale, info.data["rank"])
         return Approximate(spacing) if spacing and info.data.get("approximate") else spacing
+
+    @pydantic.field_serializer("spacing")
+    def _without_scale(self, _: Any) -> tuple[float, ...] | None:
+        return self.millimetres
+
+    @property
+    def millimetres(self) -> tuple[float, ...] | None:
+        """The resolution that images are resampled to. None if their own does not matter."""
+        return None if self.scale else self.spacing
 
     @property
     def rules(self) -> tuple[Intensity, ...]:
@@ -79,7 +91,8 @@ class Preprocessing(pydantic.BaseModel):
     def pixel_settings(self) -> dict[str, Any]:
         """The fields that can change a pixel. The others are only for checks."""
         checks = {"usual_channels", "usual_spacing", "stated_spacing", "dtype", "expected"}
-        return self.model_dump(mode="json", exclude=checks)
+        unused = set() if self.scale else {"scale"}  # so that cached features keep their keys
+        return self.model_dump(mode="json", exclude=checks | unused)
 
     @property
     def normalisation(self) -> tuple[tuple[float, ...], ...] | None:
@@ -104,8 +117,8 @@ class Preprocessing(pydantic.BaseModel):
                 f"{name} has {channels} channels, and the model takes {self.channels}. "
                 "Export it with those channels."
             )
-        if self.spacing:
-            resolution.check_factor(pyramid, self.spacing)
+        if self.millimetres:
+            resolution.check_factor(pyramid, self.millimetres)
         return pyramid.view(self.spacing)
 
     def scaled(
@@ -153,8 +166,8 @@ class Preprocessing(pydantic.BaseModel):
         """Raise unless the model is for such an image. Every command does so through `scaled`."""
         self.view(pyramid)
         self.refuse(self._image_differences(pyramid))
-        if self.spacing:
-            resolution.warn_if_enlarged(pyramid, self.spacing)
+        if self.millimetres:
+            resolution.warn_if_enlarged(pyramid, self.millimetres)
 
     def refuse(self, differences: Iterable[str]) -> None:
         """Raise at the first way in which an input is unlike the training inputs."""
@@ -175,9 +188,9 @@ class Preprocessing(pydantic.BaseModel):
                 f"{name} {own}, and most training images have {self.usual_channels}. Export it "
                 f"with their channels, or leave it out. {MIX} display."
             )
-        if self.spacing and not pyramid.override:
+        if self.millimetres and not pyramid.override:
             yield from resolution.doubts(pyramid, expected.overridden)
-        if not self.spacing and self.usual_spacing and (self.approximate or not self.expected):
+        if not self.millimetres and self.usual_spacing and (self.approximate or not self.expected):
             yield from resolution.other_scale(pyramid, self.usual_spacing)
 
     def _implied(self, pyramid: Pyramid) -> Expected:

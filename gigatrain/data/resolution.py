@@ -9,7 +9,7 @@ import numpy as np
 
 from gigatrain.config.schema import Data
 from gigatrain.errors import Error
-from gigatrain.images.levels.pyramid import Approximate, Pyramid
+from gigatrain.images.levels.pyramid import Approximate, Pyramid, Scale
 
 log = logging.getLogger("gigatrain.images")
 
@@ -22,7 +22,9 @@ _FINEST, _COARSEST = 32, 3  # the factors by which an image may differ from the 
 
 
 def wanted_spacing(data: Data, rank: int) -> Spacing | None:
-    """The spacing that the config gives, if any."""
+    """The spacing or the scale that the config gives, if any."""
+    if data.scale:
+        return Scale.of(data.scale, rank)
     spacing = data.mpp / 1000 if data.mpp else data.spacing
     if isinstance(spacing, tuple) and len(spacing) != rank:
         raise Error(f"data.spacing: give one number, or one for each of the {rank} axes.")
@@ -66,6 +68,20 @@ def settled_spacing(pyramids: Sequence[Pyramid]) -> Approximate | None:
     if 2 * len(stated) < len(pyramids) and all(is_near(own, median) for own in stated):
         return None
     return Approximate(float(f"{length:.6g}") for length in median)
+
+
+def check_scalable(pyramids: Sequence[Pyramid], scale: float) -> None:
+    """Raise if the images have a resolution, since `data.scale` would not bring them to one."""
+    if spacing := settled_spacing(pyramids):
+        first = next(pyramid for pyramid in pyramids if pyramid.spacing)
+        lengths = [float(f"{length / scale:.4g}") for length in spacing]
+        value = f"{lengths[-1] * 1000:.4g}" if _key(first) == "mpp" else lengths
+        raise Error(
+            f"data.scale is for images that state no resolution, and {first.levels[0]._name} has "
+            f"{_shown(first, _stated([first])[0])} per pixel. Replace it with data.{_key(first)}: "
+            f"{value}. To shrink every image alike, whatever its resolution, add data.spacing: "
+            "stored."
+        )
 
 
 def overridden_claims(pyramids: Sequence[Pyramid]) -> tuple[Spacing, ...]:

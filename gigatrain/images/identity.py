@@ -14,6 +14,8 @@ import numpy as np
 
 from gigatrain.images.formats.signatures import files_in, formats_of, is_zarr
 from gigatrain.images.image import Image
+from gigatrain.images.storage.blocks import Level
+from gigatrain.images.storage.stored import derived
 
 _HEADER = 2**16  # bytes that are searched for the names of data files
 _BLOCKS, _BLOCK = 64, 4096  # a large image is sampled in this many blocks of this many bytes
@@ -153,6 +155,22 @@ def pixel_digest(image: Image, path: Path) -> str:
     by its size and a few windows with detail, or else by the bytes at `path`. Runs store these
     digests, so they must not change.
     """
+    if not isinstance(image, Level) or image.cache_key is None:
+        return _pixel_digest(image, path)
+
+    def compute(whole: Image) -> np.ndarray:
+        return np.frombuffer(_pixel_digest(whole, path).ljust(32).encode(), np.uint8)
+
+    return (
+        derived(image, "digest", (32,), np.uint8, compute)
+        .read(((0, 32),))
+        .tobytes()
+        .decode()
+        .strip()
+    )
+
+
+def _pixel_digest(image: Image, path: Path) -> str:
     if math.prod(image.shape) <= _HASHED_WHOLE:
         parts = [image[:]]
         pixels = parts[0].reshape(image.shape[0], -1)

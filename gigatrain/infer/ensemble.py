@@ -29,6 +29,7 @@ from gigatrain.tasks.prediction import Result
 # How images are read. A network of a dense ensemble gets the very tensor that the others get.
 _READ_ALIKE = "source", "rank", "own_masks"
 _SAME_INPUT = (
+    "scale",
     "spacing",
     "channels",
     "intensity",
@@ -39,6 +40,7 @@ _SAME_INPUT = (
     "alpha",
 )
 _SHOWN_AS = {
+    "scale": "data.scale",
     "rank": "the number of axes",
     "orientation": "data.orientation",
     "spacing": "the resolution (data.spacing or data.mpp)",

@@ -99,8 +99,8 @@ def make_network(
 
 def warn_of_scale(model: Model, preprocessing: Preprocessing) -> None:
     """Warn if a preset's patches would show more or less tissue than it was trained on."""
-    if (preset := find_preset(model.name)) and preprocessing.spacing:
-        mpp, patch = 1000 * preprocessing.spacing[-1], model.patch or preset.patch
+    if (preset := find_preset(model.name)) and preprocessing.millimetres:
+        mpp, patch = 1000 * preprocessing.millimetres[-1], model.patch or preset.patch
         ratio = mpp * patch / (preset.mpp * preset.patch)
         if max(ratio, 1 / ratio) > _OTHER_SCALE:
             log.warning(

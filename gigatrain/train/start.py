@@ -30,7 +30,8 @@ def start_from_run(model: Model, task: Task, network: Network) -> None:
         log.info("%d tensors are new, such as '%s'", len(result.left), result.left[0])
     elif card.classes != task.classes:
         log.info("Its last layer is taken too, though it gave %s", ", ".join(card.classes))
-    for key in ("mean", "std", "spacing"):
-        before, now = getattr(card.preprocessing, key), getattr(network.preprocessing, key)
+    theirs, ours = card.preprocessing.model_dump(), network.preprocessing.model_dump()
+    for key in ("mean", "std", "spacing", "scale"):
+        before, now = theirs[key], ours[key]
         if before != now:
             log.warning("model.start_from: the images' %s was %s, and is %s.", key, before, now)

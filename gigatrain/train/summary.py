@@ -26,9 +26,11 @@ def log_summary(step: Step, largest: Report, job: Job) -> None:
         log.info("Covariates: %s", ", ".join(map(str, covariates)))
     parts = parts_of(training + validation)
     images = [study.sample(part).source.image for part in parts]
-    if spacing := study.preprocessing.spacing:
+    if spacing := study.preprocessing.millimetres:
         unit = "µm" if study.preprocessing.kind == "slide" else "mm"
         log.info("Resolution: %s %s a pixel", format_spacing(spacing, unit), unit)
+    if scale := study.preprocessing.scale:
+        log.info("Images are read at %g of their stored size", scale)
     if detector := study.preprocessing.background:
         kept = sum(map(computed_pixels, images)) / sum(map(study.pixels, parts))
         log.info(

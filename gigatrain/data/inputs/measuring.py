@@ -59,6 +59,10 @@ def measure(
     rank, (alike, of_rank) = summary.rank, _usual(pyramids)
     approximate = not (data.mpp or data.spacing or resolution.are_unscaled_xrays(of_rank))
     spacing = resolution.settled_spacing(of_rank) if approximate else wanted_spacing(data, rank)
+    if data.scale:
+        if approximate:
+            resolution.check_scalable(of_rank, data.scale)
+        spacing = None
     channels = _channels(alike)
     intensity = _intensity(data, of_rank, channels)
     usual_channels = statistics.mode(p.levels[0].shape[0] for p in alike)
@@ -77,6 +81,7 @@ def measure(
         channels=channels,
         usual_channels=usual_channels,
         approximate=approximate,
+        scale=data.scale,
         spacing=spacing,
         usual_spacing=spacing or resolution.median_spacing(of_rank),
         stated_spacing=stated_resolution(data),

@@ -25,6 +25,7 @@ from gigatrain.images.image import Image
 from gigatrain.images.levels.pyramid import Orientation, Pyramid
 from gigatrain.images.opening import open_channels
 from gigatrain.images.storage.arrays import InMemory
+from gigatrain.images.storage.blocks import Level
 from gigatrain.images.views.masked import masked_like
 from gigatrain.units import format_shape
 
@@ -77,8 +78,10 @@ class PixelInput(Input):
         if stored := [spacing for p in pyramids if (spacing := p.view(None).spacing)]:
             text = spread(stored, lambda spacing: format_spacing(spacing, unit))
             yield f"Stored resolution in {unit}: {text}"
-        if preprocessing.spacing:
-            yield f"Read at, in {unit}: {format_spacing(preprocessing.spacing, unit)}"
+        if preprocessing.millimetres:
+            yield f"Read at, in {unit}: {format_spacing(preprocessing.millimetres, unit)}"
+        if preprocessing.scale:
+            yield f"Read at {preprocessing.scale:g} of the stored size"
         if unknown := [image.input.files.line for image in images if not image.pyramid.spacing]:
             lines = ", ".join(map(str, unknown[:_NAMED])) + (", ..." if unknown[_NAMED:] else "")
             yield f"Without a plausible resolution: {len(unknown)} of {len(images)} (line {lines})"
@@ -91,6 +94,8 @@ class PixelInput(Input):
         for pyramid in filter(None, (self.pyramid if self.files.paths else None, self.target)):
             spacing = wanted_spacing(data, len(pyramid.levels[0].shape) - 1)
             level = pyramid.levels[level_read(pyramid, spacing)]
+            if spacing and level.cache_key and isinstance(small := pyramid.view(spacing), Level):
+                level = small  # so that the stored size is not cached
             level.check(pixels or math.prod(level.shape[1:]) * 2)
 
     def view(self, preprocessing: Preprocessing) -> Image:

@@ -30,9 +30,15 @@ class _Upright(Level):
     def __init__(self, stored: Level, exif: int) -> None:
         self._stored, self._turned = stored, Turned(stored, *EXIF_TURNS[exif])
         super().__init__(stored._name, self._turned.shape, stored.dtype, None)
+        self.cache_key = stored.cache_key and (stored.cache_key, exif)
 
     def _read(self, region: Region) -> np.ndarray:
-        values = self._stored._read(self._turned._need(region))
+        return self._turn(self._stored._read(self._turned._need(region)))
+
+    def read_uncached(self) -> np.ndarray:
+        return self._turn(self._stored.read_uncached())
+
+    def _turn(self, values: np.ndarray) -> np.ndarray:
         order, flips = self._turned._order, self._turned._flips
         values = values.transpose(0, *(axis + 1 for axis in order))
         return np.flip(values, tuple(np.flatnonzero(flips) + 1)).copy()

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,6 +15,7 @@ from gigatrain.errors import Error
 from gigatrain.images.image import Image, Turned
 from gigatrain.images.levels.hounsfield import in_hounsfield_units
 from gigatrain.images.storage.blocks import Level
+from gigatrain.images.storage.stored import ArrayLevel, derived
 from gigatrain.images.tones import Tones
 from gigatrain.images.views.spatial import Resampled, inverse_turn
 
@@ -33,6 +34,7 @@ _SAME_RESOLUTION = 1e-4  # relative difference below which two resolutions count
 # A level up to 3% too coarse is used, since the next one has 4 or 16 times the pixels.
 _LEVEL_TOLERANCE = 0.97
 _ROUNDING = 0.02  # relative error allowed in a ratio of spacings, since files round them
+_WORTH_CACHING = 2  # stored pixels for each pixel of a view, from which the view is cached instead
 
 
 class Approximate(tuple[float, ...]):
@@ -43,6 +45,15 @@ class Approximate(tuple[float, ...]):
     """
 
     TOLERANCE = 0.05
+
+
+class Scale(tuple[float, ...]):
+    """In place of a spacing: the stored pixels for each pixel, whatever the file's resolution."""
+
+    @classmethod
+    def of(cls, share: float, rank: int) -> "Scale":
+        """The scale at which each of `rank` axes has this share of its stored length."""
+        return cls((1 / share,) * rank)
 
 
 def whole_factors(full: Sequence[int], shrunk: Sequence[int]) -> list[float] | None:
@@ -90,6 +101,10 @@ def nearest_turn(directions: np.ndarray) -> tuple[list[int], list[bool]]:
     rows = range(len(cosines))
     order = max(itertools.permutations(rows), key=lambda axes: np.abs(cosines[rows, axes]).sum())
     return list(order), (cosines[rows, order] < 0).tolist()
+
+
+def _resampled(extent: Sequence[int], steps: Sequence[float], image: Image) -> np.ndarray:
+    return Resampled(image, extent, steps)[:]
 
 
 @dataclass(eq=False)
@@ -169,6 +184,8 @@ class Pyramid:
                 "Give one number for each axis, and do not mix pictures with volumes."
             )
         approximate = isinstance(spacing, Approximate)
+        if isinstance(spacing, Scale):
+            return list(spacing)
         if self.spacing is None and approximate:
             return [1] * rank
         if self.spacing is None and self.kind not in ("slide", "picture"):
@@ -205,7 +222,15 @@ class Pyramid:
     def _shrunk(self, steps: list[float]) -> Image:
         level, extent = self._coarsest(steps), self._extent(steps)
         rest = [step / factor for step, factor in zip(steps, self._factors(level), strict=True)]
-        return Resampled(self.level(level), extent, rest)
+        view = Resampled(source := self.level(level), extent, rest)
+        if self.levels[level].cache_key is None or math.prod(rest) < _WORTH_CACHING:
+            return view
+        # The same pixels, but only they are cached, and they are resampled only once.
+        compute = partial(_resampled, extent, rest)
+        array = derived(self.levels[level], (extent, rest), view.shape, view.dtype, compute)
+        small = ArrayLevel(source._name, array, (1, 2))
+        small.spacing, small._pyramid = view.spacing, self
+        return small
 
     def level_for(self, spacing: tuple[float, ...]) -> int:
         return self._coarsest(self._steps(spacing))

@@ -83,6 +83,9 @@ class File:
 class Level(Image):
     """One resolution of a file."""
 
+    # Set for a picture that would be decoded into the disk cache, but also fits in memory.
+    cache_key: tuple | None = None
+
     def check(self, pixels: float) -> None:
         """Decode about this many pixels, spread over the image, to find damage early."""
         raise NotImplementedError

@@ -8,7 +8,7 @@ import os
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, BinaryIO, Protocol
 
@@ -16,12 +16,14 @@ import numpy as np
 
 from gigatrain.disk_cache import DiskCache, NoRoom, cache_settings
 from gigatrain.errors import Error
+from gigatrain.images.image import Image
 from gigatrain.images.regions import Region, corner, slices
-from gigatrain.images.storage.arrays import read_box
+from gigatrain.images.storage.arrays import InMemory, read_box
 from gigatrain.images.storage.blocks import File, Level, cached_handle, check_size, damaged
 from gigatrain.units import format_bytes
 
 _SMALL = 2**22  # bytes; smaller decoded arrays stay in memory, in the cache of open files
+_AT_ONCE = 2**27  # bytes of the largest picture that `derived` decodes in memory
 _BLOCKS = {2: (256, 4096), 3: (8, 256, 512)}  # in the file's order of axes, so that runs are long
 _LAYOUT = 2  # part of every cache key: raise it whenever a format changes what it writes
 
@@ -75,6 +77,7 @@ class Decoded:
     shape: tuple[int, ...]
     dtype: np.dtype
     write: Callable[[BinaryIO], None] = field(compare=False)
+    costly: bool = False  # whether it goes to the disk cache even if it is small
 
     @classmethod
     def of(
@@ -130,7 +133,7 @@ class Decoded:
             ) from None
 
     def _open(self) -> np.ndarray | Descriptor:
-        if self._size <= _SMALL:
+        if self._size <= _SMALL and not self.costly:
             return self.in_memory()
         return Descriptor(self._cached_file())
 
@@ -139,6 +142,25 @@ class Decoded:
         if isinstance(source, np.ndarray):
             return source[slices(box, [0] * len(box))].copy()
         return read_box(source.number, 0, self.shape, self.dtype, box)
+
+
+def _write_derived(level: Level, compute: Callable[[Image], np.ndarray], out: BinaryIO) -> None:
+    out.write(np.ascontiguousarray(compute(InMemory(level.read_uncached()))).data)
+
+
+def derived(
+    level: Level,
+    what: object,
+    shape: Sequence[int],
+    dtype: Any,
+    compute: Callable[[Image], np.ndarray],
+) -> Decoded:
+    """An array that is computed from a level with a `cache_key`, and is cached in its place.
+
+    `what` tells it from the other arrays of that level.
+    """
+    key, write = (level.cache_key, repr(what)), partial(_write_derived, level, compute)
+    return Decoded(level._name, key, tuple(shape), np.dtype(dtype), write, costly=True)
 
 
 @dataclass(frozen=True)
@@ -182,6 +204,9 @@ class ArrayLevel(Level):
                 max(n // chunks[k], 1) * chunks[k] for n, k in zip(block, spatial, strict=True)
             ]
         self._block_shape = tuple(block)
+        is_plain = len(spatial) == 2 and convert is None
+        if is_plain and isinstance(array, Decoded) and _SMALL < array._size <= _AT_ONCE:
+            self.cache_key = array.key, tuple(spatial)
 
     def _read(self, region: Region) -> np.ndarray:
         box = [(0, size) for size in self._array.shape]

@@ -115,7 +115,7 @@ class MaskPredictor:
 
         def write(name: str, image: Image, labels: bool, channels: Sequence[str] = ()) -> None:
             # A slide's level 0 can have hundreds of times the pixels, and viewers go by the scale.
-            if self.task.own_grid and pyramid.kind != "slide":
+            if opened.preprocessing.scale or (self.task.own_grid and pyramid.kind != "slide"):
                 image = opened.restored(image, labels)
             writers.write_ome_tiff(folder / name, image, labels, opened.name, channels)
 

@@ -56,7 +56,9 @@ class TranslationPredictor:
         return Result(Prediction(image=image), writers=writers)
 
     def _write(self, image: Image, opened: PreparedImage, folder: Path) -> None:
-        write_ome_tiff(folder / "translated.ome.tif", image, False, opened.name)
+        # Without a resolution, nothing would tell a viewer how a smaller image lies on the file.
+        placed = opened.restored(image, labels=False) if opened.preprocessing.scale else image
+        write_ome_tiff(folder / "translated.ome.tif", placed, False, opened.name)
         if opened.preprocessing.rank == 3:
             restored = opened.restored(image, labels=False)
             write_volume(folder / "translated.nii.gz", restored, opened.pyramid)

@@ -158,7 +158,7 @@ class Translation(Dense[PixelErrors]):
             )
         if self.kind == "paired" and (file := opened.target):
             check_turned_alike(opened.pyramid, file)
-            if preprocessing.spacing is None or preprocessing.approximate:
+            if preprocessing.millimetres is None or preprocessing.approximate:
                 check_place(opened.pyramid, file)
         return replace(sample, target=target)
 
