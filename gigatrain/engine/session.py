@@ -19,6 +19,7 @@ from gigatrain.engine.execute.progress import OnTile
 from gigatrain.engine.execute.sweep import SamplingError
 from gigatrain.engine.forecast import Forecast, forecast, plain_need
 from gigatrain.engine.ledger import Ledger, Limits
+from gigatrain.engine.plan.planner import Tiled
 from gigatrain.engine.precision import autocast
 from gigatrain.engine.runner import Runner
 
@@ -174,10 +175,11 @@ class Session:
         *,
         backward_samples: int | None = None,
         sink: ops.Opener | None = None,
-    ) -> None:
-        """Plan a call, and keep the plan as the model for calls of a similar size."""
+    ) -> bool:
+        """Plan a call as the model for calls of a similar size. Returns whether it is tiled."""
         with self.autocast():
-            self._runner(function, backward_samples).decide(*args, sink=sink)
+            choice = self._runner(function, backward_samples).decide(*args, sink=sink)
+        return isinstance(choice, Tiled)
 
     def fix_plans(self) -> None:
         """Take no more plans as models, so that rounding does not depend on the order of calls."""

@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import weakref
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,11 +15,13 @@ import numpy as np
 import torch
 
 from gigatrain.errors import Error
-from gigatrain.features.vectors import Vectors
+from gigatrain.features.vectors import FLOAT, Vectors
 from gigatrain.images.storage.blocks import damaged
 
 SUFFIXES = ".h5", ".hdf5", ".pt", ".pth"
 _NAMES = "features", "feats"  # of the data set; the second is STAMP's
+# Opening a small file takes longer than pooling it, so some of those stay in RAM.
+_SMALL, _KEPT_BYTES = 2**20, 2**27
 _CHECKED = 2**22  # values that `check` reads at a time
 
 
@@ -104,20 +107,50 @@ def opened(path: Path) -> Iterator[h5py.Dataset | torch.Tensor]:
         raise damaged(path, str(error).partition("\n")[0][:120]) from error
 
 
+class _Room:
+    """The bytes of RAM that are left for keeping vectors."""
+
+    def __init__(self) -> None:
+        self._free = _KEPT_BYTES
+
+    def take(self, owner: object, size: int) -> bool:
+        """Take `size` bytes for as long as `owner` lives, if there are as many."""
+        if size > self._free:
+            return False
+        self._add(-size)
+        weakref.finalize(owner, self._add, size)
+        return True
+
+    def _add(self, size: int) -> None:
+        self._free += size
+
+
+_ROOM = _Room()
+
+
 class _FileVectors(Vectors):
     """Holds no descriptor, so a run can have thousands, and can send them between ranks."""
 
     def __init__(self, path: Path, count: int, width: int) -> None:
         super().__init__(str(path), count, width)
         self._path = path.absolute()
+        self._kept: np.ndarray | None = None
 
     @contextmanager
     def rows(self) -> Iterator[Any]:
+        if self._kept is not None:
+            yield self._kept
+            return
         with opened(self._path) as values:
             rows = _Rows(self._path, values)
             if rows.shape != (self.count, self.width):
                 raise Error(f"{self._name} has changed since it was opened. Run the command again.")
-            yield rows
+            size = self.count * self.width * FLOAT.itemsize
+            if size > _SMALL or not _ROOM.take(self, size):
+                yield rows
+                return
+            self._kept = np.array(rows[0 : self.count], FLOAT)
+        yield self._kept
 
     def check(self, count: float) -> None:
         """Read up to `count` vectors, to find damage early."""

@@ -60,8 +60,8 @@ class Objective(ABC):
     @abstractmethod
     def validate(
         self, batch: Batch, session: Session, following: Batch | None
-    ) -> tuple[float, Record]:
-        """The loss and the record of one whole case."""
+    ) -> list[tuple[float, Record]]:
+        """The loss and the record of each case. Only cases of feature vectors come in batches."""
 
     @abstractmethod
     def as_module(self, batch: Batch) -> tuple[nn.Module, list[Image]]:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from gigatrain.config.conditions import trains_on_vectors
 from gigatrain.config.resolve import with_network
 from gigatrain.data.augment import Augmenter
 from gigatrain.data.cases import Case, parts_of
@@ -110,9 +111,16 @@ class Step:
         return self.objective.losses(batch, self.session, following)
 
     @torch.no_grad()
-    def validate(self, batch: Batch, following: Batch | None = None) -> tuple[float, Record]:
+    def validate(self, batch: Batch, following: Batch | None = None) -> list[tuple[float, Record]]:
         with errors_naming(batch.name):
             return self.objective.validate(batch, self.session, following)
+
+    @cached_property
+    def validation(self) -> list[Batch]:
+        """The validation cases, whole. Only those of feature vectors go in batches."""
+        spec, cases = self.study.spec, self.study.dataset.of_split("val")
+        size = spec.train.batch_size if trains_on_vectors(spec) else 1
+        return [self.study.whole(*cases[at : at + size]) for at in range(0, len(cases), size)]
 
     def example(self, case: Case) -> Batch:
         """A batch as the run makes it of that case, or of that one image of a bag."""
@@ -155,7 +163,7 @@ class Step:
         """Raise unless the images of a batch will have one size."""
         study, data = self.study, self.study.spec.data
         cases = parts_of(study.dataset.of_split("train"))
-        if study.spec.train.batch_size == 1 or self.objective.caches_features or data.features:
+        if study.spec.train.batch_size == 1 or trains_on_vectors(study.spec) or data.features:
             return
         shapes = {study.sample(case).source.image.shape[1:]: case for case in cases}
         if data.crop:  # a smaller image is padded if it has labels
@@ -180,20 +188,24 @@ class Step:
         for split in ("val", "train"):
             images = parts_of(study.dataset.of_split(split))
             sizes = {case: computed_pixels(study.sample(case).source.image) for case in images}
-            last = float("inf")
+            last, whole = float("inf"), 0  # the most pixels that are known to need no plan
             for case in sorted(images, key=sizes.__getitem__, reverse=True):
-                if sizes[case] * SIMILAR_SIZE <= last:
-                    last = sizes[case]
-                    calls = self.calls(self.example(case), split == "train")
-                    self.rehearse(calls)
+                if sizes[case] * SIMILAR_SIZE <= last and study.pixels(case) > whole:
+                    last, calls = sizes[case], self.calls(self.example(case), split == "train")
                     if study.task.pools_bags:  # whose images first run without gradients
-                        self.rehearse([c._replace(gradients=False) for c in calls if c.gradients])
+                        calls += [
+                            call._replace(gradients=False) for call in calls if call.gradients
+                        ]
+                    whole = whole if self.rehearse(calls) else study.pixels(case)
         self.session.fix_plans()
 
-    def rehearse(self, calls: list[Call]) -> None:
+    def rehearse(self, calls: list[Call]) -> bool:
+        """Plan the calls as models for later ones. Returns whether any of them is tiled."""
+        tiled = False
         for call in calls:
             with self._as_in(call) as options:
-                self.session.rehearse(call.function, call.images, **options)
+                tiled |= self.session.rehearse(call.function, call.images, **options)
+        return tiled
 
     def keep_budget(self, before: dict[str, int]) -> dict[str, int]:
         """Keep the automatic budgets of `before` that still fit. Returns the budgets in use."""

@@ -34,9 +34,9 @@ class Study:
             self._samples[case] = self.task.sample(case, opened, self.preprocessing)
         return self._samples[case]
 
-    def whole(self, case: Case) -> Batch:
-        """A case as it is validated: not cropped, and not augmented."""
-        return Batch((case,), (self.task.with_target(self.sample(case), (), None),))
+    def whole(self, *cases: Case) -> Batch:
+        """Cases as they are validated: not cropped, and not augmented."""
+        return Batch(cases, tuple(self.task.with_target(self.sample(c), (), None) for c in cases))
 
     def cost(self, case: Case) -> float:
         """The pixels that are computed for a whole case."""

@@ -28,7 +28,7 @@ from gigatrain.store.resuming import decisions
 from gigatrain.store.run import CARD, WEIGHTS
 from gigatrain.store.sources import Sources
 from gigatrain.tasks.prediction import Pictures
-from gigatrain.tasks.records import Record, mean_of_known
+from gigatrain.tasks.records import mean_of_known
 from gigatrain.text import write_csv
 from gigatrain.train import tensorboard
 from gigatrain.train.logger import opened_logger
@@ -187,23 +187,22 @@ class Trainer:
             return False
         return epochs_without_gain(self.study.task, history) >= patience
 
-    def _own_validation(self) -> list[Case]:
-        """The validation cases that this team computes, in order."""
-        costs = list(map(self.study.cost, self.validation))
-        return [self.validation[number] for number in self.job.share(costs)]
+    def _validation_costs(self) -> list[float]:
+        return [sum(map(self.study.cost, batch.cases)) for batch in self.step.validation]
 
     def _validate(self, epoch: int, progress: Progress) -> Validated:
-        cases, whole = self.validation, self.study.whole
-        after = dict(itertools.pairwise(self._own_validation()))
+        batches, costs = self.step.validation, self._validation_costs()
+        after = dict(itertools.pairwise(self.job.share(costs)))
         self.step.set_mode(training=False)
 
-        def validate(case: Case) -> tuple[float, Record]:
-            following = whole(after[case]) if case in after else self._first_batch(epoch + 1)
-            return self.step.validate(whole(case), following)
+        def validate(number: int) -> Validated:
+            following = batches[after[number]] if number in after else self._first_batch(epoch + 1)
+            return self.step.validate(batches[number], following)
 
-        label = f"epoch {epoch}/{self.settings.epochs}, validating"
-        costs = list(map(self.study.cost, cases))
-        return self.job.map(validate, cases, costs, progress.counting(label, len(cases)))
+        on_start = progress.counting(
+            f"epoch {epoch}/{self.settings.epochs}, validating", len(batches)
+        )
+        return list(itertools.chain(*self.job.map(validate, range(len(batches)), costs, on_start)))
 
     def _validate_and_save(self, epoch: int, progress: Progress) -> None:
         position, validated = self.position, self._validate(epoch, progress)
@@ -273,8 +272,8 @@ class Trainer:
         """The batch to read ahead while `draws` is computed."""
         if draws in self._next:
             return self.sampler.batch(epoch, self._next[draws])
-        first = self._own_validation()[:1]
-        return self.study.whole(*first) if first else self._first_batch(epoch + 1)
+        mine = self.job.share(self._validation_costs())
+        return self.step.validation[mine[0]] if mine else self._first_batch(epoch + 1)
 
     def _train(self, epoch: int, progress: Progress) -> None:
         self.step.set_mode(training=True)

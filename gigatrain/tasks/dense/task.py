@@ -94,7 +94,7 @@ class DenseObjective(Objective):
 
     def validate(
         self, batch: Batch, session: Session, following: Batch | None
-    ) -> tuple[float, Record]:
+    ) -> list[tuple[float, Record]]:
         task, images = self._task, self._arguments(batch)
         if task.validates_in_windows:
             options = Inference(windows=task.windows)
@@ -103,7 +103,7 @@ class DenseObjective(Objective):
         else:
             loss, totals = session.run(self.module, images, upcoming=self._arguments(following))
         require_finite(loss, totals)
-        return loss.item(), task.validation_record(batch.samples[0], totals.cpu().numpy())
+        return [(loss.item(), task.validation_record(batch.samples[0], totals.cpu().numpy()))]
 
     def as_module(self, batch: Batch) -> tuple[nn.Module, list[Image]]:
         return self.module, self._images(batch.samples[0])

@@ -21,8 +21,8 @@ from gigatrain.models.classifier import Classifier
 from gigatrain.tasks.network import Network
 from gigatrain.tasks.objective import Call, Objective, require_finite
 from gigatrain.tasks.pooled.forward import Forward
-from gigatrain.tasks.pooled.records import PooledRecord
 from gigatrain.tasks.pooled.replay import summaries
+from gigatrain.tasks.records import Record
 
 if TYPE_CHECKING:
     from gigatrain.tasks.pooled.task import Pooled
@@ -166,10 +166,12 @@ class PooledObjective(Objective):
 
     def validate(
         self, batch: Batch, session: Session, following: Batch | None
-    ) -> tuple[float, PooledRecord]:
+    ) -> list[tuple[float, Record]]:
         logits = self._logits(batch, session, following, False)
-        require_finite(loss := self._task.losses(logits, batch.cases))
-        return loss.item(), self._task.record(logits[0])
+        # One at a time, so that a case's loss does not depend on the others in its batch.
+        pairs = zip(logits.split(1), batch.cases, strict=True)
+        require_finite(losses := torch.cat([self._task.losses(row, [case]) for row, case in pairs]))
+        return list(zip(losses.tolist(), map(self._task.record, logits), strict=True))
 
     def as_module(self, batch: Batch) -> tuple[nn.Module, list[Image]]:
         forward = self._training
