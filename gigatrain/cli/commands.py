@@ -68,15 +68,25 @@ def options(
     pass
 
 
-@app.command(epilog=_examples("init slides.csv", "init scans/ --output scans.yaml"))
+@app.command(
+    epilog=_examples(
+        "init slides.csv",
+        "init scans/ --output scans.yaml",
+        "init clinical.csv --features pt_files data.label=subtype",
+    )
+)
 def init(
     source: Annotated[Path, Argument(metavar="TABLE_OR_FOLDER")],
+    overrides: Overrides = None,
+    features: Annotated[
+        Path | None, Option(help="A folder with a feature file for each row of the table.")
+    ] = None,
     output: Annotated[Path, Option(help="The config to write.")] = Path("config.yaml"),
 ) -> None:
-    """Write a commented config for a table or a folder, also in the layout of nnU-Net or BraTS."""
+    """Write a config for a table or a downloaded folder, or say what is needed for one."""
     from gigatrain.commands.init import command as starting
 
-    starting.init(source, output)
+    starting.init(source, output, features, overrides or ())
 
 
 @app.command(epilog=_examples("check config.yaml", "check config.yaml data.mpp=2 --quick"))

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -20,6 +21,8 @@ Masks = Mapping[Path, Contents]
 Meaning = tuple[str, str, Path | str]  # a value, its colour or segment name, and the file
 
 _BLACK, _WHITE = "#000000", "#ffffff"
+# Classes such as organ, tumour and cyst also count up from 1, but they are few.
+_FEW_CLASSES, _MANY_CLASSES = 5, 20
 
 
 def study_labels(
@@ -29,6 +32,8 @@ def study_labels(
     if given:
         return given
     masks = _read(dataset, preprocessing, {case.only_image.mask for case in dataset.cases})
+    if preprocessing.masks.version > 1:
+        _check_not_objects(masks)
     names = _classes(masks)
     if preprocessing.masks.version == 1:
         return names
@@ -52,6 +57,34 @@ def _read(dataset: Dataset, preprocessing: Preprocessing, wanted: set[Path | Non
 
     found = dataset.for_each("Reading masks", read)
     return {path: own for case, own in found.items() if (path := case.only_image.mask)}
+
+
+def _check_not_objects(masks: Masks) -> None:
+    """Raise if the values seem to number the objects in each mask, such as nuclei or glands.
+
+    Such values count from 1 to a number that differs between masks, or else seldom recur. A class
+    that a mask lacks leaves a gap instead.
+    """
+    each = [
+        {int(label) for label in own.labels if label.isdecimal()} - {0}
+        for own in masks.values()
+        if not own.are_names and (own.has_palette or not any(own.labels.values()))
+    ]
+    each = [values if 254 in values else values - {255} for values in each]  # 255 is unlabelled
+    if not (each := list(filter(None, each))):
+        return
+    counts, uses = list(map(len, each)), Counter(value for values in each for value in values)
+    gapless = sum(max(values) == len(values) for values in each)
+    count_up = max(counts) > _FEW_CLASSES and len(set(counts)) > 2 and gapless >= 0.9 * len(each)
+    single = sum(count == 1 for count in uses.values())
+    seldom_recur = len(each) > 2 and len(uses) > _MANY_CLASSES and 2 * single > len(uses)
+    if count_up or seldom_recur or len(uses) > 255:
+        raise Error(
+            f"The masks, such as {next(iter(masks))}, have {min(counts)} to {max(counts)} values "
+            "each, which seem to number objects (instances) and not classes. To segment all "
+            'objects as one class, set data.labels: {"*": object}. If the values are classes, '
+            "list them there, as in {1: liver, 2: spleen}."
+        )
 
 
 def _classes(masks: Masks) -> dict[str, str]:

@@ -29,7 +29,7 @@ from gigatrain.images.masks.structures import Structures, painted, read_structur
 
 Spacing = tuple[float, ...] | None
 
-OTHERS = "*"  # in data.labels, the structures that it does not name
+OTHERS = "*"  # in data.labels, the values and structures that it does not name
 _COLOUR = re.compile("#[0-9a-f]{6}", re.IGNORECASE)
 
 
@@ -166,7 +166,8 @@ def open_mask(
             labels = place(Colours(level, options, black))
             return Relabelled(labels, {CLEAR: 0, 0: 0} | colours, _colour_text)
         greys = {rgb & 255: n for rgb, n in colours.items() if rgb == (rgb & 255) * 0x010101}
-        return Relabelled(place(Values(level, options)), {0: 0} | greys | values)
+        labels = place(Values(level, options))
+        return Relabelled(labels, {0: 0} | greys | values, others=numbers.get(OTHERS))
     if len(extent) != 2:
         raise Error(f"{path} has outlines in a plane. Give a label volume, such as a NIfTI file.")
     annotations = read_annotations(path)

@@ -123,13 +123,18 @@ class Relabelled(View):
     """A uint8 view in which each value is replaced by its class in `mapping`. 255 is ignored.
 
     `describe` says what a value stands for, such as a colour, where it is not just a number.
+    `others` is the class of the values that `mapping` lacks. Without it, they are an error.
     """
 
     def __init__(
-        self, source: Image, mapping: dict[int, int], describe: Callable[[int], str] | None = None
+        self,
+        source: Image,
+        mapping: dict[int, int],
+        describe: Callable[[int], str] | None = None,
+        others: int | None = None,
     ) -> None:
         super().__init__(source, dtype=np.uint8)
-        self._describe = describe
+        self._describe, self._others = describe, others
         self._block_shape = DEFAULT_BLOCK[len(self.shape) - 1]
         self._values = np.array(sorted(mapping), np.int64)
         self._classes = np.array([mapping[value] for value in sorted(mapping)], np.uint8)
@@ -143,6 +148,8 @@ class Relabelled(View):
             classes, known = (table[values] for table in self._find(np.arange(256)))
         else:
             classes, known = self._find(values)
+        if self._others is not None:
+            return np.where(known, classes, np.uint8(self._others))
         if self._describe and not known.all():
             raise Error(
                 f"{self._name} has {self._describe(int(values[~known][0]))}, which has no class. "

@@ -10,6 +10,7 @@ import numpy as np
 
 from gigatrain.tasks.records import mean_of_known
 
+MOST_GRADES = 12
 _BINS = 10  # of equal width, for calibration
 _SYMMETRIC = "brier", "ece"  # the same for both of two classes
 
@@ -102,6 +103,18 @@ def _of_scores(truth: np.ndarray, scores: np.ndarray, called: np.ndarray) -> dic
         "brier": _mean((truth - scores) ** 2),
         "ece": float(gaps.sum() / len(truth)) if len(truth) else np.nan,
     }
+
+
+def quadratic_kappa(truth: np.ndarray, grades: np.ndarray) -> float:
+    """Cohen's kappa with quadratic weights, in which a grade that is absent still is a step.
+
+    In this form it is Lin's concordance, so it also takes labels such as 2.5.
+    """
+    truth, grades = truth[~np.isnan(truth)], grades[~np.isnan(truth)]
+    if len(np.union1d(truth, grades)) < 2:
+        return np.nan
+    by_chance = truth.var() + grades.var() + (truth.mean() - grades.mean()) ** 2
+    return float(1 - np.mean((truth - grades) ** 2) / by_chance)
 
 
 def _mean(values: np.ndarray) -> float:

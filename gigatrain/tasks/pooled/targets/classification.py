@@ -1,5 +1,6 @@
 """One class for each image, or any number of findings."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -26,6 +27,7 @@ from gigatrain.tasks.records import mean_of_known
 
 _FEW_CLASSES = 3  # up to so many, classes of one patient are not suspicious
 _NAMED = 5  # classes in one warning
+_GRADE = re.compile(r"(?:.*grade|isup|stage|g)?[-_ ]*(\d+)", re.IGNORECASE)
 # Of two classes with such names, in lower case, the second is the positive one beyond doubt.
 _NEGATIVE_AND_POSITIVE = {
     ("0", "1"),
@@ -70,6 +72,15 @@ class Classification(Target):
     @property
     def is_binary(self) -> bool:
         return len(self.classes) == 2 and not self.multilabel
+
+    @property
+    def grades(self) -> np.ndarray | None:
+        """Each class's grade, if there are over two, all named like `3`, `G3` or `grade_3`."""
+        matches = list(map(_GRADE.fullmatch, self.classes))
+        grades = np.array([float(match[1]) for match in matches if match])
+        if self.multilabel or not 2 < len(set(grades)) == len(self.classes):
+            return None
+        return grades if np.ptp(grades) < class_metrics.MOST_GRADES else None
 
     @property
     def takes_one_logit(self) -> bool:
@@ -229,6 +240,8 @@ class Classification(Target):
             right = called.argmax(1) == truth.argmax(1)
         areas = list(map(class_metrics.area_under_curve, truth.T, self._odds(scores).T))
         metrics = {"auc": mean_of_known(areas), "accuracy": mean_of_known(right)}
+        if (grades := self.grades) is not None:
+            metrics["kappa"] = class_metrics.quadratic_kappa(truth @ grades, called @ grades)
         if not self.is_binary:
             metrics |= {f"auc_{name}": area for name, area in zip(self.classes, areas, strict=True)}
         if full:

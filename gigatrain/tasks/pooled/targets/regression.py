@@ -14,11 +14,10 @@ from gigatrain.errors import Error
 from gigatrain.tasks import losses as built_in
 from gigatrain.tasks.charts import AgreementChart, Chart, ConfusionMatrix
 from gigatrain.tasks.pooled.records import PooledRecord
+from gigatrain.tasks.pooled.targets.class_metrics import MOST_GRADES, quadratic_kappa
 from gigatrain.tasks.pooled.targets.target import Scored, Shown, Target
 from gigatrain.tasks.prediction import Prediction
 from gigatrain.tasks.records import mean_of_known
-
-_MOST_GRADES = 12
 
 
 def _numbers(labels: Sequence[str]) -> np.ndarray:
@@ -26,7 +25,7 @@ def _numbers(labels: Sequence[str]) -> np.ndarray:
 
 
 def _are_grades(values: np.ndarray) -> bool:
-    return bool((values % 1 == 0).all() and np.ptp(values) < _MOST_GRADES)
+    return bool((values % 1 == 0).all() and np.ptp(values) < MOST_GRADES)
 
 
 class Regression(Target):
@@ -96,7 +95,7 @@ class Regression(Target):
         errors = (values - truth).ravel()
         metrics = {"mae": mean_of_known(abs(errors)), "rmse": mean_of_known(errors**2) ** 0.5}
         if self.grades:
-            kappas = map(_quadratic_kappa, truth.T, self.graded(values).T)
+            kappas = map(quadratic_kappa, truth.T, self.graded(values).T)
             metrics = {"kappa": mean_of_known(list(kappas))} | metrics
         return metrics
 
@@ -123,19 +122,3 @@ class Regression(Target):
         ends = [end for target in targets for end in target.grades or ()]
         grades = (min(ends), max(ends)) if all(target.grades for target in targets) else None
         return self.model_copy(update={"grades": grades})
-
-
-def _quadratic_kappa(truth: np.ndarray, grades: np.ndarray) -> float:
-    from sklearn.metrics import cohen_kappa_score
-
-    truth, grades = truth[~np.isnan(truth)], grades[~np.isnan(truth)]
-    values = np.union1d(truth, grades)
-    if len(values) < 2:
-        return np.nan
-    if not _are_grades(values):
-        # Validation may have labels such as 2.5. For those, kappa is Lin's concordance.
-        by_chance = truth.var() + grades.var() + (truth.mean() - grades.mean()) ** 2
-        return float(1 - np.mean((truth - grades) ** 2) / by_chance)
-    # With every grade listed, one that is absent still counts as a step.
-    labels = np.arange(values[0], values[-1] + 1)
-    return float(cohen_kappa_score(truth, grades, labels=labels, weights="quadratic"))

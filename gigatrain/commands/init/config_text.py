@@ -1,0 +1,57 @@
+"""The text of a new config: its keys, and as comments the values that the data would get."""
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from gigatrain.config.keys import keys
+from gigatrain.train.study import Study
+
+_SECTIONS = "data", "model", "train", "translation", "memory"
+_HEADING = "# Written by `gigatrain init`. Read it, then run `gigatrain check` and `gigatrain fit`."
+_ABOUT_COMMENTS = (
+    "# The keys in comments show what is chosen for this data. Uncomment one to change it."
+)
+
+Chosen = dict[str, dict[str, Any]]  # values by section and name
+
+
+def chosen_values(study: Study, folder: Path) -> Chosen:
+    """The values that the study got from its data, as a config in `folder` would give them."""
+    spec, preprocessing, fields = study.spec, study.preprocessing, keys()
+    settings, chosen = spec.as_settings(folder), {name: dict[str, Any]() for name in _SECTIONS}
+    if (spacing := preprocessing.spacing) and not (spec.data.mpp or spec.data.spacing):
+        is_slide = preprocessing.kind == "slide" and len(set(spacing)) == 1
+        settings["data"] |= {"mpp": 1000 * spacing[0]} if is_slide else {"spacing": list(spacing)}
+    for section in _SECTIONS:
+        for name, value in settings[section].items():
+            key = f"{section}.{name}"
+            is_chosen = value not in (None, fields[key].default) or key == "train.epochs"
+            if is_chosen and key not in spec.given:
+                if key == "data.augment" and value:
+                    value = {kind: strength for kind, strength in value.items() if strength}
+                chosen[section][name] = _rounded(value)
+    return chosen
+
+
+def _rounded(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _rounded(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return list(map(_rounded, value))
+    return float(f"{value:.6g}") if isinstance(value, float) else value
+
+
+def config_text(settings: Mapping[str, Any], chosen: Chosen) -> str:
+    lines = [_HEADING, *([_ABOUT_COMMENTS] if chosen else [])]
+    lines += _lines({key: value for key, value in settings.items() if key not in _SECTIONS}, "")
+    for section in _SECTIONS:
+        own = [*_lines(settings.get(section, {}), "  "), *_lines(chosen.get(section, {}), "  # ")]
+        lines += [f"{section}:", *own] if own else []
+    return "\n".join(lines) + "\n"
+
+
+def _lines(values: Mapping[str, Any], prefix: str) -> Iterator[str]:
+    for key, value in values.items():
+        yield f"{prefix}{key}: {json.dumps(value, ensure_ascii=False)}"
