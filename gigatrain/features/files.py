@@ -1,4 +1,4 @@
-"""Reads the feature files of `embed`, TRIDENT, CLAM and STAMP: h5, or a tensor in a .pt file."""
+"""Reads the feature files of `embed`, TRIDENT, CLAM and STAMP: h5, or an array in a .pt file."""
 
 import math
 import pickle
@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from gigatrain.errors import Error
+from gigatrain.features.pickled import pickled_array
 from gigatrain.features.vectors import FLOAT, Vectors
 from gigatrain.images.storage.blocks import damaged
 
@@ -53,7 +54,9 @@ class _Rows:
     def __getitem__(self, span: slice) -> np.ndarray:
         axes = len(self._values.shape)
         found = self._values[(*[0] * (axes - 2), span)] if axes > 1 else self._values[:][None]
-        return found.detach().float().numpy() if isinstance(found, torch.Tensor) else found
+        if isinstance(found, torch.Tensor):
+            return found.detach().float().numpy()
+        return np.require(found, requirements="W")
 
 
 def _data_set(path: Path, file: h5py.File) -> h5py.Dataset:
@@ -67,9 +70,11 @@ def _data_set(path: Path, file: h5py.File) -> h5py.Dataset:
     )
 
 
-def _tensor(path: Path) -> torch.Tensor:
-    """No code in the pickle is run."""
+def _tensor(path: Path) -> torch.Tensor | np.ndarray:
+    """The tensor or the NumPy array in a .pt file. No code in the pickle is run."""
     advice = "Save the features alone, with torch.save(tensor, path)."
+    if (array := pickled_array(path)) is not None:
+        return array
     try:
         found = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except pickle.UnpicklingError:
@@ -82,7 +87,7 @@ def _tensor(path: Path) -> torch.Tensor:
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[h5py.Dataset | torch.Tensor]:
+def opened(path: Path) -> Iterator[h5py.Dataset | torch.Tensor | np.ndarray]:
     """The features. Whatever fails while they are read becomes an error that names the file."""
     try:
         if path.is_file() and not path.stat().st_size:

@@ -56,8 +56,8 @@ def read_as_stored(path: Path) -> Pyramid:
         )
     what = "not an image of a known format" if path.stat().st_size else "empty"
     raise Error(
-        f"{path} is {what}. Give a slide, or a TIFF, DICOM, PNG, JPEG, NIfTI, NRRD, MHA, Zarr "
-        "or .npy image. Bio-Formats' bfconvert turns most other formats into OME-TIFF."
+        f"{path} is {what}. Give a slide, or a TIFF, DICOM, PNG, JPEG, PGM, NIfTI, NRRD, MHA, "
+        "Zarr or .npy image. Bio-Formats' bfconvert turns most other formats into OME-TIFF."
     )
 
 

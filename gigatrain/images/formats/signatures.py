@@ -13,6 +13,7 @@ SIGNATURES = {
     "tiff": rb"II[*+]\0|MM\0[*+]",
     "png": rb"\x89PNG\r\n",
     "picture": rb"\xff\xd8\xff|BM.{4}\0{4}|GIF8[79]a|RIFF.{4}WEBP|\0\0\0\x0cjP  |\xff\x4f\xff\x51",
+    "pnm": rb"P[2356]\s+[#\d]",
     "nifti": rb".{344}n[+i]1\0|.{4}n[+i]2\0",
     "nrrd": rb"NRRD000",
     "metaimage": rb"(?:\w+ *=[^\n]*\n)*(?:ObjectType *= *Image|NDims *=)",
