@@ -13,7 +13,8 @@ import torch
 from gigatrain.config.files import as_yaml
 from gigatrain.config.schema import Config
 from gigatrain.config.spec import portable_settings
-from gigatrain.data import splits
+from gigatrain.data import published, splits
+from gigatrain.data.cases import Case
 from gigatrain.distributed.garbage import short_collections
 from gigatrain.distributed.job import Job
 from gigatrain.distributed.stopping import stoppable
@@ -91,9 +92,10 @@ def cross_validate(config: Config, job: Job) -> None:
     config = config.with_literal_table(world.from_first(lambda: _reads_literally(path)))
     with _quiet():
         table = case_table(config)
-        names = splits.fold_names(table.data, table.open(), table.cases(isinstance(column, str)))
+        cases = table.cases(by_split=not isinstance(column, int))
+        names = splits.fold_names(table.data, table.open(), cases)
         configs = _configs_of_folds(config, len(names))
-        held_out = _check_folds(configs, job)
+        held_out = _check_folds(configs, cases, job)
     for number, (name, fold) in enumerate(zip(names, configs, strict=True)):
         which = f", those with '{name}' in '{column}'" if isinstance(column, str) else ""
         counts = number, len(names), held_out[number]
@@ -121,9 +123,15 @@ def cross_validate(config: Config, job: Job) -> None:
         scores = Evaluator(cohort, job, trust_code=True).scores([run])
     share = config.data.val_fraction
     chosen = f"was validated on {share:.0%} of the other folds' patients"
-    notes = ["Each case is scored by the one fold that held it out."]
-    notes += [f"Each fold {chosen if share else 'keeps its last epoch'}.", *cohort.notes[1:]]
-    shown = names if isinstance(column, str) else ()
+    chosen = chosen if share else "keeps its last epoch"
+    which = "the one"
+    if isinstance(column, Path):
+        which = "a"
+        if len(published.read_folds(column)[0].ids) == len(published.SIDES):
+            chosen = "was validated on its published validation cases"
+    notes = [f"Each case is scored by {which} fold that held it out.", f"Each fold {chosen}."]
+    notes += cohort.notes[1:]
+    shown = () if isinstance(column, int) else names
     world.from_first(lambda: _summarize(run, scores, notes, shown, table.data.score_by or ()))
 
 
@@ -166,7 +174,7 @@ def _configs_of_folds(config: Config, count: int) -> list[Config]:
     ]
 
 
-def _check_folds(configs: Sequence[Config], job: Job) -> list[int]:
+def _check_folds(configs: Sequence[Config], given: Sequence[Case], job: Job) -> list[int]:
     """How many cases each fold scores. Raises, before anything is changed, if one would stop."""
     first, tests = None, []
     for number, config in enumerate(configs):
@@ -188,6 +196,9 @@ def _check_folds(configs: Sequence[Config], job: Job) -> list[int]:
             )
         cases = [case for case in study.dataset.all_cases if case.paths]
         tests.append([case.line for case in cases if case.split == "test"])
+    if isinstance(config.data.folds, Path):  # these may hold out a case any number of times
+        own_tests = {case.line for case in given if case.split == "test"}
+        return [len(set(test) - own_tests) for test in tests]
     # The table's own test rows are in every fold's test split. All others must be in one.
     counts = Counter(line for test in tests for line in test)
     if any(counts[case.line] not in (1, len(configs)) for case in cases):
@@ -202,7 +213,7 @@ def _check_folds(configs: Sequence[Config], job: Job) -> list[int]:
 def _summarize(
     run: Run, scores: Scores, notes: Sequence[str], names: Sequence[str], keys: Sequence[str]
 ) -> None:
-    """`names` are those of the folds, if a column gives them. `keys` are `data.score_by`."""
+    """`names` are those of the folds, unless they are drawn. `keys` are `data.score_by`."""
     evaluation = Evaluation.of(scores, run.path.name, cohorts.OUT_OF_FOLD, notes)
     each = {n: part.metrics() for n, part in sorted(scores.split_by(scores.folds).items())}
     evaluation.over_folds = over_folds(list(each.values()))

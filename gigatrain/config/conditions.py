@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Literal, get_args
 
 from gigatrain.config.model_names import POOLING
@@ -93,6 +94,7 @@ CRITIC = Idle("without translation.adversarial", _has_no_critic)
 DEFAULT_LOSS = Idle("beside train.loss", lambda c: c.train.loss)
 
 NO_FOLDS = Idle("beside data.folds", lambda c: c.data.folds and not c.data.nested)
+PUBLISHED = Idle("without published folds", lambda c: not isinstance(c.data.folds, Path))
 NO_VAL_ROWS = Idle(
     "beside the table's val rows", lambda c: not c.data.folds, lambda d: d.table_names_validation
 )

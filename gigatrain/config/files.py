@@ -13,6 +13,7 @@ from gigatrain.config.keys import keys, refusal
 from gigatrain.config.model_names import is_local_folder
 from gigatrain.config.resolve import with_defaults
 from gigatrain.config.schema import Config
+from gigatrain.config.values import names_published_folds
 from gigatrain.errors import Error
 from gigatrain.text import as_path, read_text
 
@@ -130,6 +131,7 @@ def apply_override(given: dict, override: str) -> None:
         "model.pretrained",
         "model.start_from",
     )
+    is_path |= key == "data.folds" and names_published_folds(text, Path.cwd())
     if is_path and isinstance(value, str) and value.lower() not in ("yes", "no", "on", "off"):
         value = str(as_path(value).absolute())
     elif (

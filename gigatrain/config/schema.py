@@ -23,6 +23,8 @@ from gigatrain.config.values import (
     Text,
     Weight,
     Window,
+    beside_config,
+    names_published_folds,
 )
 from gigatrain.text import as_number
 
@@ -84,11 +86,14 @@ def _listed(value: Any) -> Any:
     return value if isinstance(value, (list, tuple)) else [value]
 
 
-def _folds(value: Any) -> Any:
+def _folds(value: Any, info: ValidationInfo) -> Any:
+    if isinstance(value, Path):
+        return beside_config(value, info)
     if isinstance(value, str) and value and as_number(value) is None:
-        return value
+        is_path = names_published_folds(value, info.context or Path.cwd())
+        return beside_config(Path(value), info) if is_path else value
     if (number := as_number(str(value))) is None or number % 1 or number < 2:
-        raise ValueError("Give a whole number from 2, or the name of a column")
+        raise ValueError("Give a whole number from 2, or the name of a column, or a path")
     return int(number)
 
 
@@ -171,8 +176,10 @@ class Data(Section):
     """The column that says `train`, `val` or `test`. By default, the column that holds these words, whatever its name."""
     val_fraction: Annotated[float, Field(ge=0, lt=1), only.NO_FOLDS, only.NO_VAL_ROWS] = 0.2
     """The share of each class's patients held out for validation, if the table names none."""
-    folds: Annotated[int | str, BeforeValidator(_folds)] | None = None
-    """Instead, divide all patients but those in `test` into this many folds, or as this column says."""
+    folds: Annotated[int | str | Path, BeforeValidator(_folds)] | None = None
+    """Instead, divide all patients but those in `test` into this many folds, or as this column says. Or [published folds](study.md#published-folds): a folder of CLAM's `splits_<k>.csv`, or nnU-Net's `splits_final.json`."""
+    leaks: Annotated[Literal["refuse", "hold_out"], only.PUBLISHED] = "refuse"
+    """What to do if a published fold has a patient on two sides. `hold_out` moves all that patient's cases to the held-out side."""
     fold: Annotated[int | Literal["all"], BeforeValidator(_fold)] = 0
     """The fold to validate on, counted from 0; or `all`, for a [cross-validation](study.md)."""
     nested: bool = False
@@ -261,7 +268,7 @@ class Data(Section):
             raise ValueError("Set folds too: a number, such as 5, or a column.")
         if (
             self.fold != "all"
-            and not isinstance(self.folds, str)
+            and not isinstance(self.folds, (str, Path))
             and self.fold >= (self.folds or 1)
         ):
             raise ValueError("Set folds to more than fold, which counts from 0.")

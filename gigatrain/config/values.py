@@ -12,6 +12,20 @@ from gigatrain.errors import Error
 from gigatrain.text import as_path
 from gigatrain.units import parse_bytes
 
+CLAM_SPLITS, NNUNET_SPLITS = re.compile(r"splits_\d+\.csv"), "splits_final.json"
+
+
+def names_published_folds(text: str, folder: Path) -> bool:
+    """Whether a value of `data.folds` is a path that counts from `folder`, and not a column."""
+    if re.match(r"(\.{0,2}|~)[/\\]|.*\.json$", text):
+        return True
+    if not os.path.isdir(path := folder / as_path(text)):  # noqa: PTH112  (which never raises)
+        return False
+    names = (file.name for file in path.glob("splits_*"))
+    return "/" in text or any(
+        name == NNUNET_SPLITS or CLAM_SPLITS.fullmatch(name) for name in names
+    )
+
 
 def beside_config(path: Path, info: ValidationInfo) -> Path:
     return Path(os.path.normpath((info.context or Path.cwd()) / as_path(str(path))))

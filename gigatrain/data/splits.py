@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from gigatrain.config.schema import Data
+from gigatrain.data import published
 from gigatrain.data.cases import Case, Identifier, canonical_label
 from gigatrain.data.clusters import PATHS, sharing
 from gigatrain.data.columns import Strata, TaskColumns
@@ -58,12 +59,17 @@ def assign(
 ) -> list[Case]:
     """Hold out a share or a fold of the clusters, unless the table has done so.
 
-    `table` is needed if the folds are in a column. Of `data.fold: all`, this gives the first.
+    `table` is needed unless the folds are drawn. Of `data.fold: all`, this gives the first.
     `trained` are the clusters that the first weights were trained on, which make no validation.
     """
-    # Folds are drawn from the val rows too.
-    given = {c: "train" if data.folds and c.split == "val" else c.split for c in cases}
-    _check_leaks(given, "one side", problems)
+    if isinstance(data.folds, Path):
+        assert table is not None
+        given = published.sides_of(data, table, cases, problems)
+        cases = [replace(case, split=given[case]) for case in cases]
+        data = data.model_copy(update={"folds": None})  # they are now a split like any other
+    else:  # folds are drawn from the val rows too
+        given = {c: "train" if data.folds and c.split == "val" else c.split for c in cases}
+        _check_leaks(given, "one side", problems)
     if "val" in given.values():
         return cases
     pool, sides = _pool(cases), {}
@@ -102,6 +108,8 @@ def _check_found_patients(data: Data, cases: Sequence[Case]) -> None:
 
 def possible_splits(data: Data, table: Table, cases: Sequence[Case]) -> list[set[str]]:
     """For each case as the table gives it, the sides that `assign` can put it on."""
+    if isinstance(data.folds, Path):
+        return published.possible_sides(data, table, cases)
     held_out, pool = "test" if data.nested else "val", _pool(cases)
     drawn = {case: {"train", "val", held_out} for case in pool}
     if isinstance(data.folds, str):
@@ -140,7 +148,7 @@ def _folds_of(
         _check_leaks(sides, "one fold", problems)
         problems.stop_if_any()
         return [[c for c in pool if cells[c] == name] for name in fold_names(data, table, pool)]
-    assert data.folds
+    assert isinstance(data.folds, int)
     everyone = [patient for group in _shuffled_patients(seed, pool, strata) for patient in group]
     if len(everyone) < data.folds:
         raise Error(
@@ -152,7 +160,12 @@ def _folds_of(
 
 
 def fold_names(data: Data, table: Table, cases: Sequence[Case]) -> list[str]:
-    """The folds' values in the column of `data.folds`, in natural order, or else their numbers."""
+    """The folds' values in the column of `data.folds`, in natural order, or else their numbers.
+
+    Published folds have names such as `splits_0`.
+    """
+    if isinstance(data.folds, Path):
+        return [fold.name for fold in published.read_folds(data.folds)]
     if not isinstance(data.folds, str):
         return list(map(str, range(data.folds or 0)))
     names = set(cells_of(table, data.table, data.folds, _pool(cases)).values()) - {""}

@@ -1,6 +1,6 @@
 """The cases that are scored: a split of a run's own table, or the rows of another."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,6 +8,7 @@ from pathlib import Path
 from gigatrain.config.schema import Config, Translation
 from gigatrain.data.case_table import CaseTable
 from gigatrain.data.cases import Case
+from gigatrain.data.clusters import clustered
 from gigatrain.data.unlabelled import stated_resolution
 from gigatrain.errors import Error
 from gigatrain.store.run import Run, members_of
@@ -52,18 +53,53 @@ def _cases_of_split(run: Run, table: CaseTable, split: str | None) -> tuple[list
     return list(dict.fromkeys(present[image] for image in wanted)), split
 
 
+def _folds_of_images(run: Run, cases: Sequence[Case], table: Path) -> dict[str, set[int]]:
+    """The folds that held out each image.
+
+    The table's own test rows are in every fold's test split, and so are held out by none. Published
+    folds may all hold out a case that is no such row, so there `cases` tell the two apart.
+    """
+    tested = defaultdict[str, set[int]](set)
+    for number, member in enumerate(run.members):
+        for image in (image for image, split in member.splits().items() if split == "test"):
+            tested[image].add(number)
+    published = isinstance(run.members[0].config().data.folds, Path)
+    wanted = {_key(path, table) for case in cases for path in case.paths} if published else ()
+    return {i: own for i, own in tested.items() if len(own) < len(run.members) or i in wanted}
+
+
+def _folds_of_case(case: Case, held: dict[str, set[int]], table: Path) -> list[int]:
+    each = (held.get(_key(image.paths[0], table), set()) for image in case.images)
+    return sorted(set.intersection(*each))
+
+
 def holders(run: Run, cases: Sequence[Case], table: Path) -> tuple[list[int | None], int]:
     """The fold that held out each case, and how many images the folds held out in all.
 
-    The table's own test rows are in every fold's test split, and so are held out by none.
+    A case that is in `cases` several times gets each of its folds in turn.
     """
-    tested = defaultdict(list)
-    for number, member in enumerate(run.members):
-        for image in (image for image, split in member.splits().items() if split == "test"):
-            tested[image].append(number)
-    held = {image: folds[0] for image, folds in tested.items() if len(folds) == 1}
-    each = ({held.get(_key(image.paths[0], table)) for image in case.images} for case in cases)
-    return [folds.pop() if len(folds) == 1 else None for folds in each], len(held)
+    held, turns, folds = _folds_of_images(run, cases, table), Counter[int](), list[int | None]()
+    for case in cases:
+        own = _folds_of_case(case, held, table)
+        folds.append(own[turns[case.line] % len(own)] if own else None)
+        turns[case.line] += 1
+    return folds, sum(map(len, held.values()))
+
+
+def _once_for_each_fold(
+    run: Run, cases: Sequence[Case], table: Path
+) -> tuple[list[Case], list[str]]:
+    """Each case as often as published folds held it out, and notes on that."""
+    held = _folds_of_images(run, cases, table)
+    counts, notes = [len(_folds_of_case(case, held, table)) for case in cases], []
+    if several := sum(count > 1 for count in counts):
+        notes.append(
+            f"{several} cases are held out by several folds, and count once for each. The "
+            "intervals resample their patients as one."
+        )
+    if never := counts.count(0):
+        notes.append(f"{never} of {len(cases)} cases are held out by no fold, and are not scored.")
+    return [case for case, count in zip(cases, counts, strict=True) for _ in range(count)], notes
 
 
 @dataclass
@@ -105,12 +141,36 @@ class Cohort:
         return config, [by_line[case.line] for case in self.cases]
 
 
+def _leak_notes(run: Run, source: CaseTable, held_out: Sequence[Case]) -> list[str]:
+    """What a reader must know if published folds have patients on two sides."""
+    data = source.data
+    if data.patient is not False:
+        moved = "A patient whom the published folds have on two sides is held out with all cases."
+        return [moved] if data.leaks == "hold_out" else []
+    by_patient = data.model_copy(update={"patient": None})
+    cases = clustered(by_patient, source.columns, source.open(), source.cases(), read_files=False)
+    clusters = {_key(path, data.table): case.cluster for case in cases for path in case.paths}
+    trained = [
+        {clusters.get(image) for image, split in member.splits().items() if split != "test"}
+        for member in run.members
+    ]
+    leaked = sum(
+        fold is not None and clusters[_key(case.paths[0], data.table)] in trained[fold]
+        for case, fold in zip(held_out, holders(run, held_out, data.table)[0], strict=True)
+    )
+    note = (
+        f"The folds leak: {leaked} of {len(held_out)} held-out cases seem to be of a patient whom "
+        "their fold has seen, which flatters the scores. data.patient is false, so they are scored."
+    )
+    return [note] if leaked else []
+
+
 def choose(
     runs: Sequence[Run], table: Path | None, split: str | None, overrides: Sequence[str]
 ) -> Cohort:
     """The first run decides. Of a run of folds, `val` is each case in the fold that held it out."""
     config = config_for(first := runs[0].members[0], table, overrides)
-    source = case_table(config)
+    source, notes = case_table(config), list[str]()
     if table:
         cases = [case for case in source.cases(bool(split)) if split in (None, case.split)]
         name = f"{table.stem}-{split}" if split else table.stem
@@ -119,6 +179,9 @@ def choose(
         split = split or ("test" if any(case.split == "test" for case in cases) else "val")
         cases = [case for case in cases if (case.split == "test") == (split == "test")]
         name = OUT_OF_FOLD if split == "val" else split
+        if name == OUT_OF_FOLD and isinstance(config.data.folds, Path):
+            cases, notes = _once_for_each_fold(runs[0], cases, source.data.table)
+            notes += _leak_notes(runs[0], source, cases)
     else:
         cases, name = _cases_of_split(first, source, split)
         split = name
@@ -126,7 +189,7 @@ def choose(
         raise Error(
             f"{source.data.table} has no '{split}' case. Choose another --split, or --data."
         )
-    return Cohort(source, config.translation, cases, name, table is not None, overrides)
+    return Cohort(source, config.translation, cases, name, table is not None, overrides, notes)
 
 
 def without_seen(cohort: Cohort, runs: Sequence[Run], against: Sequence[Run]) -> Cohort:
@@ -134,7 +197,9 @@ def without_seen(cohort: Cohort, runs: Sequence[Run], against: Sequence[Run]) ->
     cohort = replace(cohort, cases=cohort.table.with_clusters(cohort.cases))
     notes, own = [], members_of(runs)
     if cohort.out_of_fold:
-        notes.append("Each case is scored by the one fold that held it out, not by the ensemble.")
+        which = "a" if isinstance(cohort.table.data.folds, Path) else "the one"
+        notes.append(f"Each case is scored by {which} fold that held it out, not by the ensemble.")
+        notes += cohort.notes
     elif len(own) > 1:
         notes.append(f"The scores are those of an ensemble of {len(own)} models.")
     if cohort.name == "train" and not cohort.outside:

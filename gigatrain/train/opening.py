@@ -9,7 +9,7 @@ from typing import Literal
 from gigatrain.config import keys
 from gigatrain.config.resolve import resolve
 from gigatrain.config.schema import Config
-from gigatrain.data import clusters, splits
+from gigatrain.data import clusters, published, splits
 from gigatrain.data.case_table import CaseTable
 from gigatrain.data.cases import Case
 from gigatrain.data.coverage import check_coverage
@@ -51,6 +51,7 @@ def open_study(
     data, columns = source.data, source.columns
     table, given = splits.read_given(data, columns, problems)
     problems.stop_if_any()
+    given = published.in_fold(data, table, given)
     if resumed:
         cases = resumed.with_splits(given, data, table)
     else:

@@ -61,7 +61,7 @@ def test_a_shrunk_picture_is_cached_at_that_size_with_the_same_pixels(photograph
 def test_a_classifier_reads_at_its_scale_in_every_command(photographs):
     assert "40×50" in photographs("check run.yaml data.scale=0.5")
     photographs("fit run.yaml data.scale=0.5 output=r")
-    stored = json.loads(Path("r/model.json").read_text())["preprocessing"]
+    stored = json.loads(Path("r/model/model.json").read_text())["preprocessing"]
     assert (stored["scale"], stored["spacing"]) == (0.5, None)
     photographs("fit run.yaml data.scale=0.5 output=r train.epochs=2")
     assert "data.scale was 0.5" in photographs("fit run.yaml data.scale=0.25 output=r", fails=True)
