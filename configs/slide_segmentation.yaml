@@ -4,6 +4,6 @@ data:
   table: slides.csv     # columns: image, mask. The mask cell of a normal slide is empty.
   labels: {Tumor: tumour, Stroma: background, Artefact: ignore}
   mpp: 2.0
-  # crop: 512           # the patch baseline
+  crop: false           # whole slides. Without this line, it trains on crops
 model: resnet18
 train: {epochs: 20, lr: 3e-4, schedule: cosine, class_weights: {tumour: 2}}

@@ -20,6 +20,9 @@ class DataSummary:
     kind: str  # of most training inputs: slide, picture, xray, ct, volume or features
     rank: int  # their number of spatial axes
     cases: int = 1  # for training
+    size: tuple[int, ...] | None = None  # the median, at the resolution that is trained at
+    spacing: tuple[float, ...] | None = None  # that resolution in mm, or else the median
+    is_stained: bool = False  # whether most are pictures of tissue in haematoxylin and eosin
     table_names_validation: bool = False
     has_validation: bool = True
     skips_background: bool = True

@@ -11,19 +11,11 @@ from gigatrain.config.keys import given_keys
 from gigatrain.config.model_names import POOLING
 from gigatrain.config.presets import find_preset
 from gigatrain.config.recipes import dense, pooled
+from gigatrain.config.recipes.augmentation import usual_augmentation
 from gigatrain.config.schema import Augment, Config, Model
 from gigatrain.config.spec import DataSpec, RunSpec, TrainSpec, TranslationSpec
 from gigatrain.errors import Error
 
-# By the kind of image. Bodies are not mirrored: left and right organs are different classes.
-_AUGMENTATIONS: dict[str, dict[str, Any]] = {
-    "slide": {"flip": True, "turn": True, "stain": 0.1, "colour": 0.1},
-    "picture": {"rotate": 5, "scale": 0.1, "gamma": 0.1},
-    "xray": {"rotate": 5, "scale": 0.1, "gamma": 0.2},
-    "ct": {"rotate": 10, "scale": 0.1},
-    "volume": {"rotate": 10, "scale": 0.1, "gamma": 0.2},
-}
-_GEOMETRIC = "flip", "turn"  # the others would change the colour or sharpness to translate into
 _CROPS_ON_LABELS = 1 / 3
 _BOTTLENECK = 8  # channels of an autoencoder, at a quarter of the resolution
 _PATCH_ENCODER_RATE = 0.1  # of train.lr: pretrained transformers need smaller steps than a new head
@@ -134,7 +126,8 @@ def _model(config: Config, summary: DataSummary) -> Model:
 
 def _data(config: Config, summary: DataSummary, batch_size: int) -> DataSpec:
     given, rank = config.data, summary.rank
-    crop = (given.crop,) * rank if isinstance(given.crop, int) else given.crop
+    crop = given.crop or None
+    crop = (crop,) * rank if isinstance(crop, int) else crop
     if crop and len(crop) != rank:
         raise Error(f"data.crop: give one number, or one for each of the {rank} axes.")
     if given.patches and not given.features and rank != 2:
@@ -167,12 +160,9 @@ def _background(config: Config, summary: DataSummary) -> str:
 
 
 def _augment(config: Config, summary: DataSummary) -> Augment:
-    given, usual = config.data.augment, _AUGMENTATIONS[summary.kind]
-    if config.task == "translation":
-        usual = {name: value for name, value in usual.items() if name in _GEOMETRIC}
-    off = {name: False if name in _GEOMETRIC else 0.0 for name in Augment.model_fields}
+    given = config.data.augment
     settings = given.model_dump(exclude_none=True) if isinstance(given, Augment) else {}
-    augment = Augment.model_validate(off | usual | settings)
+    augment = Augment.model_validate(usual_augmentation(config.task, summary) | settings)
     if isinstance(augment.flip, tuple) and not set(augment.flip) <= set(range(summary.rank)):
         raise Error(f"data.augment.flip: these images have the axes 0 to {summary.rank - 1}.")
     return augment

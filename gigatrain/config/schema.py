@@ -205,7 +205,7 @@ class Data(Section):
     intensity: Annotated[Rule | Annotated[tuple[Rule, ...], Field(min_length=1)], only.PIXELS] = (
         "auto"
     )
-    """How values are scaled: `auto`, `display`, `percentiles`, `zscore`, `minmax`, `none`; a window, such as `[-1000, 400]` for CT; or `{window: [-200, 300], mean: 80, std: 40}`. A list of these has one for each channel. `auto` gives Hounsfield units a fixed window. With any other rule, the training images may be of [several kinds](formats.md#input-that-a-model-refuses)."""
+    """How values are scaled: `auto`, `display`, `percentiles`, `zscore`, `minmax`, `none`; a window, such as `[-1000, 400]` for CT; or `{window: [-200, 300], mean: 80, std: 40}`. A list of these has one for each channel. `auto` gives Hounsfield units a fixed window, or in segmentation [that of the labelled voxels](recipes.md#segmentation). With any other rule, the training images may be of [several kinds](formats.md#input-that-a-model-refuses)."""
     background: Annotated[Literal["auto", "skip", "keep"], only.PIXELS] = "auto"
     """`skip` sets glass, or air, to a constant and never reads it. `auto` does so on brightfield slides, except for translation."""
     markers: Literal["keep", "remove"] = "keep"
@@ -214,12 +214,12 @@ class Data(Section):
     """Mirror each mammogram that needs it, so that the breast is at this edge of the picture."""
     foreground: Annotated[str | None, only.PIXELS] = None
     """A column or template of your own masks, at any resolution. Where one is zero is background."""
-    crop: Annotated[Count | tuple[Count, ...] | None, only.PIXELS] = None
-    """Train on [random crops](segmentation.md#crops) of this size. Validation takes whole images, or [windows](segmentation.md#windows)."""
+    crop: Annotated[Count | tuple[Count, ...] | Literal[False] | None, only.PIXELS] = None
+    """Train on [random crops](segmentation.md#crops) of this size, or with `false` on whole images. In segmentation, by default [chosen from the data](recipes.md#segmentation). Validation takes whole images, or [windows](segmentation.md#windows)."""
     crops: Annotated[Count | None, only.CROPS] = None
-    """How many crops are drawn of each image in an epoch. By default one."""
+    """How many crops are drawn of each image in an epoch. By default one, or in segmentation [chosen from the data](recipes.md#segmentation)."""
     crop_foreground: Annotated[Share | None, only.SEGMENTATION.refused, only.CROPS] = None
-    """The share of the crops that are centred on a label. By default a third, if `crops` is set."""
+    """The share of the crops that are centred on a label. By default a third, unless each image gives a single crop."""
     patches: Annotated[Count | None, only.POOLED.refused] = None
     """Train on this many [random foreground patches](features.md#random-patches) per image and epoch. Validation takes all."""
     augment: Annotated[bool | Augment, only.PIXELS] = True
@@ -295,7 +295,7 @@ ModelName = Annotated[str, AfterValidator(_absolute)]
 
 class Model(Section):
     name: Annotated[ModelName, only.BACKBONE] = ""
-    """By default `resnet18`. A timm model or torchvision CNN; [an encoder](encoders.md): `hf-hub:owner/name`, `owner/name`, a folder or a preset; `file.py:factory` or `package.module:factory`; or built in: `tiny`, `pooling` (for feature files), `unet` (the default for segmentation) or `generator` (for translation)."""
+    """By default `resnet18`. A timm model or torchvision CNN; [an encoder](encoders.md): `hf-hub:owner/name`, `owner/name`, a folder or a preset; `file.py:factory` or `package.module:factory`; or built in: `tiny`, `pooling` (for feature files), `unet` (for segmentation, whose default is [chosen from the data](recipes.md#segmentation)) or `generator` (for translation)."""
     backbone: Annotated[ModelName | None, only.POOLED.refused, only.PIXELS] = None
     """In place of `name`: a factory for the backbone alone, under the built-in pooling."""
     args: dict[str, Any] = {}
@@ -329,7 +329,7 @@ class Model(Section):
     norm: Annotated[
         Literal["instance", "layer", "batch", "none"] | None, only.DENSE.refused, only.BUILT_HERE
     ] = None
-    """In a U-Net or generator. By default `instance` for whole volumes and for translation; else `none`. `layer` is over each pixel's channels."""
+    """In a U-Net or generator. By default `instance` [for volumes](segmentation.md#the-network) and for translation; else `none`. `layer` is over each pixel's channels."""
     multiple: Annotated[Count | tuple[Count, ...] | None, only.DENSE] = None
     """A factory's network gets its input padded to a multiple of this, and its output cropped back. By default it is found by trial."""
 

@@ -69,6 +69,7 @@ class RunSpec(Config):
         """The content of a config in `folder` that gives this spec."""
         settings = portable_settings(self, folder)
         del settings["train"]["beta1"]
+        settings["data"]["crop"] = settings["data"]["crop"] or False  # a blank would be chosen anew
         for key, field in keys().items():
             section, _, name = key.partition(".")
             is_idle = why_idle(key, self, self.summary) or why_idle(section, self)

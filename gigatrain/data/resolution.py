@@ -18,6 +18,7 @@ Spacing = tuple[float, ...]  # in mm, for each axis
 _OTHER_SCALE = 1.25  # resolutions further apart than this are not the same magnification
 _ENLARGED = 1.9  # from here on an image lacks detail, as a 20× slide does for a 40× model
 _MOST_ENLARGED = 16  # for an X-ray or a volume, to reach the spacing of a config
+_THICK = 3  # times the spacing within a slice
 _FINEST, _COARSEST = 32, 3  # the factors by which an image may differ from the median
 
 
@@ -57,17 +58,33 @@ def are_unscaled_xrays(pyramids: Sequence[Pyramid]) -> bool:
     return is_xray and 2 * len(_stated(pyramids)) <= len(pyramids)
 
 
-def settled_spacing(pyramids: Sequence[Pyramid]) -> Approximate | None:
+def settled_spacing(pyramids: Sequence[Pyramid], thin_slices: bool = False) -> Approximate | None:
     """The median spacing, or None if resolution does not matter for these images.
 
-    It does not matter if most of them state none, and the others agree with each other.
+    It does not matter if most of them state none, and the others agree with each other. With
+    `thin_slices`, the spacing between thick slices is that of the thinner ones.
     """
     stated, median = _stated(pyramids), median_spacing(pyramids)
     if median is None:
         return None
     if 2 * len(stated) < len(pyramids) and all(is_near(own, median) for own in stated):
         return None
+    if thin_slices and len(median) == 3:
+        median = _with_thin_slices(median, stated)
     return Approximate(float(f"{length:.6g}") for length in median)
+
+
+def _with_thin_slices(median: Spacing, stated: Sequence[Spacing]) -> Spacing:
+    """`median`, with the 10th percentile along an axis of thick slices, as in nnU-Net.
+
+    Otherwise the thinner scans, which show small structures best, would lose most of their slices.
+    """
+    axis = median.index(max(median))
+    in_plane = sorted(median)[1]
+    if median[axis] <= _THICK * in_plane:
+        return median
+    thin = float(np.percentile([own[axis] for own in stated], 10, method="nearest"))
+    return (*median[:axis], max(thin, in_plane), *median[axis + 1 :])
 
 
 def check_scalable(pyramids: Sequence[Pyramid], scale: float) -> None:

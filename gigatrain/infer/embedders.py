@@ -121,7 +121,7 @@ class _NamedEmbedder:
         encoder, team = self._encoder, self.session.ranks
         (opened,) = team.each(lambda: open_case(case, "auto"))
         assert isinstance(opened, PixelInput)
-        if (summary := opened.summarize([opened])).rank != 2:
+        if (summary := opened.summarize(self._config.data, [opened])).rank != 2:
             raise Error(f"{case.name} is a volume. Give a run that was trained on volumes.")
         measured = opened.measure(resolve(self._config, summary).data, [opened], summary, False)
         preprocessing = measured.model_copy(update=self._fixed)

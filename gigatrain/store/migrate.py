@@ -116,7 +116,9 @@ def _decided(settings: Fields, kind: str, rank: int) -> Fields:
             augment |= {"stain": 0.0, "colour": 0.0}
         defaults |= {f"data.augment.{name}": value for name, value in augment.items()}
     values = {key: value for key, value in defaults.items() if get(key) is None}
-    if isinstance(crop, int):
+    if not crop:  # crops were never chosen from the data
+        values["data.crop"] = None
+    elif isinstance(crop, int):
         values["data.crop"] = [crop] * rank
     if translation == "reconstruction" and get("model.name") == "generator":
         values["model.args"] = {"bottleneck": 8} | settings["model.args"]

@@ -24,6 +24,7 @@ from gigatrain.store.resuming import Resumed
 from gigatrain.store.seen import Seen, check_held_out
 from gigatrain.tasks import TASKS, case_table
 from gigatrain.tasks.network import warn_of_scale
+from gigatrain.train.start import with_earlier_network
 from gigatrain.train.study import Study
 
 log = logging.getLogger("gigatrain")
@@ -71,7 +72,8 @@ def open_study(
         check_coverage(data, columns, cases)
         inputs, kind = _training_inputs(given if data.folds else (), dataset), SOURCES[data.source]
         spec = resolve(
-            config, replace(kind.summarize(inputs), cases=len(dataset.of_split("train")))
+            with_earlier_network(config),
+            replace(kind.summarize(config.data, inputs), cases=len(dataset.of_split("train"))),
         )
         masks = [image.mask for case in dataset.cases for image in case.images]
         by_names = not data.labels and can_go_by_names(masks, spec.train.class_weights)

@@ -2,7 +2,7 @@
 
 import logging
 
-from gigatrain.config.schema import Model
+from gigatrain.config.schema import Config, Model
 from gigatrain.errors import Error
 from gigatrain.models.tuning import transfer
 from gigatrain.models.weights import refuse_misfit, stay_random
@@ -11,6 +11,21 @@ from gigatrain.tasks import Task
 from gigatrain.tasks.network import Network
 
 log = logging.getLogger("gigatrain")
+
+
+def with_earlier_network(config: Config) -> Config:
+    """The config with the U-Net of `model.start_from`, unless it names a network.
+
+    That U-Net was chosen from the earlier run's data, and other data might give another.
+    """
+    start, is_named = config.model.start_from, config.given & {"model.name", "model.args"}
+    if not start or is_named or config.task != "segmentation":
+        return config
+    if (card := Run(start).card).task != config.task or card.model.is_factory:
+        return config
+    earlier = card.model
+    same = {"name": earlier.name, "args": earlier.args, "norm": config.model.norm or earlier.norm}
+    return config.model_copy(update={"model": config.model.model_copy(update=same)})
 
 
 def start_from_run(model: Model, task: Task, network: Network) -> None:

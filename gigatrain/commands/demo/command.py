@@ -49,7 +49,7 @@ _DEMOS = {
         "segmentation",
         16,
         synthetic.with_mask,
-        "  labels: {1: tissue, 2: nucleus}\n  mpp: 1.0\n"
+        "  labels: {1: tissue, 2: nucleus}\n  mpp: 1.0\n  crop: false\n"
         "model: {name: unet, args: {widths: [8, 16, 32]}}\n"
         "train: {epochs: 8, lr: 1e-2, schedule: cosine}\n" + _MEMORY.format("64MiB"),
     ),

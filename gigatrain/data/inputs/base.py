@@ -38,7 +38,7 @@ class Input(ABC):
 
     @classmethod
     @abstractmethod
-    def summarize(cls, inputs: Sequence[Self]) -> DataSummary:
+    def summarize(cls, data: Data, inputs: Sequence[Self]) -> DataSummary:
         """What most of these training inputs are like."""
 
     @classmethod

@@ -43,7 +43,7 @@ class FeatureInput(Input):
         return open_features(path).vectors
 
     @classmethod
-    def summarize(cls, inputs: Sequence[Self]) -> DataSummary:
+    def summarize(cls, data: Data, inputs: Sequence[Self]) -> DataSummary:
         return DataSummary("features", 2)
 
     @classmethod

@@ -2,7 +2,9 @@
 
 import itertools
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, cast
 
 from tqdm import tqdm
@@ -11,8 +13,9 @@ from gigatrain.config.conditions import DataSummary
 from gigatrain.config.schema import Data, Standardised
 from gigatrain.data import resolution
 from gigatrain.data.expected import Channel, Expected, is_coloured, mostly_coloured
+from gigatrain.data.inputs.contents import are_stained, labelled_window
 from gigatrain.data.preprocessing import Preprocessing
-from gigatrain.data.resolution import wanted_spacing
+from gigatrain.data.resolution import Spacing, wanted_spacing
 from gigatrain.data.unlabelled import stated_resolution
 from gigatrain.errors import Error
 from gigatrain.images.intensity import Intensity, default_intensity
@@ -44,27 +47,53 @@ def _hounsfield(pyramids: Sequence[Pyramid], channels: int) -> list[tuple[bool |
     return list(zip(*(p.hounsfield for p in bar), strict=True))
 
 
-def summarize(pyramids: Sequence[Pyramid]) -> DataSummary:
+def summarize(
+    data: Data, pyramids: Sequence[Pyramid], masks: Mapping[Pyramid, Path]
+) -> DataSummary:
     alike, of_rank = _usual(pyramids)
     kind = alike[0].kind
     if kind == "volume" and all(map(statistics.mode, _hounsfield(of_rank, _channels(alike)))):
         kind = "ct"
-    return DataSummary(kind, _rank(alike[0]))
+    spacing, sizes = _spacing(data, of_rank, bool(masks))[0], []
+    for pyramid in of_rank:
+        with suppress(Error):  # it is reported with its row, when the image is opened
+            sizes.append(pyramid.grid(spacing)[0])
+    return DataSummary(
+        kind,
+        _rank(alike[0]),
+        size=tuple(map(statistics.median_high, zip(*sizes, strict=True))) or None,
+        spacing=(None if data.scale else spacing) or resolution.median_spacing(of_rank),
+        is_stained=kind == "picture" and bool(data.augment) and are_stained(alike),
+    )
+
+
+def _spacing(
+    data: Data, pyramids: Sequence[Pyramid], has_masks: bool
+) -> tuple[Spacing | None, bool]:
+    """The spacing or the scale to read at, and whether the config leaves that to the images."""
+    approximate = not (data.mpp or data.spacing or resolution.are_unscaled_xrays(pyramids))
+    if approximate and not data.scale:
+        return resolution.settled_spacing(pyramids, thin_slices=has_masks), True
+    return wanted_spacing(data, _rank(pyramids[0])), approximate
 
 
 def measure(
-    data: Data, pyramids: Sequence[Pyramid], summary: DataSummary, by_names: bool
+    data: Data,
+    pyramids: Sequence[Pyramid],
+    masks: Mapping[Pyramid, Path],
+    summary: DataSummary,
+    by_names: bool,
 ) -> Preprocessing:
     """The preprocessing that suits most of the images. `by_names` is as in `MaskOptions`."""
     rank, (alike, of_rank) = summary.rank, _usual(pyramids)
-    approximate = not (data.mpp or data.spacing or resolution.are_unscaled_xrays(of_rank))
-    spacing = resolution.settled_spacing(of_rank) if approximate else wanted_spacing(data, rank)
+    spacing, approximate = _spacing(data, of_rank, bool(masks))
     if data.scale:
         if approximate:
             resolution.check_scalable(of_rank, data.scale)
         spacing = None
     channels = _channels(alike)
-    intensity = _intensity(data, of_rank, channels)
+    options = MaskOptions.new(data.mask_axes, data.annotation_origin, by_names)
+    intensity = _intensity(data, of_rank, channels, masks if rank == 3 else {}, options)
     usual_channels = statistics.mode(p.levels[0].shape[0] for p in alike)
     usual = [p for p in alike if p.levels[0].shape[0] == usual_channels]
     coloured = mostly_coloured(usual)
@@ -95,7 +124,7 @@ def measure(
         channel_files=data.image if isinstance(data.image, tuple) and data.image[1:] else (),
         background=choose_detector(data.background, alike),
         own_masks=bool(data.foreground),
-        masks=MaskOptions.new(data.mask_axes, data.annotation_origin, by_names),
+        masks=options,
         side=data.side,
         without_markers=data.markers == "remove",
         expected=expected,
@@ -116,16 +145,25 @@ def _given_rules(data: Data, channels: int) -> list[Any]:
 
 
 def _intensity(
-    data: Data, pyramids: Sequence[Pyramid], channels: int
+    data: Data,
+    pyramids: Sequence[Pyramid],
+    channels: int,
+    masks: Mapping[Pyramid, Path],
+    options: MaskOptions,
 ) -> Intensity | tuple[Intensity, ...]:
     def rule_of(channel: int, given: Any) -> Intensity:
         if isinstance(given, Standardised):
             return Intensity("window", given.window, (given.mean, given.std))
         if isinstance(given, tuple):
             return Intensity("window", given)
-        if given == "auto":
-            return statistics.mode(default_intensity(p, channel % len(p.files)) for p in pyramids)
-        return Intensity(given)
+        if given != "auto":
+            return Intensity(given)
+        usual = statistics.mode(default_intensity(p, channel % len(p.files)) for p in pyramids)
+        if usual.kind != "window":
+            return usual
+        scans = [(p, masks[p]) for p in pyramids if p in masks and len(p.files) == channels]
+        scans = [(p, mask) for p, mask in scans if p.hounsfield[channel] is not False]
+        return labelled_window(scans, channel, data.labels or {}, options) or usual
 
     rules = tuple(itertools.starmap(rule_of, enumerate(_given_rules(data, channels))))
     return rules[0] if len(set(rules)) == 1 and not pyramids[0].parts else rules

@@ -58,14 +58,15 @@ class PixelInput(Input):
         return read_as_stored(path).view(None)
 
     @classmethod
-    def summarize(cls, inputs: Sequence[Self]) -> DataSummary:
-        return measuring.summarize([one.pyramid for one in inputs])
+    def summarize(cls, data: Data, inputs: Sequence[Self]) -> DataSummary:
+        return measuring.summarize(data, [one.pyramid for one in inputs], _masks(inputs))
 
     @classmethod
     def measure(
         cls, data: Data, inputs: Sequence[Self], summary: DataSummary, by_names: bool
     ) -> Preprocessing:
-        return measuring.measure(data, [one.pyramid for one in inputs], summary, by_names)
+        pyramids = [one.pyramid for one in inputs]
+        return measuring.measure(data, pyramids, _masks(inputs), summary, by_names)
 
     @classmethod
     def describe(cls, images: Sequence[PreparedImage]) -> Iterator[str]:
@@ -114,6 +115,10 @@ class PixelInput(Input):
 
     def canvas(self, image: PreparedImage) -> Canvas:
         return Canvas(image)
+
+
+def _masks(inputs: Sequence[PixelInput]) -> dict[Pyramid, Path]:
+    return {one.pyramid: one.files.mask for one in inputs if one.files.mask}
 
 
 def level_read(pyramid: Pyramid, spacing: tuple[float, ...] | None) -> int:
