@@ -21,7 +21,7 @@ def chosen_values(study: Study, folder: Path) -> Chosen:
     """The values that the study got from its data, as a config in `folder` would give them."""
     spec, preprocessing, fields = study.spec, study.preprocessing, keys()
     settings, chosen = spec.as_settings(folder), {name: dict[str, Any]() for name in _SECTIONS}
-    if (spacing := preprocessing.spacing) and not (spec.data.mpp or spec.data.spacing):
+    if (spacing := preprocessing.millimetres) and not (spec.data.mpp or spec.data.spacing):
         is_slide = preprocessing.kind == "slide" and len(set(spacing)) == 1
         settings["data"] |= {"mpp": 1000 * spacing[0]} if is_slide else {"spacing": list(spacing)}
     for section in _SECTIONS:
