@@ -44,5 +44,15 @@ def format_bytes(count: float) -> str:
     return f"{count:.0f} {unit}" if count >= 100 or unit == "B" else f"{count:.3g} {unit}"
 
 
+def format_duration(seconds: float) -> str:
+    """A rough time, such as "40 s", "12 min", "3.5 hours" or "6 days"."""
+    if seconds < 99:
+        return f"{max(seconds, 1):.0f} s"
+    if seconds < 99 * 60:
+        return f"{seconds / 60:.0f} min"
+    count, unit = (seconds / 3600, "hours") if seconds < 48 * 3600 else (seconds / 86400, "days")
+    return f"{count:.0f} {unit}" if count >= 10 else f"{count:.2g} {unit}"
+
+
 def format_shape(shape: tuple[int, ...]) -> str:
     return "×".join(map(str, shape))

@@ -23,8 +23,8 @@ from gigatrain.errors import Error
 from gigatrain.infer import cohort as cohorts
 from gigatrain.infer.ensemble import difference, traits
 from gigatrain.infer.evaluation import Evaluator
-from gigatrain.infer.scores import Scores, over_folds
-from gigatrain.report.epochs import Row, describe
+from gigatrain.infer.scores import Scores, over_folds, with_baseline
+from gigatrain.report.epochs import describe
 from gigatrain.report.evaluation import Evaluation, write_files
 from gigatrain.store import checkpoint, saving
 from gigatrain.store.outputs import OutputFolder
@@ -35,8 +35,9 @@ from gigatrain.tasks import case_table
 from gigatrain.text import write_text
 from gigatrain.train import tensorboard
 from gigatrain.train.opening import open_study
+from gigatrain.train.pace import Pace
 from gigatrain.train.step import build_step
-from gigatrain.train.trainer import Trainer
+from gigatrain.train.trainer import Outcome, Trainer
 
 log = logging.getLogger("gigatrain")
 
@@ -44,16 +45,19 @@ log = logging.getLogger("gigatrain")
 def fit(config: Config, job: Job) -> None:
     if config.data.fold == "all":
         return cross_validate(config, job)
-    best = fit_run(config, job)
-    print(f"Best: {describe(best)}\nThe model and report.html are in {config.output}")
+    trained = fit_run(config, job)
+    print(f"Best: {describe(trained.best)}")
+    if trained.baseline:
+        print(describe(trained.baseline, "Linear baseline on mean features:"))
+    print(f"The model and report.html are in {config.output}")
 
 
 def _resumed(run: Path, saved: checkpoint.Checkpoint | None) -> Resumed | None:
     return Resumed(run, saved.notes) if saved else None
 
 
-def fit_run(config: Config, job: Job) -> Row:
-    """Train one model, or resume its training, and return the metrics of the best epoch."""
+def fit_run(config: Config, job: Job, pace: Pace | None = None) -> Outcome:
+    """Train one model, or resume its training."""
     run, world = config.output, job.world
     world.from_first(lambda: saving.check_usable(run))
     if config.train.tensorboard:
@@ -72,17 +76,17 @@ def fit_run(config: Config, job: Job) -> Row:
             config, job, None, "some", world.from_first(lambda: _resumed(run, saved))
         )
         dtype = autocast_dtype(study.spec.train.precision, job.device.type)
-        trainer = Trainer(build_step(study, job.session(study.spec.memory, dtype)), job)
+        trainer = Trainer(build_step(study, job.session(study.spec.memory, dtype)), job, pace)
         stack.enter_context(without_tf32())
         trainer.start(saved if resuming else world.from_first(lock_and_read))
         saved = None  # its tensors would stay in RAM
         with stoppable(job, config.train.hours, trainer.save_and_halt), short_collections():
-            best = trainer.train()
+            outcome = trainer.train()
         if lost := world.from_first(trainer.restore_model):
             raise Error(f"{lost} Restore it, or train again, as in output={run}-2.")
         with stoppable(job, None, lambda: None):
             trainer.report_heatmaps()
-        return best
+        return outcome
 
 
 def cross_validate(config: Config, job: Job) -> None:
@@ -96,11 +100,14 @@ def cross_validate(config: Config, job: Job) -> None:
         names = splits.fold_names(table.data, table.open(), cases)
         configs = _configs_of_folds(config, len(names))
         held_out = _check_folds(configs, cases, job)
+    pace, remarks = Pace(config.train.hours, has_folds=True), list[str]()
+    new = world.from_first(lambda: [not (c.output / checkpoint.LAST).exists() for c in configs])
     for number, (name, fold) in enumerate(zip(names, configs, strict=True)):
         which = f", those with '{name}' in '{column}'" if isinstance(column, str) else ""
         counts = number, len(names), held_out[number]
         log.info("fold%d, of %d folds, holds out %d cases%s", *counts, which)
-        fit_run(fold, job)
+        pace.begin_fold(to_come=sum(new[number + 1 :]))
+        remarks += [f"fold{number}: {note}" for note in fit_run(fold, job, pace).notes]
         if job.leads and not number:
             if not (path / FOLDS).exists():
                 saving.mark_folds(path, len(names), finished=False)
@@ -130,7 +137,7 @@ def cross_validate(config: Config, job: Job) -> None:
         if len(published.read_folds(column)[0].ids) == len(published.SIDES):
             chosen = "was validated on its published validation cases"
     notes = [f"Each case is scored by {which} fold that held it out.", f"Each fold {chosen}."]
-    notes += cohort.notes[1:]
+    notes += [*cohort.notes[1:], *remarks]
     shown = () if isinstance(column, int) else names
     world.from_first(lambda: _summarize(run, scores, notes, shown, table.data.score_by or ()))
 
@@ -215,8 +222,9 @@ def _summarize(
 ) -> None:
     """`names` are those of the folds, unless they are drawn. `keys` are `data.score_by`."""
     evaluation = Evaluation.of(scores, run.path.name, cohorts.OUT_OF_FOLD, notes)
-    each = {n: part.metrics() for n, part in sorted(scores.split_by(scores.folds).items())}
-    evaluation.over_folds = over_folds(list(each.values()))
+    parts = dict(sorted(scores.split_by(scores.folds).items()))
+    each = {number: part.metrics() for number, part in parts.items()}
+    evaluation.over_folds = with_baseline(over_folds(list(each.values())), list(parts.values()))
     for number, metrics in each.items():
         facts: dict = {"fold": number} | ({"name": names[number]} if names else {})
         facts |= {"cases": scores.folds.count(number), "epoch": run.members[number].card.epoch}

@@ -413,7 +413,7 @@ class Train(Section):
     precision: Precision = "auto"
     """`auto` is bf16 on a GPU that has it, and fp32 elsewhere. `fastest` is bf16 on a CPU that has it, too. `fp32` is true float32, without TF32. Weights stay in float32. `predict` and `evaluate` [follow it](training.md#precision)."""
     hours: Positive | None = None
-    """Stop this long after the command started, with a checkpoint to resume from."""
+    """The time for the command, with all its folds. The schedule is [shortened](training.md#time) to end within it. If you give `epochs`, the run stops then instead, with a checkpoint to resume from."""
     tensorboard: bool = False
     """Also log the metrics for TensorBoard, which needs the extra `gigatrain[tensorboard]`."""
     logger: Code | None = None

@@ -1,6 +1,7 @@
 """Progress over tiles and images, with the time left: a bar in a terminal, lines in a log."""
 
 import logging
+import math
 import sys
 import time
 from collections.abc import Callable
@@ -12,16 +13,26 @@ log = logging.getLogger("gigatrain")
 
 _LOG_EVERY = 30  # seconds
 
+TimeLeft = Callable[[float, float], float]  # the seconds left, from those spent and the work done
+
 
 class Progress:
     """Work is counted in any unit that grows in step with time, such as pixels."""
 
-    def __init__(self, total: float, shown: bool = True, delay: float = 0) -> None:
-        self._total, self._done, self._work, self._label = total, 0.0, 0.0, ""
+    def __init__(
+        self,
+        total: float,
+        shown: bool = True,
+        delay: float = 0,
+        left: TimeLeft | None = None,
+    ) -> None:
+        """`left` takes the place of `total`, where other work follows or differs in speed."""
+        self._left = left or (lambda seconds, done: seconds * max(total / done - 1, 0))
+        self._done, self._work, self._label = 0.0, 0.0, ""
         self._start = self._logged = time.monotonic()
         style = "{percentage:3.0f}% |{bar:16}| {desc}"
         self._bar = tqdm(
-            total=total,
+            total=1,
             bar_format=style,
             leave=False,
             dynamic_ncols=True,
@@ -54,12 +65,14 @@ class Progress:
             print(line, flush=True)
 
     def _show(self, share: float, tiles: str) -> None:
-        done, now = min(self._done + share * self._work, self._total), time.monotonic()
-        left = tqdm.format_interval((now - self._start) * (self._total / done - 1)) if done else "?"
-        text = f"{left} left, {self._label}{tiles}"
+        work, now = self._done + share * self._work, time.monotonic()
+        spent = max(now - self._start, 1e-9)
+        left = self._left(spent, work) if work else math.inf
+        done = spent / (spent + left)
+        text = f"{tqdm.format_interval(left) if work else '?'} left, {self._label}{tiles}"
         if not self._bar.disable:
             self._bar.set_description_str(text, refresh=False)
             self._bar.update(done - self._bar.n)
         elif now - self._logged > _LOG_EVERY:
             self._logged = now
-            log.info("%3.0f%%, %s", 100 * done / self._total, text)
+            log.info("%3.0f%%, %s", 100 * done, text)

@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import psutil
@@ -21,6 +22,16 @@ from gigatrain.errors import Error
 
 _SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1
 _POLL = 0.5  # seconds
+
+
+def seconds_running() -> float:
+    """The time since the command started, from which `train.hours` counts."""
+    return time.time() - _start_time()
+
+
+@cache
+def _start_time() -> float:
+    return psutil.Process().create_time()
 
 
 def _stop(job: Job, save: Callable[[], None], kept: str, number: int) -> None:
@@ -46,13 +57,13 @@ def stoppable(
     if threading.current_thread() is not threading.main_thread():  # it cannot handle signals
         yield
         return
-    deadline = psutil.Process().create_time() + 3600 * (hours or float("inf"))
+    limit = 3600 * (hours or float("inf"))
     done = threading.Event()
     reader, writer = socket.socketpair()
 
     def wait() -> None:
         while not done.is_set():
-            number = 0 if time.time() > deadline else None
+            number = 0 if seconds_running() > limit else None
             if (
                 select.select([reader], [], [], _POLL)[0]
                 and (sent := reader.recv(1)[0]) in _SIGNALS

@@ -20,6 +20,7 @@ from gigatrain.infer.ensemble import load_model, merged_task
 from gigatrain.infer.flags import MaskFlags
 from gigatrain.infer.model import Model, OpenCase
 from gigatrain.infer.scores import Scores
+from gigatrain.store.baselines import read_baseline
 from gigatrain.store.run import Run, members_of
 from gigatrain.tasks.records import Record
 
@@ -45,15 +46,16 @@ class Evaluator:
             work = [(members, numbers)]
         else:
             work = [([member], numbers) for member in members]
-        records = defaultdict(list)
+        records, baselines = defaultdict(list), defaultdict[int, list](list)
         for part, own in (pair for pair in work if pair[1]):
             own_task = merged_task(part)
-            for number, record in zip(own, self._records(part, own), strict=True):
+            for number, (record, baseline) in zip(own, self._records(part, own), strict=True):
                 records[number].append(task.convert(own_task, record))
+                baselines[number].append(baseline and task.convert(own_task, baseline))
         task = task.for_table(cohort.table.data, cohort.translation)
-        return Scores(
-            task, cohort.cases, [task.record_type.mean(records[n]) for n in numbers], folds
-        )
+        mean, is_complete = task.record_type.mean, all(map(all, baselines.values()))
+        linear = [mean(baselines[n]) for n in numbers] if is_complete else []
+        return Scores(task, cohort.cases, [mean(records[n]) for n in numbers], folds, linear)
 
     def _folds(self, run: Run) -> list[int]:
         """For each case, the number of the fold that held it out."""
@@ -69,8 +71,10 @@ class Evaluator:
             )
         return [fold or 0 for fold in folds]
 
-    def _records(self, runs: Sequence[Run], numbers: Sequence[int]) -> list[Record]:
-        """The records that these runs, as one model, give some cases of the cohort."""
+    def _records(
+        self, runs: Sequence[Run], numbers: Sequence[int]
+    ) -> list[tuple[Record, Record | None]]:
+        """The records that these runs, as one model, and their baseline give some of the cases."""
         job, (config, cases) = self.job, self.cohort.as_read_by(runs[0])
         cases, trained = [cases[number] for number in numbers], load_model(runs, self.trust_code)
         task = trained.task.for_table(config.data, config.translation)
@@ -89,13 +93,16 @@ class Evaluator:
         after = dict(pairwise(cases[number] for number in job.share(costs)))
         session = model.session(job, config.memory)
 
-        def record(case: Case) -> Record:
+        baseline = read_baseline(runs[0].path)  # runs that have one come one at a time
+
+        def record(case: Case) -> tuple[Record, Record | None]:
             opened, score = prepared[case]
             session.upcoming = iter(
                 model.first_input(prepared[after[case]][0]) if case in after else ()
             )
             result = model.predict(opened, session)
-            return job.team.from_first(lambda: score(result, model.options))
+            linear = baseline.predict(model.predictor, *opened, session) if baseline else None
+            return job.team.from_first(lambda: score(result, model.options)), linear
 
         with Progress(sum(costs), job.leads) as progress, short_collections():
             session.on_tile = progress.on_tile

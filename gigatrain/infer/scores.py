@@ -28,9 +28,10 @@ class Scores:
     cases: Sequence[Case]
     records: Sequence[Record]
     folds: Sequence[int] = ()  # for each case, if they are out of fold
+    baseline: Sequence[Record] = ()  # the linear baseline's records, if every model has one
 
     def subset(self, numbers: Sequence[int]) -> Self:
-        parts = ["cases", "records", *(["folds"] if self.folds else [])]
+        parts = [name for name in ("cases", "records", "folds", "baseline") if getattr(self, name)]
         kept: Row = {name: [getattr(self, name)[n] for n in numbers] for name in parts}
         return replace(self, **kept)
 
@@ -40,6 +41,10 @@ class Scores:
 
     def metrics(self) -> dict[str, float]:
         return self.task.metrics(self.cases, self.records, full=True)
+
+    def baseline_metrics(self) -> dict[str, float]:
+        """Empty if there is no baseline."""
+        return replace(self, records=self.baseline).metrics() if self.baseline else {}
 
     def of_draw(self, picks: _Picks) -> dict[str, float]:
         drawn = self.subset([number for number, _ in picks])
@@ -107,9 +112,17 @@ def _key_cells(keys: Sequence[str], cases: Sequence[Case], rows: Sequence[Row]) 
 
 
 def with_intervals(scores: Scores) -> list[Row]:
-    """Each metric with its 95% interval: metric, value, low and high."""
+    """Each metric with its 95% interval: metric, value, low and high, and any baseline."""
     bounds = _bootstrap(scores.patients(), scores.of_draw)
-    return [{"metric": k, "value": v} | bounds[k] for k, v in scores.metrics().items()]
+    rows = [{"metric": k, "value": v} | bounds[k] for k, v in scores.metrics().items()]
+    return with_baseline(rows, [scores])
+
+
+def with_baseline(rows: list[Row], parts: Sequence[Scores]) -> list[Row]:
+    """The rows of metrics with the baseline's mean over the `parts`, if they have a baseline."""
+    each = over_folds([part.baseline_metrics() for part in parts])
+    means = {row["metric"]: row["mean"] for row in each}
+    return [row | {"baseline": means[row["metric"]]} for row in rows] if means else rows
 
 
 def differences(ours: Scores, theirs: Scores) -> list[Row]:

@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 log = logging.getLogger("gigatrain")
 
 _MOST_IN_LEGEND = 8  # more would cover the lines
+_BASELINE = (
+    "The baseline is a linear model on each case's mean feature vector, trained on the same cases."
+)
 
 
 @dataclass
@@ -37,6 +40,7 @@ class Evaluation:
 
     @classmethod
     def of(cls, scores: Scores, model: str, cohort: str, notes: Sequence[str]) -> "Evaluation":
+        notes = [*notes, _BASELINE] if scores.baseline else notes
         return cls(model, cohort, scores, with_intervals(scores), [*scores.task.notes(), *notes])
 
     @property
@@ -67,7 +71,10 @@ class Evaluation:
         blocks += [(f"{self.model} minus {self.other}", self.comparison, _difference)]
         lines = []
         for title, rows, show in (block for block in blocks if block[1]):
-            lines += [title, *(f"  {row['metric']:<{width}}{show(row)}" for row in rows)]
+            lines += [
+                title,
+                *(f"  {row['metric']:<{width}}{show(row)}{_baseline(row)}" for row in rows),
+            ]
         return "\n".join([*lines, *self.notes])
 
 
@@ -78,6 +85,10 @@ def _number(value: float) -> str:
 def _interval(row: Row) -> str:
     bounds = "" if math.isnan(row["value"]) else "  [{low:.4f}, {high:.4f}]".format(**row)
     return _number(row["value"]) + bounds
+
+
+def _baseline(row: Row) -> str:
+    return f"  baseline {_number(row['baseline'])}" if "baseline" in row else ""
 
 
 def _difference(row: Row) -> str:

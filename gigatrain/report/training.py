@@ -29,6 +29,7 @@ from gigatrain.units import format_bytes
 
 SIDE = 220  # of a picture, in pixels
 _SHOWN = 3  # best cases, and as many worst
+SHOWN_CASES = 2 * _SHOWN
 
 
 def _peak_resident() -> int:
@@ -104,8 +105,15 @@ class Reporter:
             rows += [("On the GPU", self._plan["device_bytes"], torch.cuda.max_memory_allocated())]
         return [[title, *map(format_bytes, sizes)] for title, *sizes in rows]
 
-    def write(self, history: Sequence[Row], best: Row | None, validated: Validated) -> None:
-        """`validated` has the results of the `best` epoch."""
+    def write(
+        self,
+        history: Sequence[Row],
+        best: Row | None,
+        validated: Validated,
+        baseline: Row,
+        notes: Sequence[str],
+    ) -> None:
+        """`validated` has the results of the `best` epoch, and `baseline` is a row of metrics."""
         curves = _training_curves(history, best) if best else []
         records: Sequence[Record] = [record for _, record in validated]
         if records:  # at the thresholds that the kept model predicts at
@@ -114,6 +122,8 @@ class Reporter:
         charts = [chart for chart in own if not isinstance(chart, ConfusionMatrix)]
         self._content |= {
             "done": len(history),
+            "notes": notes,
+            "baseline": baseline,
             "best": {key: value for key, value in (best or {}).items() if not math.isnan(value)},
             "curves": list(filter(None, map(draw, curves))),
             "charts": list(filter(None, map(draw, charts))),

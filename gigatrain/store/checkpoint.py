@@ -19,6 +19,15 @@ LAST = Path("checkpoints", "last.safetensors")
 _CHECKSUM = "gigatrain_sha256"
 
 
+class Shortening(NamedTuple):
+    """How `train.hours` has compressed the rest of the schedule. All are counted in epochs."""
+
+    epochs: int  # the full length
+    since: float  # the position at which this was decided
+    scheduled: float  # where that lay in the full schedule
+    end: float
+
+
 @dataclass
 class Position:
     """How far a run has come. No random state is kept: each draw is seeded by epoch and case."""
@@ -27,6 +36,9 @@ class Position:
     losses: list[float] = field(default_factory=list)  # of the images done in the current epoch
     budget: dict[str, int] = field(default_factory=dict)  # tiles, and so rounding, depend on it
     sampling: tuple[float, float] = (0, 0)  # the current epoch's sums; see `SamplingError`
+    baseline: dict[str, float] = field(default_factory=dict)  # its validation metrics
+    may_shorten: bool = False  # whether train.hours shortens the run, or else only stops it
+    shortening: Shortening | None = None
 
 
 class Checkpoint(NamedTuple):
@@ -125,4 +137,5 @@ def unpack(saved: Checkpoint) -> tuple[TrainingState, Position]:
             number, _, name = name.partition(".")
             state.setdefault(int(number), {})[name] = value
     position = Position(**{f.name: notes[f.name] for f in fields(Position) if f.name in notes})
+    position.shortening = Shortening(*position.shortening) if position.shortening else None
     return TrainingState(network, state, notes["scaler"]), position

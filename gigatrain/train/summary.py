@@ -1,4 +1,4 @@
-"""Logs what a run is about to do."""
+"""What a run is about to do, and what a reader must know of how it ended."""
 
 import logging
 
@@ -6,7 +6,10 @@ from gigatrain.data.cases import parts_of
 from gigatrain.data.resolution import format_spacing
 from gigatrain.data.samples import computed_pixels
 from gigatrain.distributed.job import Job
+from gigatrain.report.epochs import still_improving
 from gigatrain.report.plan import Report
+from gigatrain.store.checkpoint import Position
+from gigatrain.tasks import Task
 from gigatrain.train.step import Step
 from gigatrain.units import format_bytes, format_shape
 
@@ -58,3 +61,18 @@ def log_summary(step: Step, largest: Report, job: Job) -> None:
         log.info("Its backward pass runs on about %(drawn)d of %(cells)d cells", sample)
     if job.world.size > 1:
         log.info("%d devices, %d to an image", job.world.size, job.team.size)
+
+
+def closing_notes(task: Task, position: Position) -> list[str]:
+    """What a reader must know of a finished run's length."""
+    notes, short = [], position.shortening
+    if short and short.end < short.epochs:
+        notes.append(
+            f"train.hours shortened the run from {short.epochs} to {short.end:.3g} epochs."
+        )
+    if still_improving(task, position.history):
+        key = "train.hours" if notes else "train.epochs"
+        notes.append(
+            f"Validation was still improving at the end. A run with more {key} may do better."
+        )
+    return notes

@@ -2,10 +2,12 @@
 
 import itertools
 import logging
+import math
 import random
 import threading
 import time
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,29 +25,46 @@ from gigatrain.report.epochs import Row, best_epoch, describe, epochs_without_ga
 from gigatrain.report.plan import step_report
 from gigatrain.report.training import SIDE, Reporter
 from gigatrain.store import checkpoint, saving
+from gigatrain.store.baselines import BASELINE, save_baseline
 from gigatrain.store.cases import CASES, Validated, case_digests, write_cases
 from gigatrain.store.resuming import decisions
 from gigatrain.store.run import CARD, WEIGHTS
 from gigatrain.store.sources import Sources
+from gigatrain.tasks.pooled.baseline import has_frozen_features
+from gigatrain.tasks.pooled.frozen import is_frozen
 from gigatrain.tasks.prediction import Pictures
 from gigatrain.tasks.records import mean_of_known
 from gigatrain.text import write_csv
 from gigatrain.train import tensorboard
+from gigatrain.train.baseline import fit_baseline, mean_vectors
 from gigatrain.train.logger import opened_logger
+from gigatrain.train.pace import TRAINING_WORK, Pace, measure_pooling, workload
 from gigatrain.train.sampler import Batches, Draws
+from gigatrain.train.schedule import Schedule
 from gigatrain.train.step import Step
-from gigatrain.train.summary import log_summary
+from gigatrain.train.summary import closing_notes, log_summary
 from gigatrain.train.updates import Updater
 
 log = logging.getLogger("gigatrain")
 
-_TRAINING_WORK = 4  # forward, recomputation and backward, in forward passes
+_FEWEST_STEPS = 20  # of a shortened run, unless an epoch has fewer
+_WORTH_CHANGING = 0.03  # of the rest of a run, by which its end must move
 _REPORT_SHARE = 0.05  # of the time, at most, goes into the report of epochs before the last
 
 
+class Outcome(NamedTuple):
+    best: Row  # the metrics of the best epoch
+    baseline: Row  # those of the linear baseline, if the run has one
+    notes: list[str]  # what a reader must know of the run's length; on the first rank only
+
+
 class Trainer:
-    def __init__(self, step: Step, job: Job) -> None:
-        """Prepare the images and check that the step can run. Writes nothing."""
+    def __init__(self, step: Step, job: Job, pace: Pace | None = None) -> None:
+        """Prepare the images and check that the step can run. Writes nothing.
+
+        The folds of a cross-validation share one `pace`.
+        """
+        self.pace = pace or Pace(step.study.spec.train.hours)
         self.step, self.job, study, resumed = step, job, step.study, step.study.resumed
         self.study, self.spec, self.settings, self.run = (
             study,
@@ -67,7 +86,8 @@ class Trainer:
         self.updater, cases = Updater(step, job), study.dataset.all_cases
         self._digests = case_digests(cases, self.spec.data.table.parent)
         self._decisions = decisions(self.spec, cases, study.task, step.network, resumed)
-        self.position, self._last_save = checkpoint.Position(), time.monotonic()
+        self.position, self._last_save = checkpoint.Position(may_shorten=True), time.monotonic()
+        self.schedule, self.notes = Schedule(self.settings, self.position), list[str]()
         self._best: Validated = resumed.best(study.task) if resumed else []
         self._next_report = 0.0  # the earliest time for it
         self._changing = threading.Lock()  # held while the weights and the position disagree
@@ -78,6 +98,7 @@ class Trainer:
         self.reporter = Reporter(
             self.spec, study.task, self.validation, counts, study.thumbnail, largest, job.device
         )
+        self.pace.prepared(workload(step, self.pace.has_folds))
 
     def start(self, saved: checkpoint.Checkpoint | None) -> None:
         """Restore the checkpoint, if there is one, and write the run folder's first files."""
@@ -85,10 +106,13 @@ class Trainer:
         sources = Sources(self.run, self.spec.model, study.dataset)
         if saved:
             state, self.position = checkpoint.unpack(saved)
+            self.schedule = Schedule(self.settings, self.position)
             self.updater.load_state(state, self.run)
             self.job.world.from_first(sources.check)
             done = len(self.position.history), len(self.position.losses)
             log.info("Going on from the checkpoint after %d epochs and %d images", *done)
+        # Whoever gives the number of epochs wants them all, if need be in several commands.
+        self.position.may_shorten &= "train.epochs" not in self.spec.given
         images = list(map(study.whole, parts_of(self.sampler.cases)))
         step.objective.calibrate(images, step.session, self.job)
         self.updater.snapshot()
@@ -98,7 +122,7 @@ class Trainer:
             saving.begin(self.spec, study.dataset.all_cases)
             sources.write()
             write_cases(self.run, self._digests, self._best)
-            if (lost := self.restore_model()) and len(self.position.history) < self.settings.epochs:
+            if (lost := self.restore_model()) and len(self.position.history) < self.schedule.epochs:
                 log.warning("%s Only a better epoch will give this run a model.", lost)
             self._write_metrics_and_report()
 
@@ -129,30 +153,89 @@ class Trainer:
     def best(self) -> Row:
         return best_epoch(self.study.task, self.position.history)
 
-    def train(self) -> Row:
-        """Train the remaining epochs, and return the metrics of the best."""
-        history, epochs = self.position.history, self.settings.epochs
-        remaining = range(len(history) + 1, epochs + 1)
-        batches = (draws for epoch in remaining for step in self._steps(epoch) for draws in step)
-        total = _TRAINING_WORK * sum(map(self.sampler.pixels, batches))
-        total += len(remaining) * sum(map(self.study.cost, self.validation))
-        if len(history) >= epochs:
+    def train(self) -> Outcome:
+        """Train the remaining epochs."""
+        history, schedule = self.position.history, self.schedule
+        if len(history) >= schedule.epochs:
             log.info("This run is finished. To train it further, raise train.epochs.")
+        self._fit_baseline()
+        left = self.pace.while_training(lambda: (self._now, schedule.end), self._shortens)
         with (
             opened_logger(self.spec, self.job) as on_epoch,
-            Progress(total, self.job.leads) as progress,
+            Progress(0, self.job.leads, left=left) as progress,
         ):
             self.step.session.on_tile = progress.on_tile
-            while len(history) < epochs and not self._out_of_patience():
+            while not self._is_over():
                 epoch, start = len(history) + 1, time.monotonic()
                 self._train(epoch, progress)
                 self._validate_and_save(epoch, progress)
                 seconds = time.monotonic() - start
+                self.pace.announce(self._now, schedule.end, self._shortens)
                 progress.write(f"{describe(history[-1])}  ({seconds:.0f} s)")
                 on_epoch(history[-1])
-        if len(history) < epochs:
+        if len(history) < schedule.epochs:
             log.info("Stopped early: no better result for %d epochs", self.settings.patience)
-        return self.best()
+        for note in self.notes:
+            log.warning("%s", note)
+        return Outcome(self.best(), self.position.baseline, self.notes)
+
+    def _fit_baseline(self) -> None:
+        """Compute the frozen features, if the run has any, and fit the baseline to them."""
+        step, job, pace = self.step, self.job, self.pace
+        if not has_frozen_features(step.network):
+            return job.world.from_first(lambda: save_baseline(self.run, None))
+        if self._is_over() and job.world.from_first((self.run / BASELINE).exists):
+            return
+        left, pixels = None, sum(map(self.study.cost, [*self.sampler.cases, *self.validation]))
+        if is_frozen(step.network):
+            if step.objective.caches_features:
+                pace.pooled(*measure_pooling(step))
+            left = pace.while_encoding(pixels, self._now, self.schedule.end, self._shortens)
+        start, means = time.monotonic(), mean_vectors(step, job, left)
+        if left:
+            pace.encoded(time.monotonic() - start, pixels)
+            start = time.monotonic()
+        self.position.baseline = job.world.from_first(lambda: fit_baseline(step, means))
+        pace.add_overhead(time.monotonic() - start)
+        if job.leads and self._is_over():
+            self._write_metrics_and_report()
+
+    @property
+    def _now(self) -> float:
+        """The position in the run, in epochs."""
+        return len(self.position.history) + len(self.position.losses) / self.sampler.count
+
+    @property
+    def _shortens(self) -> bool:
+        return bool(self.settings.hours) and self.position.may_shorten
+
+    def _is_over(self) -> bool:
+        return len(self.position.history) >= self.schedule.epochs or self._out_of_patience()
+
+    def _keep_to_hours(self) -> None:
+        """Move the run's end so that it comes within `train.hours`. The first rank decides."""
+        schedule, now, count = self.schedule, self._now, self.sampler.count
+        draws = self.settings.batch_size * self.settings.images_per_step  # of a step
+        least = max(now + 1 / count, min(_FEWEST_STEPS * draws / count, 1))
+
+        def decide() -> float:
+            if not self.pace.is_reliable:
+                return schedule.end
+            end = self.pace.affordable_end(now, least, schedule.longest)
+            # Whole steps.
+            end = math.floor(end) + min(math.ceil(end % 1 * count / draws) * draws / count, 1)
+            moves = abs(end - schedule.end) > _WORTH_CHANGING * (schedule.end - now)
+            return end if moves else schedule.end
+
+        end, before = self.job.world.from_first(decide), self.position.shortening
+        with self._changing:
+            schedule.end_at(now, end)
+        if self.position.shortening and not before:
+            log.info(
+                "To end within train.hours, the schedule is shortened from %d to about %.3g epochs",
+                self.settings.epochs,
+                schedule.end,
+            )
 
     def report_heatmaps(self) -> None:
         """The last thing to do, as it gives the network the weights of the best epoch."""
@@ -200,11 +283,12 @@ class Trainer:
             return self.step.validate(batches[number], following)
 
         on_start = progress.counting(
-            f"epoch {epoch}/{self.settings.epochs}, validating", len(batches)
+            f"epoch {epoch}/{self.schedule.epochs}, validating", len(batches)
         )
         return list(itertools.chain(*self.job.map(validate, range(len(batches)), costs, on_start)))
 
     def _validate_and_save(self, epoch: int, progress: Progress) -> None:
+        start = time.monotonic()
         position, validated = self.position, self._validate(epoch, progress)
         metrics = {"loss": mean_of_known([loss for loss, _ in validated])}
         records = [record for _, record in validated]
@@ -226,6 +310,7 @@ class Trainer:
                 self._save_card(epoch)
                 write_cases(self.run, self._digests, self._best)
             self._save()
+            self.pace.closed_epoch(time.monotonic() - start)
             self._write_metrics_and_report()
             if self.settings.tensorboard:
                 tensorboard.log_epoch(self.run, row)
@@ -243,9 +328,11 @@ class Trainer:
         history, start = self.position.history, time.monotonic()
         if history:
             write_csv(self.run / saving.METRICS, history)
-        is_last = len(history) >= self.settings.epochs or self._out_of_patience()
+        if is_last := self._is_over():
+            self.notes = closing_notes(self.study.task, self.position)
         if is_last or start >= self._next_report:  # drawing can take longer than a short epoch
-            self.reporter.write(history, self.best() if history else None, self._best)
+            best, baseline = self.best() if history else None, self.position.baseline
+            self.reporter.write(history, best, self._best, baseline, self.notes)
             if history:
                 self._next_report = start + (time.monotonic() - start) / _REPORT_SHARE
 
@@ -265,7 +352,7 @@ class Trainer:
             yield from (step[at] for at in mine)
 
     def _first_batch(self, epoch: int) -> Batch | None:
-        draws = next(self._own_batches(epoch), None) if epoch <= self.settings.epochs else None
+        draws = next(self._own_batches(epoch), None) if epoch <= self.schedule.epochs else None
         return self.sampler.batch(epoch, draws) if draws else None
 
     def _following(self, epoch: int, draws: Draws) -> Batch | None:
@@ -279,7 +366,12 @@ class Trainer:
         self.step.set_mode(training=True)
         self._freeze(epoch)
         self._next = dict(itertools.pairwise(self._own_batches(epoch)))
+        losses, count = self.position.losses, self.sampler.count
         for step in self._steps(epoch):
+            if self.schedule.ends_after(epoch, len(losses), count):
+                break
+            if self._shortens:
+                self._keep_to_hours()
             self._step(epoch, step, progress)
 
     def _step(self, epoch: int, step: Batches, progress: Progress) -> None:
@@ -288,16 +380,16 @@ class Trainer:
 
         def on_start(done: int, share: float) -> None:
             image = len(losses) + done * len(step[0]) + 1
-            progress.start(f"epoch {epoch}/{settings.epochs}, image {image}/{count}", share)
+            progress.start(f"epoch {epoch}/{self.schedule.epochs}, image {image}/{count}", share)
 
         def work(draws: Draws) -> tuple[list[float], SamplingError]:
             return self.accumulate(epoch, draws, 1 / cases), self.step.session.take_sampling_error()
 
-        costs = [_TRAINING_WORK * self.sampler.pixels(draws) for draws in step]
+        began, costs = time.monotonic(), [TRAINING_WORK * self.sampler.pixels(d) for d in step]
         results = self.job.map(work, step, costs, on_start)
         start = epoch - 1 + len(losses) / count
         with self._changing:
-            self.updater.step(start, start + cases / count, len(step))
+            self.updater.step(self.schedule.factor(start, start + cases / count), len(step))
             for of_batch, error in results:
                 losses.extend(of_batch)
                 sums = self.position.sampling
@@ -305,6 +397,7 @@ class Trainer:
                     sums[0] + float(error.variance),
                     sums[1] + float(error.squared_norm),
                 )
+            self.pace.stepped(time.monotonic() - began, sum(costs) / TRAINING_WORK)
             since_save = time.monotonic() - self._last_save
             if self.job.leads and since_save > 60 * settings.checkpoint_minutes:
                 self._save()

@@ -97,21 +97,15 @@ class Updater:
                 before = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
                 parameter.grad = before.add_(gradient)
 
-    def step(self, start: float, end: float, batches: int) -> None:
-        """The step spans from `start` to `end`, counted in epochs."""
+    def step(self, factor: float, batches: int) -> None:
+        """`factor` is the share of the highest learning rate."""
         if self.job.teams > 1:
             self._combine(min(batches, self.job.teams))
-        settings, factor = self.settings, 1.0
-        if end < settings.warmup:
-            factor = end / settings.warmup
-        elif settings.schedule == "cosine" and start > settings.warmup:
-            share = (start - settings.warmup) / (settings.epochs - settings.warmup)
-            factor = (1 + math.cos(math.pi * share)) / 2
         for group, peak in zip(self.optimizer.param_groups, self._peak_rates, strict=True):
             group["lr"] = peak * factor
-        if settings.clip:
+        if self.settings.clip:
             self.scaler.unscale_(self.optimizer)
-            nn.utils.clip_grad_norm_(self.parameters, settings.clip)
+            nn.utils.clip_grad_norm_(self.parameters, self.settings.clip)
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()

@@ -85,7 +85,7 @@ def demo(folder: Path, task: str, overrides: Sequence[str] = ()) -> None:
     if config.data.fold == "all":
         cross_validate(config, Job())
     else:
-        print(f"Best: {describe(fit_run(config, Job()))}")
+        print(f"Best: {describe(fit_run(config, Job()).best)}")
     unseen = [case_of(folder / synthetic.slide_name(task, number)) for number in (count, count + 1)]
     output = folder / "predictions" / config.output.name
     if predict(

@@ -2,15 +2,24 @@
 
 import logging
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from gigatrain.commands.estimate import timing
-from gigatrain.commands.estimate.gpu_specs import GpuSpec
+from gigatrain.commands.estimate.gpu_specs import GpuSpec, gpu_named
 from gigatrain.commands.estimate.request import Request
-from gigatrain.commands.estimate.workload import examples, noise, open_workload
+from gigatrain.commands.estimate.text import whole_run
+from gigatrain.commands.estimate.workload import (
+    Load,
+    epoch_loads,
+    examples,
+    fold_count,
+    noise,
+    open_workload,
+)
 from gigatrain.config.files import validate
 from gigatrain.config.schema import Memory
 from gigatrain.distributed.job import Job
@@ -18,18 +27,22 @@ from gigatrain.engine import GPU_SHARE, autocast_dtype, default_device, describe
 from gigatrain.errors import Error
 from gigatrain.report.plan import Report, main_call, step_report
 from gigatrain.train.step import Step, build_step
+from gigatrain.train.study import Study
 from gigatrain.units import parse_bytes
 
 log = logging.getLogger("gigatrain")
 
+_QUICK_CASES = 4  # of each split, whose background a quick estimate finds
 
-def estimate(request: Request) -> Report:
+
+def estimate(request: Request, study: Study | None = None) -> Report:
+    """`study` is that of the request's config, if it is open already."""
     report: Report = {"machine": describe_machine()}
     if gpu := request.gpu:
         report |= {"card": gpu.name}
     if not (request.config or request.model or request.size):
         return report | {"untiled_sides": _untiled_sides(request)}
-    step = _step(request)
+    step = _step(request, study)
     budget, dtype, chosen = step.session.budget, step.session.dtype, examples(step, request)
     planned = {name: list(map(step.plan_call, one.calls)) for name, one in chosen.items()}
     cases, times = {name: step_report(calls) for name, calls in planned.items()}, {}
@@ -41,17 +54,14 @@ def estimate(request: Request) -> Report:
             times[name], ranks = time, budget.ranks if case["sweeps"] else 1
             case["cores_needed"] = timing.cores_needed(chosen[name].decoded / ranks, time.seconds())
     if gpu:
-        report["epoch_seconds"] = None
+        report |= {"epoch_seconds": None, "total_seconds": None}
     if request.probe:
-        times = timing.probed(step, planned)
+        times = timing.probed(step, planned, request.quick)
     for name, time in times.items():
         cases[name]["step_seconds"] = time.seconds()
     if not request.size and len(times) == len(cases):
-        # Teams beyond a step's images have nothing to do.
-        teams = min(max(request.devices // budget.ranks, 1), step.study.spec.train.images_per_step)
         known = {chosen[name].load: (times[name], bool(cases[name]["sweeps"])) for name in cases}
-        report["epoch_seconds"] = timing.epoch_seconds(step, known) / teams
-        report["epoch_devices"] = teams * budget.ranks
+        report |= _whole_run(step, request, known)
     return (
         report
         | cases["largest"]
@@ -67,9 +77,47 @@ def estimate(request: Request) -> Report:
     )
 
 
-def _step(request: Request) -> Step:
+def _whole_run(
+    step: Step, request: Request, known: Mapping[Load, tuple[timing.StepTime, bool]]
+) -> Report:
+    spec, ranks = step.study.spec, step.session.budget.ranks
+    teams, folds = max(request.devices // ranks, 1), fold_count(spec)
+    loads = epoch_loads(step, _QUICK_CASES if request.quick else None)
+    first_epoch, total = timing.run_time(step, known, loads, folds, teams)
+    limit = 3600 * (spec.train.hours or math.inf)
+    is_shortened = total > limit and "train.epochs" not in spec.given
+    return {
+        "epoch_seconds": first_epoch,
+        "epoch_devices": min(teams, spec.train.images_per_step) * ranks,
+        "total_seconds": limit if is_shortened else total,
+        "epochs": spec.train.epochs,
+        "folds": folds,
+        "shortened": is_shortened,
+    }
+
+
+def time_of_run(config: Path, study: Study) -> str:
+    """A sentence on how long the study's `fit` will take on one device of this machine."""
+    device = default_device()
+    gpu = gpu_named(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
+    request = Request(config, [], card=gpu.name if gpu else None, probe=not gpu, quick=True)
+    level = log.level
+    log.setLevel(logging.ERROR)  # fit and check say all that is to be said
+    try:
+        report = estimate(request, study)
+    except Error as error:
+        return f"The time of the run cannot be estimated. {error}"
+    finally:
+        log.setLevel(level)
+    if not report["total_seconds"]:
+        return "For the time of the run, use gigatrain estimate-memory --probe."
+    source = f"by the data sheet of the {gpu.name}" if gpu else "by a short probe"
+    return f"{whole_run(report)} on this {'CPU' if device.type == 'cpu' else 'GPU'}, {source}."
+
+
+def _step(request: Request, study: Study | None = None) -> Step:
     """The step that `fit` would build, in a session with the budget that is asked about."""
-    study, network = open_workload(request)
+    study, network = (study, None) if study else open_workload(request)
     memory, precision, gpu = study.spec.memory, study.spec.train.precision, request.gpu
     # A named GPU is planned without the one that is here, so that all machines answer alike.
     device = torch.device("cpu") if gpu or request.device == "cpu" else default_device()
@@ -100,7 +148,7 @@ def _step(request: Request) -> Step:
     session.budget = session.limits.budget(step.module, device, request.per_image)
     if absent:
         session.budget = replace(session.budget, kind=kind, device=_gpu_budget(memory.device, gpu))
-    if study.spec.data.crop and study.task.outputs.dense and not request.size:
+    if study.spec.data.crop and study.task.outputs.dense and not (request.size or request.quick):
         step.study.find_labels()
     return step
 

@@ -51,6 +51,16 @@ GPUS = (
 _SHORT_NAMES = {"a100": "a100-40gb", "v100": "v100-16gb", "rtxa6000": "a6000"}
 
 
+def gpu_named(device_name: str) -> GpuSpec | None:
+    """The known GPU that a driver calls so, as in "NVIDIA A100-SXM4-80GB"."""
+    name = re.sub(r"rtx (?=\d)", "rtx", device_name.lower())
+    words = set(re.split(r"[\s-]+", name))
+    if words & {"laptop", "mig"}:  # these are slower than their names say
+        return None
+    known = [gpu for gpu in GPUS if set(gpu.name.split("-")) <= words]
+    return max(known, key=lambda gpu: len(gpu.name), default=None)
+
+
 def find_gpu(name: str) -> GpuSpec:
     """Case, spaces and hyphens do not matter."""
 

@@ -12,18 +12,19 @@ from gigatrain.errors import Error
 class Request:
     config: Path | None
     overrides: list[str]
-    model: str | None
-    size: str | None
-    batch: int
-    channels: int | None
-    tissue: float | None
-    memory: str | None
-    device: str | None
-    card: str | None
-    probe: bool
-    trust_code: bool
-    devices: int
-    per_image: int
+    model: str | None = None
+    size: str | None = None
+    batch: int = 1
+    channels: int | None = None
+    tissue: float | None = None
+    memory: str | None = None
+    device: str | None = None
+    card: str | None = None
+    probe: bool = False
+    trust_code: bool = False
+    devices: int = 1
+    per_image: int = 1
+    quick: bool = False  # whether to read few images and probe a small one, for a rougher time
 
     def __post_init__(self) -> None:
         if self.config and self.run:

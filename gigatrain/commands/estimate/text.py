@@ -6,11 +6,11 @@ from tqdm import tqdm
 
 from gigatrain.report.plan import Report
 from gigatrain.report.plan_text import plan_lines
-from gigatrain.units import format_bytes
+from gigatrain.units import format_bytes, format_duration
 
 
 def as_json(report: Report) -> str:
-    times = () if report.get("card") else ("step_seconds", "epoch_seconds")
+    times = () if report.get("card") else ("step_seconds", "epoch_seconds", "total_seconds")
     measured = ["machine", *(key for key in times if key in report)]
     return json.dumps(report | {"measured": measured}, indent=2)
 
@@ -46,6 +46,15 @@ def as_text(report: Report) -> str:
     return "\n".join(lines + plan_lines(report) + _time_lines(report))
 
 
+def whole_run(report: Report) -> str:
+    """The start of a sentence on the time of `fit`."""
+    epochs, folds = report["epochs"], report["folds"]
+    length = f"{epochs} epoch{'s' * (epochs > 1)}"
+    length = "a schedule that train.hours shortens" if report["shortened"] else length
+    length += f" in each of {folds} folds" if folds > 1 else ""
+    return f"The whole run, with {length}, takes about {format_duration(report['total_seconds'])}"
+
+
 def _time_lines(report: Report) -> list[str]:
     lines, card = [], report.get("card")
     if report["step_flops"] is None or (card and report["step_seconds"] is None):
@@ -62,4 +71,7 @@ def _time_lines(report: Report) -> list[str]:
         source = "computed" if card else "measured on a probe, then scaled"
         which = "The first epoch" if "cached_step_flops" in report else "An epoch"
         lines.append(f"{which} takes about {time}{where} ({source})")
+        lines.append(whole_run(report))
+    elif report["median"] and not card:
+        lines.append("For the time of the whole run, add --probe, or a GPU as in --card rtx4090.")
     return ["", *lines] if lines else []

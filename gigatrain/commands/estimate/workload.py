@@ -9,10 +9,11 @@ import numpy as np
 import torch
 
 from gigatrain.commands.estimate.request import Request
-from gigatrain.config.conditions import TASKS
+from gigatrain.config.conditions import TASKS, trains_on_vectors
 from gigatrain.config.files import apply_override, load_config, make_config
 from gigatrain.config.resolve import default_model, resolve
 from gigatrain.config.spec import RunSpec
+from gigatrain.data import splits
 from gigatrain.data.cases import Case
 from gigatrain.data.dataset import Dataset
 from gigatrain.data.inputs.pixels import level_read
@@ -133,23 +134,53 @@ def _stored_per_pixel(study: Study, case: Case) -> float:
     return math.prod(level.shape[1:]) / study.pixels(case)
 
 
-def epoch_loads(step: Step) -> tuple[list[Load], list[Load]]:
-    """The loads of an epoch's training batches, and those of its validation cases."""
-    study, data, training = step.study, step.study.spec.data, []
-    most, size = step.sampler.augmenter.most_pixels, study.spec.train.batch_size
-    for case in study.dataset.of_split("train"):
-        images = [source.image for source in study.sample(case).sources]
-        load = Load.of(images)
-        if data.crop:
-            load = Load(*(size * len(images) * most * n / load.pixels for n in load))
-        elif step.sampler.augmenter.patch and load.computed > most * len(images):
-            load = Load(*[most * len(images)] * 2)
-        training += [load] * data.crops
-    validation = [
-        Load.of([source.image for source in study.sample(case).sources])
-        for case in study.dataset.of_split("val")
-    ]
-    return training[::size], validation
+class EpochLoads(NamedTuple):
+    training: list[Load]  # of each batch
+    validation: list[Load]  # of each batch
+    whole: list[Load]  # of each training and validation case, without crops
+
+
+def epoch_loads(step: Step, measured: int | None = None) -> EpochLoads:
+    """The loads of an epoch. Finding background reads pixels, so `measured` can limit the cases.
+
+    Each of the other cases is then taken to be like one of a similar size.
+    """
+    study, spec, augmenter = step.study, step.study.spec, step.sampler.augmenter
+
+    def whole(split: str) -> list[tuple[Load, int]]:
+        cases = study.by_size(split)
+        stride = math.ceil(len(cases) / measured) if measured else 1
+        alike = (min(n // stride * stride + stride // 2, len(cases) - 1) for n in range(len(cases)))
+        each = ([source.image for source in study.sample(cases[n]).sources] for n in alike)
+        return [(Load.of(images), len(images)) for images in each]
+
+    def drawn(load: Load, images: int) -> Load:
+        most = images * augmenter.most_pixels
+        if spec.data.crop:
+            return Load(*(most * n / load.pixels for n in load))
+        return Load(most, most) if augmenter.patch and load.computed > most else load
+
+    training, validation = whole("train"), [load for load, _ in whole("val")]
+    size = spec.train.batch_size
+    return EpochLoads(
+        _in_batches([drawn(*case) for case in training] * spec.data.crops, size),
+        _in_batches(validation, size if trains_on_vectors(spec) else 1),
+        [load for load, _ in training] + validation,
+    )
+
+
+def _in_batches(loads: Sequence[Load], size: int) -> list[Load]:
+    batches = (loads[first : first + size] for first in range(0, len(loads), size))
+    return [Load(*map(sum, zip(*batch, strict=True))) for batch in batches]
+
+
+def fold_count(spec: RunSpec) -> int:
+    """The number of models that `fit` trains."""
+    if spec.data.fold != "all":
+        return 1
+    table = case_table(spec)
+    cases = table.cases(by_split=not isinstance(spec.data.folds, int))
+    return len(splits.fold_names(table.data, table.open(), cases))
 
 
 def noise(

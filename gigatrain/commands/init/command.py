@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from gigatrain.commands.estimate.command import time_of_run
 from gigatrain.commands.init.columns import guess_keys
 from gigatrain.commands.init.config_text import chosen_values, config_text
 from gigatrain.commands.init.folders import check_name, tabulate
@@ -41,6 +42,7 @@ def init(
     write_text(path, config_text(settings, chosen_values(study, folder)))
     named = (f"{key}: {value}" for key, value in settings["data"].items() if isinstance(value, str))
     print(f"Wrote {path}, for {config.task} ({'; '.join(named)}).")
+    print(time_of_run(path, study))
     print(f"Next: gigatrain check {shown}")
 
 

@@ -66,6 +66,11 @@ class PooledObjective(Objective):
         ):  # a sum of gradients waits while further calls run
             self.reserved = sum(p.nbytes for p in self.module.parameters() if p.requires_grad)
 
+    @property
+    def unaugmented(self) -> Forward:
+        """The route of images as they are stored, whose features are cached."""
+        return self._validation
+
     def _calls(
         self, inputs: Sequence[tuple[nn.Module, Image]], cases: int, training: bool
     ) -> list[Call]:

@@ -124,6 +124,10 @@ class Pooled(Task[PooledRecord]):
     def only_target(self) -> Target | None:
         return self.targets.get("")
 
+    def labelled(self, cases: Sequence[Case]) -> list[tuple[Target, dict[int, Case]]]:
+        """Each target, with the cases that have its labels, by their numbers."""
+        return [(part.target, part.known(cases)) for part in self._parts]
+
     # Making a task
 
     @classmethod

@@ -162,6 +162,13 @@ class Classification(Target):
         ]
         return torch.stack(terms).mean()
 
+    def baseline_loss(self, outputs: Tensor, truth: Tensor) -> Tensor:
+        """Logistic regression."""
+        if not self.multilabel:
+            return F.cross_entropy(outputs, truth, reduction="sum")
+        known = truth.isfinite()
+        return F.binary_cross_entropy_with_logits(outputs[known], truth[known], reduction="sum")
+
     def scores(self, logits: Tensor) -> Tensor:
         return logits.sigmoid() if self.multilabel else logits.softmax(0)
 

@@ -74,6 +74,11 @@ class Regression(Target):
             chosen or built_in.smooth_l1(), logits, wanted, self.logit_count
         )
 
+    def baseline_loss(self, outputs: Tensor, truth: Tensor) -> Tensor:
+        """Ridge regression."""
+        wanted = (truth - truth.new_tensor(self.mean)) / truth.new_tensor(self.std)
+        return (outputs - wanted)[truth.isfinite()].square().sum() / 2
+
     def graded(self, values: np.ndarray) -> np.ndarray:
         """The nearest grades, if the task has grades."""
         return values.round().clip(*self.grades) if self.grades else values

@@ -159,6 +159,19 @@ class Survival(Target):
         wanted = logits.new_tensor(self.outcomes(truth))
         return built_in.loss_of_known(chosen or _likelihood(), self._hazards(logits), wanted, 1)
 
+    @property
+    def baseline_outputs(self) -> int:
+        return 1
+
+    def baseline_loss(self, outputs: Tensor, truth: Tensor) -> Tensor:
+        """Cox's partial likelihood, with Breslow's rule for ties."""
+        countdown, order = (-truth[:, 0]).sort()
+        risks, last_tied = (
+            outputs[order, 0],
+            torch.searchsorted(countdown, countdown, right=True) - 1,
+        )
+        return (truth[order, 1] * (risks.logcumsumexp(0)[last_tied] - risks)).sum()
+
     def predict(self, record: PooledRecord) -> Prediction:
         names, scores = ["risk", *(f"survival_{end:g}" for end in self.ends)], record.scores
         return Prediction(f"{scores[0]:.6g}", values=dict(zip(names, scores.tolist(), strict=True)))

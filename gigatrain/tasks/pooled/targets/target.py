@@ -143,6 +143,17 @@ class Target(pydantic.BaseModel):
         """The contributions to draw, by name. Each is a weighted sum of the logits."""
         return dict(zip(self.classes, np.eye(self.logit_count), strict=False))
 
+    # The linear baseline
+
+    @property
+    def baseline_outputs(self) -> int:
+        """One for each logit, or a single one that stands for them all."""
+        return self.logit_count
+
+    @abstractmethod
+    def baseline_loss(self, outputs: Tensor, truth: Tensor) -> Tensor:
+        """The baseline's loss, summed over the cases in the rows. It must be convex."""
+
     # Scoring
 
     def scored(self, cases: Sequence[Case], records: Sequence[PooledRecord]) -> Scored:
