@@ -137,6 +137,15 @@ def test_files_of_unknown_meaning_become_neither_images_nor_classes(other, name)
     assert written("d", f"data.mask={name}")["task"] == "segmentation"
 
 
+def test_classes_with_masks_for_some_images():
+    for k in range(6):
+        picture(f"d/{'benign' if k < 3 else 'normal'}/scan ({k}).png")
+    for k in range(3):
+        mask(f"d/benign/scan ({k})_mask.png")
+    written("d", "task=classification")
+    assert column("label") == ["benign"] * 3 + ["normal"] * 3
+
+
 def test_masks_that_match_no_image_stop():
     for k in range(4):
         picture(f"d/images/a{k}.png")

@@ -12,6 +12,7 @@ from gigatrain.commands.init.columns import guess_keys
 from gigatrain.commands.init.config_text import chosen_values, config_text
 from gigatrain.commands.init.folders import check_name, tabulate
 from gigatrain.commands.init.names import listed
+from gigatrain.config.conditions import POOLED_TASKS
 from gigatrain.config.files import apply_override, make_config
 from gigatrain.distributed.job import Job
 from gigatrain.errors import Error
@@ -71,8 +72,9 @@ def _settings(
     if "table" in given:
         raise Error("Give the table as the first argument of init, and not as data.table.")
     if source.is_dir():
-        tabulated = tabulate(source, table := path.with_suffix(".csv"))
-        if tabulated.mask_kinds and not given.keys() & {"mask", "label"}:
+        wants_labels = task in POOLED_TASKS or "label" in given
+        tabulated = tabulate(source, table := path.with_suffix(".csv"), wants_labels)
+        if tabulated.mask_kinds and "mask" not in given:
             raise Error(
                 f"The images in {source} have a mask file for each of several kinds, and a row "
                 "takes one mask. To segment one kind, add data.mask=KIND to the command, with one "

@@ -35,11 +35,13 @@ class Tabulated:
     mask_kinds: list[str] = field(default_factory=list)  # the columns, if there are several
 
 
-def tabulate(folder: Path, path: Path) -> Tabulated:
-    """Write the folder's table to `path`."""
+def tabulate(folder: Path, path: Path, wants_labels: bool) -> Tabulated:
+    """Write the folder's table to `path`. If the user `wants_labels`, it has no masks."""
     if layout := read_nnunet(folder) or total_segmentator(folder) or read_brats(folder):
         return Tabulated(_from_layout(layout, folder, path))
     paired = pair_files(folder)
+    if wants_labels:
+        paired.masks = {}
     _write(path, _rows(folder, paired, path), "")
     return Tabulated(mask_kinds=list(paired.masks) if len(paired.masks) > 1 else [])
 
@@ -120,6 +122,8 @@ def _rows(folder: Path, paired: Paired, path: Path) -> list[Cells]:
     patients, classes = _folder_levels([image for image, _ in rows])
     # Of several levels of folders, such as site and diagnosis, the user names the label.
     levels = {f"folder_{k}": names for k, names in enumerate(classes, start=1)}
+    if masks and (levels or listed_rows):
+        print("The masks are used. To learn each image's label instead, give task=classification.")
     if masks or has_own_masks:
         levels = {}
     elif len(classes) < 2 and not any(cells.keys() - {"split"} for _, cells in rows):
