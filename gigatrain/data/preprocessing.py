@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pydantic
@@ -12,7 +12,7 @@ import pydantic
 from gigatrain.config.conditions import DataSummary
 from gigatrain.data import resolution
 from gigatrain.data.expected import MIX, RANGED, Channel, Expected, is_coloured
-from gigatrain.data.mammograms import Side, breast_side, largest_part
+from gigatrain.data.mammograms import Side, breast_side, without_markers
 from gigatrain.data.samples import ScaledImage
 from gigatrain.errors import Error
 from gigatrain.images.image import Image
@@ -55,7 +55,8 @@ class Preprocessing(pydantic.BaseModel):
     own_masks: bool  # whether the user's masks stand in for the detector
     masks: MaskOptions = pydantic.Field(default_factory=MaskOptions)
     side: Side | None = None  # the edge that a breast is mirrored to
-    without_markers: bool = False  # whether only the largest part of the foreground is kept
+    without_markers: bool = False  # whether only the breast is kept of the foreground
+    markers_version: Literal[1, 2] = 1  # of `mammograms.without_markers`
     expected: Expected | None = None  # without it, other input is only warned of
 
     @pydantic.field_validator("spacing")
@@ -92,6 +93,7 @@ class Preprocessing(pydantic.BaseModel):
         """The fields that can change a pixel. The others are only for checks."""
         checks = {"usual_channels", "usual_spacing", "stated_spacing", "dtype", "expected"}
         unused = set() if self.scale else {"scale"}  # so that cached features keep their keys
+        unused |= {"markers_version"} if self.markers_version == 1 else set()
         return self.model_dump(mode="json", exclude=checks | unused)
 
     @property
@@ -137,7 +139,7 @@ class Preprocessing(pydantic.BaseModel):
         given: Path | np.ndarray | None = foreground
         measured = view
         if self.without_markers and self.background:
-            given = largest_part(self.background.find(pyramid))
+            given = without_markers(self.background, pyramid, self.markers_version)
             measured = without_background(view, pyramid, self.background, given)
         image = without_background(view, pyramid, self.background, given, labels, self.masks)
         # Not on `image`, or the scale would depend on the labels, which prediction lacks.

@@ -127,6 +127,7 @@ def measure(
         masks=options,
         side=data.side,
         without_markers=data.markers == "remove",
+        markers_version=2 if data.markers == "remove" else 1,
         expected=expected,
     )
 

@@ -26,6 +26,7 @@ log = logging.getLogger("gigatrain.images")
 _VOLUME_CELLS = 160  # at most, along each axis of a volume
 _AIR = -1024  # Hounsfield units; what lies below is padding
 _BLACK = 0.1  # on a slide, what is darker than this was not lit or not scanned
+_SOME = 0.05  # the least share of a picture that counts as a surround of black or of glass
 _INK_BLUR = 3  # cells over which the edge of ink fades to a paler colour
 _STROKE = 0.08  # an ink stroke's least length, as a share of the image's side: about 3 mm
 _SMALL_HOLE = 0.002  # the largest small hole, as a share of the image: about 1 mm² of a slide
@@ -63,17 +64,20 @@ class Detector:
             return value_range(dtype)[pyramid.inverted]
         return _AIR if pyramid.kind == "ct" else min(float(self._coarse(pyramid).min()), 0)
 
+    def above_air(self, pyramid: Pyramid) -> np.ndarray:
+        """How much brighter than `value` each cell of the mask is, in its brightest channel."""
+        above = self._coarse(pyramid).astype(np.float32) - self.value(pyramid)
+        return (-above if pyramid.inverted else above).clip(0).max(0)
+
     def find(self, pyramid: Pyramid) -> np.ndarray | None:
         """A coarse mask of the foreground, with the file's axes. None if all is to be kept."""
         from scipy import ndimage
 
-        picture = self._coarse(pyramid)
         if self.kind == "glass":
-            picture = _scaled_to_unit(picture, pyramid)
+            picture = _scaled_to_unit(self._coarse(pyramid), pyramid)
             mask = self._on_glass(picture)
         else:
-            above = picture.astype(np.float32) - self.value(pyramid)
-            mask = self._in_air((-above if pyramid.inverted else above).clip(0))
+            mask = self._in_air(self.above_air(pyramid))
         if not mask.any():
             log.warning("%s looks blank, so all of it is kept.", pyramid.levels[0]._name)
             return None
@@ -102,8 +106,7 @@ class Detector:
         colour = np.median(picture[:, palest], axis=1).reshape(-1, *[1] * darkest.ndim)
         return (colour - picture).max(0) > self.contrast
 
-    def _in_air(self, picture: np.ndarray) -> np.ndarray:
-        brightest = picture.max(0)
+    def _in_air(self, brightest: np.ndarray) -> np.ndarray:
         top = np.percentile(brightest, 99.9)
         air = min(np.percentile(brightest, 1), 0.1 * top)
         return brightest > air + self.contrast * (top - air)
@@ -167,17 +170,21 @@ def choose_detector(setting: str, pyramids: Sequence[Pyramid]) -> Detector | Non
     if setting == "keep":
         return None
     few = pyramids[:: -(-len(pyramids) // 5)]
-    pictures = [_scaled_to_unit(p.thumbnail(64)[:], p) for p in few if _may_be_glass(p, setting)]
-    if 2 * sum(map(_is_brightfield, pictures)) > len(few):
+    if 2 * sum(_may_be_glass(p, setting) and _is_brightfield(p) for p in few) > len(few):
         return Detector("glass")
     return Detector("air") if setting == "skip" else None
 
 
-def _is_brightfield(picture: np.ndarray) -> bool:
+def _is_brightfield(pyramid: Pyramid) -> bool:
+    picture = _scaled_to_unit(pyramid.thumbnail(64)[:], pyramid)
     brightest = picture.max(0)
+    if pyramid.kind != "slide" and np.ptp(picture, axis=0).max() < 0.01:
+        return False  # a grey picture that was saved with three channels
     # Floats far above 1 are measurements, not shades between black and white.
     if 0.4 < np.median(brightest) < 1.01:
-        return True
+        # A fundus or an endoscope's view is bright too, but has black round it, and no glass.
+        black, glass = (brightest <= _BLACK).mean(), _looks_like_glass(picture).mean()
+        return bool(black < _SOME or glass > _SOME)
     # A slide in a wide black frame is mostly glass, unlike fluorescence, and has some colour,
     # unlike an X-ray.
     lit = picture[:, brightest > _BLACK]
