@@ -1,5 +1,6 @@
 """For mammograms: which edge the breast is at, and a foreground without burned-in markers."""
 
+from collections.abc import Iterator
 from typing import Literal
 
 import numpy as np
@@ -16,6 +17,7 @@ _CELLS = 128  # along the thumbnail that decides the side
 _LEVELS = 0.05, 0.1, 0.2  # of brightness, where air is 0 and the brightest cells are 1
 _PEAK = 4  # a marker is this many times as bright as the level that parts it from the breast
 _BRIDGE = 0.03  # the widest strip that does not join two parts, as a share of the image's side
+_RING = 2  # the width of a part's surroundings, in cells
 _IN_AIR = 1 / 3  # the least share of a marker's surroundings that is air
 
 
@@ -31,7 +33,7 @@ def without_markers(detector: Detector, pyramid: Pyramid, version: int) -> np.nd
     if mask is None:
         return None
     if version > 1 and detector.kind == "air":
-        markers, breast = _markers(_brightness(detector.above_air(pyramid)))
+        markers, breast = _markers(_brightness(detector.above_air(pyramid)), detector.contrast)
         mask = mask & (breast | ~ndimage.maximum_filter(markers, 2 * detector.margin + 1))
     return _largest_part(mask) if mask.any() else None
 
@@ -53,33 +55,47 @@ def _brightness(cells: np.ndarray) -> np.ndarray:
     return (cells - air) / (top - air)
 
 
-def _markers(brightness: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _chest_wall(body: np.ndarray, width: int) -> np.ndarray:
+    """The mask of the `width` columns at the breast's taller end."""
+    heights = body.reshape(-1, body.shape[-1]).sum(0)
+    end = max(np.flatnonzero(heights)[[0, -1]], key=lambda column: heights[column])
+    return abs(np.arange(len(heights)) - end) < width
+
+
+def _markers(brightness: np.ndarray, contrast: float) -> tuple[np.ndarray, np.ndarray]:
     """The mask of the markers, and that of the breast beside them.
 
     A marker is far brighter than the gap between it and the breast. So is dense tissue in a fatty
-    breast, but that has no air round it.
+    breast, but that has no air round it, and a fold of skin, but that lies at the chest wall.
     """
     from scipy import ndimage
 
-    markers, air = np.zeros(brightness.shape, bool), brightness <= _LEVELS[0]
+    markers, air = np.zeros(brightness.shape, bool), brightness <= contrast
     bridge = [2 * round(_BRIDGE * size / 2) + 1 for size in brightness.shape]
     for level in _LEVELS:
         bright = brightness > level
-        thick = ndimage.maximum_filter(ndimage.minimum_filter(bright, bridge), bridge)
+        cores = ndimage.minimum_filter(bright, bridge, mode="constant")
+        thick = ndimage.maximum_filter(cores, bridge)
         body = _largest_part(thick)
         if not body.any():
             break
-        parts = ndimage.label(bright & ~body)[0]
-        beside_body = ndimage.binary_dilation(body)
-        for number, box in enumerate(ndimage.find_objects(parts), start=1):
-            box = tuple(slice(max(span.start - 2, 0), span.stop + 2) for span in box)
-            part = parts[box] == number
-            is_fringe = beside_body[box][part].any() and not thick[box][part].any()
-            if is_fringe or brightness[box][part].max() < _PEAK * level:
+        tissue = ndimage.binary_dilation(body) | _chest_wall(body, bridge[-1])
+        for box, part in (*_parts(thick & ~body), *_parts(bright & ~thick)):
+            if tissue[box][part].any() or brightness[box][part].max() < _PEAK * level:
                 continue
-            if air[box][ndimage.maximum_filter(part, 5) & ~part].mean() > _IN_AIR:
+            if air[box][ndimage.maximum_filter(part, 2 * _RING + 1) & ~part].mean() > _IN_AIR:
                 markers[box] |= part
     return markers, body
+
+
+def _parts(mask: np.ndarray) -> Iterator[tuple[tuple[slice, ...], np.ndarray]]:
+    """Yield a box round each connected part and its surroundings, and the part's mask in it."""
+    from scipy import ndimage
+
+    parts = ndimage.label(mask)[0]
+    for number, spans in enumerate(ndimage.find_objects(parts), start=1):
+        box = tuple(slice(max(span.start - _RING, 0), span.stop + _RING) for span in spans)
+        yield box, parts[box] == number
 
 
 def breast_side(image: Image, tones: Tones) -> Side:

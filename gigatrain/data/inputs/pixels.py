@@ -9,6 +9,7 @@ from typing import Self
 
 import numpy as np
 import PIL.Image
+import PIL.ImageOps
 
 from gigatrain.config.conditions import DataSummary
 from gigatrain.config.schema import Data
@@ -90,6 +91,9 @@ class PixelInput(Input):
         if detector := preprocessing.background:
             kept = statistics.mean(view._foreground_share for view in views)
             yield f"Background ({detector.kind}) is skipped: {1 - kept:.0%} of an average image"
+        if side := preprocessing.side:
+            mirrored = sum(image.scaled.mirrored for image in images)
+            yield f"Mirrored to put the breast at the {side}: {mirrored} of {len(images)} images"
 
     def decode(self, data: Data, pixels: float | None) -> None:
         for pyramid in filter(None, (self.pyramid if self.files.paths else None, self.target)):
@@ -106,12 +110,13 @@ class PixelInput(Input):
         return preprocessing.scaled(self.pyramid, self.files.foreground)
 
     def thumbnail(self, sample: Sample, side: int) -> PIL.Image.Image:
-        """Labels are in colour, and skipped background is dark."""
+        """The image as the network sees it. Labels are in colour, and skipped background dark."""
         view, tones = sample.source.image, sample.source.tones
         zeros = InMemory(np.broadcast_to(np.uint8(0), (1, *view.shape[1:])))
         depth = preview.busiest_plane(labels := sample.labels or zeros)
         backdrop = preview.Backdrop(self.pyramid, view, tones, depth, side)
-        return backdrop.with_labels(labels, masked_like(view, zeros, 1))
+        picture = backdrop.with_labels(labels, masked_like(view, zeros, 1))
+        return PIL.ImageOps.mirror(picture) if sample.source.mirrored else picture
 
     def canvas(self, image: PreparedImage) -> Canvas:
         return Canvas(image)

@@ -193,3 +193,23 @@ def test_a_bright_grey_body_on_black_is_no_slide_in_a_frame(tmp_path):
     picture[100:300, :150] = 230
     assert not opened(tmp_path, picture, background="skip")[:, 200:].any()
     assert_array_equal(opened(tmp_path, picture), picture)
+
+
+@pytest.mark.parametrize("colour", [(200, 90, 30), (255, 170, 120), (210, 210, 210)])
+def test_the_black_round_a_bright_picture_is_skipped(colour, tmp_path):
+    """A fundus, an overexposed one, and an X-ray with three channels."""
+    y, x = np.ogrid[-200:200, -260:260]
+    inside = np.hypot(y, x) < 215
+    picture = np.where(inside[..., None], colour, 4).astype(np.uint8)
+    picture[190:220, 300:330] = 250
+    PIL.Image.fromarray(picture).save(path := tmp_path / "a.png")
+    found = np.moveaxis(gigatrain.open(path, background="skip")[:], 0, -1)
+    assert_array_equal(found[inside], picture[inside])
+    assert not found[:, :16].any()
+    assert_array_equal(gigatrain.open(path, background="auto")[:], gigatrain.open(path)[:])
+
+
+def test_a_slide_with_much_tissue_and_an_unscanned_part_still_has_glass(tmp_path):
+    picture = glass()
+    picture[:, :300], picture[:, 300:850] = 0, (200, 140, 190)
+    assert (opened(tmp_path, picture, background="skip")[:, 900:] == 255).all()
