@@ -103,6 +103,7 @@ def _print_summary(study: Study, counts: dict[Case, dict[int, int]]) -> None:
 def _thumbnail(study: Study, case: Case) -> tuple[str, PIL.Image.Image]:
     caption = " ".join((f"{case.line}: {case.split}", *case.labels[:1], case.paths[0].name))
     picture = study.thumbnail(case, _SIDE)
+    assert picture, "only inputs with pixels are drawn"
     if np.ptp(np.asarray(picture)) < _FLAT:
         advice = "If it is not blank, set data.intensity to percentiles or to a window."
         log.warning("%s reaches the network as an even grey. %s", case.name, advice)

@@ -93,14 +93,14 @@ def places_on(file: FeatureFile, slide: Pyramid) -> Places | None:
     return Places(corners, sides, np.array(extent))
 
 
-def outline(file: FeatureFile, side: int) -> PIL.Image.Image:
-    """A picture with the patches dark, for want of the slide. Blank without usable coordinates."""
+def outline(file: FeatureFile, side: int) -> PIL.Image.Image | None:
+    """A picture with the patches dark, for want of the slide. None without usable coordinates."""
     try:
         found = _read(file)
     except Error:  # training does not need them
         found = None
     if found is None or not np.isfinite(found[0]).all():
-        return PIL.Image.new("L", (side, 1), 255)
+        return None
     corners, patch = found[0] - found[0].min(0), np.full(2, found[1])
     heat = Places(corners, patch, corners.max(0) + patch).painted(np.ones(len(corners)), side)[0]
     picture = PIL.Image.fromarray(np.where(np.isnan(heat), 240, 120).astype(np.uint8))

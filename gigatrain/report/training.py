@@ -53,7 +53,9 @@ def _training_curves(history: Sequence[Row], best: Row) -> list[Chart]:
     ]
 
 
-def _encoded(picture: PIL.Image.Image) -> str:
+def _encoded(picture: PIL.Image.Image | None) -> str:
+    if picture is None:
+        return ""
     picture.save(file := io.BytesIO(), "JPEG", quality=85)
     return base64.b64encode(file.getvalue()).decode()
 
@@ -72,7 +74,7 @@ class Reporter:
         task: Task,
         validation: Sequence[Case],
         counts: Mapping[str, str],
-        thumbnail: Callable[[Case, int], PIL.Image.Image],
+        thumbnail: Callable[[Case, int], PIL.Image.Image | None],
         plan: Report,
         device: torch.device,
     ) -> None:

@@ -77,7 +77,7 @@ class Study:
         views = (opened.view(self.preprocessing) for opened in self.dataset.inputs([case]))
         return max(math.prod(view.shape[1:]) for view in views)
 
-    def thumbnail(self, case: Case, side: int) -> PIL.Image.Image:
+    def thumbnail(self, case: Case, side: int) -> PIL.Image.Image | None:
         case = max(case.parts, key=self.pixels)
         return self.dataset.input(case).thumbnail(self.sample(case), side)
 

@@ -71,8 +71,8 @@ class Input(ABC):
         """`view` with its background and its range. Raises if the model is for other inputs."""
 
     @abstractmethod
-    def thumbnail(self, sample: Sample, side: int) -> PIL.Image.Image:
-        """A small picture of a sample of this input."""
+    def thumbnail(self, sample: Sample, side: int) -> PIL.Image.Image | None:
+        """A small picture of a sample of this input, if there is anything to show."""
 
     @abstractmethod
     def canvas(self, image: "PreparedImage") -> "Canvas | None":

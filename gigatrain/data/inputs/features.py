@@ -112,7 +112,7 @@ class FeatureInput(Input):
                 "Make all feature files at one magnification."
             )
 
-    def thumbnail(self, sample: Sample, side: int) -> PIL.Image.Image:
+    def thumbnail(self, sample: Sample, side: int) -> PIL.Image.Image | None:
         return outline(self.file, side)
 
     def canvas(self, image: PreparedImage) -> Canvas | None:

@@ -10,6 +10,9 @@ import numpy as np
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+_BELOW_AXIS, _ROW, _GAP = 39, 12, 16  # in points: the table's first row, its rows, and its names
+_NAMES = 0.23  # the share of the figure's width that is left for the groups' names
+
 
 def concordance(times: np.ndarray, events: np.ndarray, risks: np.ndarray) -> float:
     """The share of pairs in which the case with the earlier event has the higher risk.
@@ -58,6 +61,7 @@ class KaplanMeier:
     groups: dict[str, np.ndarray]  # each has a row of time and event for each case
 
     def draw(self, axes: "Axes") -> None:
+        colours = {}
         for name, group in self.groups.items():
             (times, events), (steps, curve, low, high) = group.T, survival_curve(group)
             label = f"{name}: {len(times)} cases, {events.sum():g} events"
@@ -65,7 +69,35 @@ class KaplanMeier:
             colour, censored = line.get_color(), times[events == 0]
             axes.fill_between(steps, low, high, step="post", color=colour, alpha=0.15, linewidth=0)
             axes.plot(censored, curve[steps.searchsorted(censored)], "|", color=colour)
+            colours[name] = colour
         axes.set(xlabel="time; ticks are censored cases", xlim=(0, None), ylim=(0, 1.02))
+        axes.set_ylabel(f"share without an event\n{self.title.rpartition(': ')[2]}")
+        self._draw_at_risk(axes, colours)
+
+    def _draw_at_risk(self, axes: "Axes", colours: dict[str, Any]) -> None:
+        """Below each tick, the number of each group's cases that are followed at least so long."""
+        from matplotlib.figure import Figure
+
+        figure, box = axes.get_figure(), axes.get_position()
+        assert isinstance(figure, Figure)
+        height, added = figure.get_figheight(), (len(self.groups) + 1) * _ROW / 72
+        figure.set_figheight(total := height + added)
+        bottom = (box.y0 * height + added) / total
+        axes.set_position((_NAMES, bottom, box.x1 - _NAMES, box.height * height / total))
+        axes.locator_params("x", nbins=5)
+        ticks = [tick for tick in axes.get_xticks() if 0 <= tick <= axes.get_xlim()[1]]
+
+        def write(text: str, time: float, row: int, right: float = 0, **style: Any) -> None:
+            offset = right, -_BELOW_AXIS - row * _ROW
+            place = ("data", "axes fraction")
+            axes.annotate(text, (time, 0), offset, place, "offset points", **style)
+
+        write("at risk", 0, 0, -_GAP, ha="right", weight="bold")
+        for row, (name, group) in enumerate(self.groups.items(), start=1):
+            write(name, 0, row, -_GAP, ha="right", color=colours[name])
+            for tick in ticks:
+                count = (group[:, 0] >= tick).sum()
+                write(str(count), tick, row, ha="center", color=colours[name])
 
 
 def kaplan_meier(truth: np.ndarray, risks: np.ndarray) -> KaplanMeier | None:
