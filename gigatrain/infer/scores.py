@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 from tqdm import tqdm
@@ -13,7 +13,7 @@ from tqdm import tqdm
 from gigatrain.data.cases import Case
 from gigatrain.data.splits import patient_of
 from gigatrain.tasks import Task
-from gigatrain.tasks.records import Record
+from gigatrain.tasks.records import Record, SumOfGaps
 from gigatrain.text import relative
 
 RESAMPLES = 1000
@@ -113,8 +113,9 @@ def _key_cells(keys: Sequence[str], cases: Sequence[Case], rows: Sequence[Row]) 
 
 def with_intervals(scores: Scores) -> list[Row]:
     """Each metric with its 95% interval: metric, value, low and high, and any baseline."""
-    bounds = _bootstrap(scores.patients(), scores.of_draw)
-    rows = [{"metric": k, "value": v} | bounds[k] for k, v in scores.metrics().items()]
+    values = scores.metrics()
+    bounds = _bootstrap(scores.patients(), scores.of_draw, values)
+    rows = [{"metric": k, "value": v} | bounds[k] for k, v in values.items()]
     return with_baseline(rows, [scores])
 
 
@@ -132,7 +133,7 @@ def differences(ours: Scores, theirs: Scores) -> list[Row]:
         first, second = ours.of_draw(picks), theirs.of_draw(picks)
         return {name: first[name] - second[name] for name in first if name in second}
 
-    bounds, others = _bootstrap(ours.patients(), gaps), theirs.metrics()
+    bounds, others = _bootstrap(ours.patients(), gaps, {}), theirs.metrics()
     return [
         {"metric": name, "value": value, "other": others[name], "difference": value - others[name]}
         | bounds[name]
@@ -153,7 +154,9 @@ def over_folds(each: Sequence[Mapping[str, float]]) -> list[Row]:
 
 
 def _bootstrap(
-    patients: list[list[int]], metrics: Callable[[_Picks], dict[str, float]]
+    patients: list[list[int]],
+    metrics: Callable[[_Picks], dict[str, float]],
+    values: Mapping[str, float],
 ) -> dict[str, Row]:
     """Percentile intervals. Patients are resampled, as their images are alike."""
     import sklearn
@@ -171,5 +174,10 @@ def _bootstrap(
     for name in draws[0]:
         known = [draw[name] for draw in draws if not math.isnan(draw[name])]
         low, high = np.percentile(known, (2.5, 97.5)).tolist() if known else (math.nan, math.nan)
+        if known and isinstance(value := values.get(name), SumOfGaps):
+            # Resampling adds noise, which raises such a sum, so its low percentile is too high.
+            # The true sum is at least this one, less the sum of the gaps' errors.
+            errors = [abs(cast(SumOfGaps, draw).gaps - value.gaps).sum() for draw in known]
+            low, high = max(value - float(np.percentile(errors, 97.5)), 0.0), max(high, value)
         bounds[name] = {"low": low, "high": high}
     return bounds

@@ -27,6 +27,18 @@ class Record:
         return cls(**{name: np.mean([getattr(r, name) for r in records], 0) for name in names})
 
 
+class SumOfGaps(float):
+    """A metric that adds up the sizes of some `gaps`, so that noise in them only raises it."""
+
+    gaps: np.ndarray
+
+    @classmethod
+    def of(cls, gaps: np.ndarray) -> Self:
+        metric = cls(abs(gaps).sum())
+        metric.gaps = gaps
+        return metric
+
+
 def mean_of_known(values: Sequence[float] | np.ndarray) -> float:
     """The mean of the values that are not NaN."""
     known = [value for value in values if not np.isnan(value)]

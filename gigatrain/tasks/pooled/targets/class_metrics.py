@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from gigatrain.tasks.records import mean_of_known
+from gigatrain.tasks.records import SumOfGaps, mean_of_known
 
 MOST_GRADES = 12
 _BINS = 10  # of equal width, for calibration
@@ -70,9 +70,18 @@ def of_classifier(
     elif len(each) == 2 and not multilabel:
         means, by_class = list(_SYMMETRIC), [kind for kind in kinds if kind not in _SYMMETRIC]
     metrics = {"balanced_accuracy": balanced}
-    metrics |= {kind: mean_of_known([own[kind] for own in each.values()]) for kind in means}
+    metrics |= {kind: _over_classes([own[kind] for own in each.values()]) for kind in means}
     metrics |= {f"{kind}_{name}": own[kind] for kind in by_class for name, own in each.items()}
     return metrics
+
+
+def _over_classes(values: list[float]) -> float:
+    """The mean of the values that are defined. That of sums of gaps is such a sum too."""
+    count = sum(isinstance(value, SumOfGaps) for value in values)
+    if not count:
+        return mean_of_known(values)
+    gaps = [value.gaps if isinstance(value, SumOfGaps) else np.zeros(_BINS) for value in values]
+    return SumOfGaps.of(np.concatenate(gaps) / count)
 
 
 def _of_decisions(truth: np.ndarray, chosen: np.ndarray, classes: int) -> tuple[float, list[float]]:
@@ -94,14 +103,14 @@ def _of_scores(truth: np.ndarray, scores: np.ndarray, called: np.ndarray) -> dic
     truth, scores, called = known(truth, scores, called)
     both = len(set(truth)) == 2
     bins = np.searchsorted(np.linspace(0, 1, _BINS + 1)[1:-1], scores)  # as `calibration_curve`
-    gaps = abs(np.bincount(bins, truth - scores))
+    gaps = np.bincount(bins, truth - scores, _BINS)
     # Plain means, as scikit-learn's checks of its input would take most of a bootstrap's time.
     return {
         "average_precision": float(average_precision_score(truth, scores)) if both else np.nan,
         "sensitivity": _mean(called[truth == 1]),
         "specificity": _mean(~called[truth == 0]),
         "brier": _mean((truth - scores) ** 2),
-        "ece": float(gaps.sum() / len(truth)) if len(truth) else np.nan,
+        "ece": SumOfGaps.of(gaps / len(truth)) if len(truth) else np.nan,
     }
 
 
