@@ -112,9 +112,18 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
 def make_config(settings: dict[str, Any], where: str, folder: Path) -> Config:
     """Check the settings, whose paths count from `folder`. Messages begin with `where`."""
     config = with_defaults(validate(Config, settings, where, folder))
-    if problem := refusal(config):
+    if refusal(config) and (problem := refusal(config, _stored_config(config.output))):
         raise Error(f"{where}: {problem}")
     return config
+
+
+def _stored_config(run: Path) -> Config | None:
+    """The config that `fit` stored in a run's folder, if there is one."""
+    path = run / "config.yaml"
+    try:
+        return validate(Config, read_settings(path), str(path), run) if path.is_file() else None
+    except Error:
+        return None
 
 
 def apply_override(given: dict, override: str) -> None:

@@ -58,10 +58,15 @@ def idle_keys(config: Config, summary: DataSummary | None = None) -> Iterator[tu
                 yield key, condition
 
 
-def refusal(config: Config) -> str | None:
-    """Why the keys do not go together, if they do not."""
+def refusal(config: Config, stored: Config | None = None) -> str | None:
+    """Why the keys do not go together, if they do not.
+
+    A key that is idle in `stored` too may keep its value: that run began before it was refused.
+    """
     for key, condition in idle_keys(config):
-        if condition.is_error and attrgetter(key)(config):
+        value = attrgetter(key)(config)
+        is_stored = stored and attrgetter(key)(stored) == value and why_idle(key, stored)
+        if condition.is_error and value and not is_stored:
             return f"{key} would do nothing {condition.where.format(config)}. Leave it out."
     data, model = config.data, config.model
     if model.pretrained is True and not model.is_published:

@@ -137,9 +137,9 @@ class Data(Section):
     """Columns whose equal rows are [one case](tables.md#bags), with its images pooled together: a patient's slides, an exam's views."""
     covariates: Annotated[Columns | None, only.POOLED.refused] = None
     """Columns of numbers or categories that join the pooled vector. Cells may be empty."""
-    mask: Annotated[str, only.SEGMENTATION] = "mask"
+    mask: Annotated[str, only.SEGMENTATION.refused] = "mask"
     """For segmentation: the column or template of label images or annotation files."""
-    target: Annotated[str, only.TRANSLATION, only.TARGETS] = "target"
+    target: Annotated[str, only.TRANSLATION.refused, only.TARGETS] = "target"
     """For translation: the column or template of the images to translate into."""
     labels: Annotated[
         Annotated[dict[Text, Text], Field(min_length=1)] | None, only.LABELLED.refused
@@ -209,7 +209,7 @@ class Data(Section):
     background: Annotated[Literal["auto", "skip", "keep"], only.PIXELS] = "auto"
     """`skip` sets glass, or air, to a constant and never reads it. `auto` does so on brightfield slides, except for translation."""
     markers: Literal["keep", "remove"] = "keep"
-    """`remove` keeps only the largest part of the foreground, which drops a mammogram's burned-in labels. It needs `background: skip`."""
+    """`remove` keeps only the breast of a mammogram's foreground, without its burned-in labels. It needs `background: skip`."""
     side: Annotated[Literal["left", "right"] | None, only.POOLED.refused, only.PIXELS] = None
     """Mirror each mammogram that needs it, so that the breast is at this edge of the picture."""
     foreground: Annotated[str | None, only.PIXELS] = None

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from gigatrain.config.keys import keys
+from gigatrain.config.keys import keys, why_idle
 from gigatrain.config.resolve import resolve
 from gigatrain.config.schema import Config, Data
 from gigatrain.config.spec import RunSpec
@@ -34,6 +34,10 @@ def _fixed_values(spec: RunSpec) -> dict[str, Any]:
     """The values that must stay as they are. The run's folder and its data may move."""
     free = tuple(_MAY_CHANGE.split())
     return {key: value for key, value in spec.values().items() if not key.startswith(free)}
+
+
+def _is_idle(key: str, spec: RunSpec) -> bool:
+    return key in keys() and why_idle(key, spec) is not None
 
 
 def _pretrained(network: Network) -> dict[str, str] | None:
@@ -89,7 +93,7 @@ class Resumed:
             if before == value or (key == "train.epochs" and key in config.given):
                 continue
             if key not in config.given and (
-                key in self.defaults | {"train.epochs"} or key not in stored
+                key in self.defaults | {"train.epochs"} or key not in stored or _is_idle(key, spec)
             ):
                 kept[key] = before
             else:
