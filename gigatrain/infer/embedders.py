@@ -90,6 +90,7 @@ class _NamedEmbedder:
             "data": {
                 "table": "",
                 "mpp": settings.mpp,
+                "augment": False,
                 "foreground": "-" if settings.masks else None,
             },
             "model": {key: settings.model, "patch": settings.patch},
