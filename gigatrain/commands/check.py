@@ -140,5 +140,6 @@ def _draw(study: Study, folder: OutputFolder) -> None:
     if failures:
         raise failures[0]
     print(
-        f"Thumbnails are in {folder.path}. Skipped background is dark, and ignored pixels are grey."
+        f"Thumbnails are in {folder.path}. Skipped background is dark blue, and the network sees "
+        "nothing of it. Ignored pixels are grey."
     )
