@@ -79,7 +79,11 @@ class Standardised(Section):
     """Is then divided by."""
 
 
-Rule = Literal["auto", "display", "percentiles", "zscore", "minmax", "none"] | Window | Standardised
+Rule = (
+    Literal["auto", "ct", "display", "percentiles", "zscore", "minmax", "none"]
+    | Window
+    | Standardised
+)
 
 
 def _listed(value: Any) -> Any:
@@ -205,7 +209,7 @@ class Data(Section):
     intensity: Annotated[Rule | Annotated[tuple[Rule, ...], Field(min_length=1)], only.PIXELS] = (
         "auto"
     )
-    """How values are scaled: `auto`, `display`, `percentiles`, `zscore`, `minmax`, `none`; a window, such as `[-1000, 400]` for CT; or `{window: [-200, 300], mean: 80, std: 40}`. A list of these has one for each channel. `auto` gives Hounsfield units a fixed window, or in segmentation [that of the labelled voxels](recipes.md#segmentation). With any other rule, the training images may be of [several kinds](formats.md#input-that-a-model-refuses)."""
+    """How values are scaled: `auto`, [`ct`](formats.md#intensity), `display`, `percentiles`, `zscore`, `minmax`, `none`; a window, such as `[-1000, 400]` for CT; or `{window: [-200, 300], mean: 80, std: 40}`. A list of these has one for each channel. `auto` gives Hounsfield units a fixed window, or in segmentation [that of the labelled voxels](recipes.md#segmentation). With any other rule, the training images may be of [several kinds](formats.md#input-that-a-model-refuses)."""
     background: Annotated[Literal["auto", "skip", "keep"], only.PIXELS] = "auto"
     """`skip` sets glass, or air, to a constant and never reads it. `auto` does so on brightfield slides, except for translation."""
     markers: Literal["keep", "remove"] = "keep"

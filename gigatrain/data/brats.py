@@ -79,7 +79,7 @@ def read_brats(folder: Path) -> Layout | None:
     regions = {
         region: values for region, names in _REGIONS.items() if (values := edition.values(*names))
     }
-    return Layout(edition.name, channels, labelled, channels, labels, regions)
+    return Layout(edition.name, channels, labelled, labels, regions)
 
 
 def _common_edition(folder: Path, scans: Sequence[Scan]) -> _Edition:

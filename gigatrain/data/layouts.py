@@ -28,7 +28,6 @@ class Layout:
     name: str
     channels: list[str]  # one for each file of an image
     scans: list[Scan]
-    modalities: list[str] = field(default_factory=list)  # of each channel, where they are stated
     labels: dict[str, str] = field(default_factory=dict)  # as in a config
     regions: dict[str, list[int]] = field(default_factory=dict)
     intensity: list[Any] = field(default_factory=list)  # each channel's rule, or None
@@ -93,4 +92,4 @@ def total_segmentator(folder: Path) -> Layout | None:
         Scan(name := case.absolute().name, (image,), case / "segmentations", splits.get(name, ""))
         for case, image in sorted(own.items())
     ]
-    return Layout("TotalSegmentator", ["image"], scans, sorted(kinds) if len(kinds) == 1 else [])
+    return Layout("TotalSegmentator", ["image"], scans, intensity=["ct"] if kinds == {"ct"} else [])

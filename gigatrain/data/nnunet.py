@@ -13,6 +13,7 @@ from gigatrain.text import as_path, bare_name, read_text
 
 # nnU-Net scales a channel by its name. These names stand for a rule of data.intensity.
 _INTENSITY_RULES: dict[str, Any] = {
+    "ct": "ct",
     "nonorm": "none",
     "zscore": "zscore",
     "rescale_to_0_1": "minmax",
@@ -46,7 +47,6 @@ def _layout(folder: Path, notes: dict[str, Any]) -> Layout:
         name,
         ["image"] if in_one_file else modalities,
         scans,
-        modalities,
         labels,
         regions,
         intensity=[_INTENSITY_RULES.get(modality.casefold()) for modality in modalities],

@@ -6,6 +6,7 @@ import zipfile
 import zlib
 from pathlib import Path
 
+import nibabel
 import numpy as np
 import PIL.Image
 import pytest
@@ -25,6 +26,7 @@ CONFIG = Path("config.yaml")
 @pytest.fixture(autouse=True)
 def _in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("gigatrain.commands.init.command.time_of_run", lambda *_: "")
 
 
 def save(path, pixels):
@@ -259,6 +261,19 @@ def test_a_study_that_cannot_be_opened_gets_a_config_without_comments():
     with pytest.raises(Error, match=r"(?s)5\.png does not exist.*Wrote config.yaml without"):
         written("t.csv")
     assert "  # " not in CONFIG.read_text() and load_config(CONFIG).data.label == "label"
+
+
+def test_a_channel_named_ct_gets_the_rule_for_ct_though_it_shows_no_air():
+    labels = np.zeros((8, 8, 8), "u1")
+    labels[2:6] = 1
+    for k in range(3):
+        scan = np.random.default_rng(k).normal(100.0 * labels, 10).astype("i2")
+        for name, values in (f"imagesTr/c{k}_0000", scan), (f"labelsTr/c{k}", labels):
+            Path("d", name).parent.mkdir(parents=True, exist_ok=True)
+            nibabel.save(nibabel.Nifti1Image(values, np.eye(4)), f"d/{name}.nii")
+    lines("d/dataset.json", '{"channel_names": {"0": "CT"}, "labels": {"background": 0, "a": 1}}')
+    assert written()["data"]["intensity"] == "ct"
+    assert study().preprocessing.rules[0].moments == pytest.approx((100, 10), abs=2)
 
 
 def numbered(values_of):

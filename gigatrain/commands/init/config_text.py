@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from gigatrain.config.keys import keys
+from gigatrain.images.intensity import Intensity
 from gigatrain.train.study import Study
 
 _SECTIONS = "data", "model", "train", "translation", "memory"
@@ -24,6 +25,9 @@ def chosen_values(study: Study, folder: Path) -> Chosen:
     if (spacing := preprocessing.millimetres) and not (spec.data.mpp or spec.data.spacing):
         is_slide = preprocessing.kind == "slide" and len(set(spacing)) == 1
         settings["data"] |= {"mpp": 1000 * spacing[0]} if is_slide else {"spacing": list(spacing)}
+    if preprocessing.rank == 3 and spec.data.intensity == "auto":
+        rules = list(map(_as_setting, preprocessing.rules))
+        settings["data"]["intensity"] = rules if rules[1:] else rules[0]
     for section in _SECTIONS:
         for name, value in settings[section].items():
             key = f"{section}.{name}"
@@ -33,6 +37,12 @@ def chosen_values(study: Study, folder: Path) -> Chosen:
                     value = {kind: strength for kind, strength in value.items() if strength}
                 chosen[section][name] = _rounded(value)
     return chosen
+
+
+def _as_setting(rule: Intensity) -> Any:
+    if rule.moments:
+        return {"window": rule.limits, "mean": rule.moments[0], "std": rule.moments[1]}
+    return rule.limits if rule.kind == "window" else rule.kind
 
 
 def _rounded(value: Any) -> Any:

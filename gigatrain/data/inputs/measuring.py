@@ -157,13 +157,14 @@ def _intensity(
             return Intensity("window", given.window, (given.mean, given.std))
         if isinstance(given, tuple):
             return Intensity("window", given)
-        if given != "auto":
+        if given not in ("auto", "ct"):
             return Intensity(given)
         usual = statistics.mode(default_intensity(p, channel % len(p.files)) for p in pyramids)
-        if usual.kind != "window":
+        if usual.kind != "window" and given == "auto":
             return usual
         scans = [(p, masks[p]) for p in pyramids if p in masks and len(p.files) == channels]
-        scans = [(p, mask) for p, mask in scans if p.hounsfield[channel] is not False]
+        if given == "auto":
+            scans = [(p, mask) for p, mask in scans if p.hounsfield[channel] is not False]
         return labelled_window(scans, channel, data.labels or {}, options) or usual
 
     rules = tuple(itertools.starmap(rule_of, enumerate(_given_rules(data, channels))))
