@@ -215,7 +215,11 @@ def _check_leaks(sides: Mapping[Case, str], place: str, problems: Problems) -> N
         if sides[case] != sides[other] and case not in reported:
             reported.add(case)
             where = f"is in {sides[case]} here and in {sides[other]} on line {other.line}"
-            problems.add(case.line, _leak(own, theirs, where, place))
+            problem = _leak(own, theirs, where, place)
+            if own.kind == "image" and "test" in (sides[case], sides[other]):
+                line = other.line if sides[case] == "test" else case.line
+                problem += f" To keep the test set whole, delete line {line}."
+            problems.add(case.line, problem)
 
 
 def _leak(own: Identifier, theirs: Identifier, where: str, place: str) -> str:

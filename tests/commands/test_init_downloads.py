@@ -176,6 +176,16 @@ def test_tables_of_labels_go_with_the_images_of_their_split():
     assert all("Testing Set" in name for name in column("image")[6:])
 
 
+def test_a_copy_in_the_test_set_names_the_training_row_to_delete():
+    for k in range(6):
+        picture(f"d/{'train' if k else 'test'}/{'ab'[k % 2]}/{k}.png")
+    Path("d/test/a/0.png").write_bytes(Path("d/train/a/4.png").read_bytes())
+    written()
+    line = 2 + column("image").index("d/train/a/4.png")
+    with pytest.raises(Error, match=f"To keep the test set whole, delete line {line}"):
+        study()
+
+
 def test_a_competition_leaves_out_its_unlabelled_images(capsys):
     for k in range(8):
         picture(f"d/{'train' if k < 6 else 'test'}_images/i{k}.png")
