@@ -7,7 +7,7 @@ import pytest
 from gigatrain.config.schema import Data
 from gigatrain.data.cases import Case
 from gigatrain.data.columns import TaskColumns
-from gigatrain.data.covariates import Covariate, check_covariates, fit_covariates
+from gigatrain.data.covariates import Covariate, check_covariates, covariate_text, fit_covariates
 from gigatrain.data.coverage import check_coverage
 from gigatrain.data.problems import Problems
 from gigatrain.errors import Error
@@ -75,3 +75,13 @@ def test_a_finding_needs_a_negative_in_training():
     study = [Case(k, (), tuple(labels), split=split) for k, (split, *labels) in enumerate(rows)]
     with pytest.raises(Error, match=r"has a 0 for 'edema', so .*data.labels"):
         check_coverage(Data(table=Path("t.csv")), TaskColumns(("edema", "mass"), "finding"), study)
+
+
+def test_covariates_are_scaled_and_may_be_missing():
+    age = Covariate.of("age", ["40", "", "60"])
+    assert [age.encoded(cell) for cell in ("70", "")] == [[2, 0], [0, 1]]
+    site = Covariate.of("site", ["North", "south", "north"], ["east"])
+    assert [site.encoded(cell) for cell in ("NORTH", "east")] == [[1, 0, 0], [0, 0, 1]]
+    assert covariate_text("Ko\u0308ln") == covariate_text("Köln")
+    with pytest.raises(Error, match="'age' is 'old'"):
+        age.encoded("old")

@@ -1,6 +1,5 @@
-"""`train.loss`, class weights and `train.logger`."""
+"""`train.loss`, class weights, and the loss of several targets."""
 
-import json
 from pathlib import Path
 
 import numpy as np
@@ -9,24 +8,21 @@ import torch
 import torch.nn.functional as F
 from monai import losses as monai
 
+from gigatrain.config.schema import Train
+from gigatrain.data.cases import IGNORE, Case
+from gigatrain.errors import Error
 from gigatrain.tasks import losses
+from gigatrain.tasks.pooled.targets import Classification, Regression
+from gigatrain.tasks.pooled.task import Pooled
 from gigatrain.tasks.segmentation.channels import Exclusive
 from gigatrain.tasks.segmentation.losses import PIXEL_LOSSES
 from tests.support.cohorts import column
 from tests.support.project import rows
 
-OWN = """import json, pathlib
-from torch import nn
+OWN = """from torch import nn
 def scaled(factor, kind):
     loss = getattr(nn, kind)()
     return lambda output, target: factor * loss(output, target)
-def logger(name, run):
-    def log(metrics, epoch):
-        with (run / name).open("a") as file:
-            print(json.dumps([epoch, metrics]), file=file)
-        if epoch == 1:
-            raise ConnectionError("the server is down")
-    return log
 """
 STILL = "fit cohort.yaml train.lr=1e-12"  # so that every run scores the same network
 
@@ -91,17 +87,23 @@ def test_class_weights(cohort):
         ("train.loss=dice", "Write cross_entropy, focal"),
         ("train.loss=focal train.loss_args.alpha=1", "takes gamma"),
         ("train.class_weights.c=2", "'c' is none of a, b"),
-        ("train.logger=mlflow", "file.py:factory"),
     ],
 )
 def test_mistakes(cohort, settings, message):
     assert message in cohort(f"fit cohort.yaml {settings}", fails=True)
 
 
-def test_a_logger_gets_each_epoch_and_cannot_end_the_training(cohort):
-    Path("own.py").write_text(OWN)
-    cohort("fit cohort.yaml train.epochs=2 train.logger=own.py:logger train.logger_args.name=log")
-    logged = list(map(json.loads, Path("runs/cohort/log").read_text().splitlines()))
-    assert [epoch for epoch, _ in logged] == [1, 2]
-    wanted = column(rows("runs/cohort/metrics.csv"), "val_loss")
-    assert [metrics["val_loss"] for _, metrics in logged] == pytest.approx(wanted, rel=1e-4)
+def test_the_loss_of_several_targets_is_the_weighted_sum_of_those_with_a_label():
+    size = Regression(classes=["size"], mean=[2], std=[4])
+    task = Pooled(classes=[], targets={"kind": Classification(classes=["a", "b"]), "size": size})
+    task.choose_loss(Train(loss_args={"weights": {"size": 3}}))
+    logits = torch.tensor([0.3, 1.2, 0.75], requires_grad=True)
+    of_kind, of_size = -logits[:2].log_softmax(0)[1].item(), 0.5 * (0.75 - (4 - 2) / 4) ** 2
+    labels = ("b", "4"), ("b", IGNORE), (IGNORE, "4"), (IGNORE, IGNORE)
+    each = [task.loss(logits, Case(0, (), own)) for own in labels]
+    assert [loss.item() for loss in each] == pytest.approx(
+        [of_kind + 3 * of_size, of_kind, 3 * of_size, 0]
+    )
+    assert all(loss.requires_grad for loss in each)
+    with pytest.raises(Error, match="'age' is none of kind, size"):
+        task.choose_loss(Train(loss_args={"weights": {"age": 1}}))

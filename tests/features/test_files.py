@@ -1,4 +1,4 @@
-"""Training and predicting from the feature files of other tools, and random patches."""
+"""Training and predicting from the feature files of other tools."""
 
 import os
 from pathlib import Path
@@ -17,9 +17,8 @@ from gigatrain.errors import Error
 from gigatrain.features.files import open_features
 from gigatrain.features.places import places_on
 from gigatrain.images.opening import open_pyramid
-from gigatrain.train.sampler import Draw
 from gigatrain.train.trainer import Trainer
-from tests.support.encoders import save_timm
+from tests.support.pooled import step_of
 from tests.support.project import rows
 
 CORNERS = np.array([(x, y) for y in (0, 32) for x in (32, 64, 96)] + [(0, 96)])
@@ -65,7 +64,7 @@ def files(run):
 def test_every_layout_gives_the_same_vectors_and_places(files):
     for number, name in enumerate(FILES):
         file = open_features(Path(name))
-        assert_array_equal(file.levels[0][:, :, 0].T, vectors(number))
+        assert_array_equal(file.vectors[:, :, 0].T, vectors(number))
         places = places_on(file, open_pyramid(Path("0.tiff")))
         if name.endswith(".pt"):
             assert places is None
@@ -134,7 +133,7 @@ def only_coords(name):
 def test_bad_files_are_named_before_training(files, name, make, message):
     make(name)
     with pytest.raises(Error, match=f"line .*{name}.*{message}"):
-        Trainer(load_config(Path("run.yaml")), Job())
+        Trainer(step_of(), Job())
     assert not Path("ran").exists()
 
 
@@ -145,36 +144,3 @@ def test_bad_files_are_named_before_training(files, name, make, message):
 def test_keys_for_pixels_are_refused(files, setting):
     with pytest.raises(Error, match="would do nothing"):
         load_config(Path("run.yaml"), [setting])
-
-
-def trainer_of(settings):
-    Path("slides.csv").write_text("image,label\n0.tiff,a\n1.tiff,b\n")
-    return Trainer(load_config(Path("run.yaml"), f"data.augment=false {settings}".split()), Job())
-
-
-def test_random_patches_are_foreground_patches_of_the_image(run):
-    trainer = trainer_of("data.patches=5 model.patch=16")
-    whole = trainer.study.sample(trainer.sampler.cases[0]).source.image
-    grid = [(y, x) for y in range(0, 135, 16) for x in range(0, 245, 16)]
-    known = {whole[:, y : y + 16, x : x + 16].tobytes(): (y, x) for y, x in grid}
-    drawn = []
-    for epoch in (1, 2, 3, 1):
-        pixels = trainer.sampler.batch(epoch, (Draw(0, 0),)).samples[0].source.image[:]
-        patches = np.split(pixels, 5, axis=1)
-        assert pixels.shape == (3, 80, 16) and all(patch.min() < 255 for patch in patches)
-        drawn.append({known[patch.tobytes()] for patch in patches})
-    assert drawn[0] == drawn[3] != drawn[1] and len(drawn[0]) == 5
-    everything = trainer_of("data.patches=999").sampler.batch(1, (Draw(0, 0),))
-    assert everything.samples[0].source.image.shape == whole.shape
-
-
-def test_random_patches_of_a_frozen_backbone_come_from_the_cache(run):
-    save_timm(Path("encoder"))
-    trainer = trainer_of("model=encoder model.tune=none data.patches=3")
-    batch, scorer = trainer.sampler.batch(1, (Draw(0, 0),)), trainer.scorer
-    trainer.objective.train()
-    (some,) = scorer.prepared(batch)[1]
-    trainer.objective.eval()
-    (every,) = scorer.prepared(trainer.study.whole(batch.cases[0]))[1]
-    assert some.count == 3 < every.count
-    assert {v.tobytes() for v in some[:, :, 0].T} < {v.tobytes() for v in every[:, :, 0].T}

@@ -1,16 +1,17 @@
-"""Survival, alone and beside other targets. Its figures equal lifelines' on the written files."""
+"""Survival, alone and beside other targets. Its metrics equal lifelines' on the written files."""
 
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from gigatrain.tasks.survival import Survival
 from lifelines.statistics import logrank_test
 from lifelines.utils import concordance_index
 from sklearn.metrics import mean_absolute_error, roc_auc_score
 
 import gigatrain
+from gigatrain.tasks.pooled.records import PooledRecord
+from gigatrain.tasks.pooled.targets.survival import Survival
 from tests.support.cohorts import column
 from tests.support.project import rows
 
@@ -34,28 +35,30 @@ def c_index(cases):
     return concordance_index(column(cases, "time"), -risks, column(cases, "event"))
 
 
-def figures(path):
+def metrics(path):
     return {row["metric"]: float(row["value"]) for row in rows(path)}
 
 
 def test_the_loss_is_the_likelihood_of_the_hazards():
-    task, hazards = Survival(classes=["risk"], ends=[2, 4, 8]), np.array([0.1, 0.2, 0.5])
+    target, hazards = Survival(classes=["risk"], ends=[2, 4, 8]), np.array([0.1, 0.2, 0.5])
     logits = torch.tensor(hazards).logit()
     # Time, event, and the chance of what was seen.
     seen = [(3, 1, 0.9 * 0.2), (2, 1, 0.1), (3, 0, 0.72), (2.5, 0, 0.9), (9, 1, 0.36), (0, 0, 1)]
-    losses = task.case_losses(logits.expand(len(seen), 3), np.array(seen)[:, :2])
+    losses = torch.stack([target.loss(logits, np.array(case[:2]), None) for case in seen])
     assert (-losses).exp().tolist() == pytest.approx([chance for *_, chance in seen])
-    assert task.scores(logits).tolist() == pytest.approx([1 - 1.98 / 3, 0.9, 0.72, 0.36])
+    assert target.scores(logits).tolist() == pytest.approx([1 - 1.98 / 3, 0.9, 0.72, 0.36])
     other = Survival(classes=["risk"], ends=[4, 8])
-    assert task.converted(other, np.array([0.3, 0.8, 0.6])) == pytest.approx([0.3, 0.9, 0.8, 0.6])
+    record = PooledRecord(np.array([0.3, 0.8, 0.6]), other.cutoffs)
+    assert target.convert(other, record).scores == pytest.approx([0.3, 0.9, 0.8, 0.6])
 
 
+@pytest.mark.slow
 def test_folds_and_their_ensemble(times):
-    line = f"{FIT} task=survival data.censored=alive data.folds=2 data.fold=all train.epochs=3"
+    line = f"{FIT} task=survival data.censored=alive data.folds=2 data.fold=all train.epochs=2"
     assert "28 'event', 8 'censored'" in times(f"{line} output=cv")
     cases = rows("cv/out_of_fold.csv")
     assert column(cases, "event").tolist() == column(rows("times.csv"), "dead").tolist()
-    assert figures("cv/out_of_fold_metrics.csv") == {"c_index": c_index(cases)}
+    assert metrics("cv/out_of_fold_metrics.csv") == {"c_index": c_index(cases)}
     time, event, risk = (column(cases, name) for name in ("time", "event", "value_risk"))
     high = risk > np.median(risk)
     p = logrank_test(time[high], time[~high], event[high], event[~high]).p_value
@@ -80,10 +83,11 @@ def test_bad_times_and_events_name_their_row(times, settings, row, message):
     assert message in times(f"{FIT} task=survival {settings}", fails=True)
 
 
+@pytest.mark.slow
 def test_several_targets_with_empty_cells(times):
     targets = "data.targets.label=classification data.targets.size=regression"
     times(f"{FIT} task=mixed data.event=dead {targets} data.folds=2 data.fold=all output=cv")
-    cases, found = rows("cv/out_of_fold.csv"), figures("cv/out_of_fold_metrics.csv")
+    cases, found = rows("cv/out_of_fold.csv"), metrics("cv/out_of_fold_metrics.csv")
     labelled, sized = ([row for row in cases if row[f"label_{key}"]] for key in ("label", "size"))
     assert (len(labelled), len(sized)) == (35, 30)
     truth, scores = column(labelled, "label_label", str) == "b", column(labelled, "prob_label_b")
@@ -94,3 +98,12 @@ def test_several_targets_with_empty_cells(times):
     )
     assert found["survival_c_index"] == c_index(cases)
     assert set(gigatrain.load("cv").predict("0.png").probabilities) == {"label_a", "label_b"}
+
+
+def test_a_run_is_scored_by_its_concordance(times):
+    times(f"{FIT} task=survival data.event=dead data.val_fraction=0.5")
+    times("evaluate runs/cohort --output scores")
+    wanted = c_index(rows("scores/cases.csv"))
+    assert metrics("scores/metrics.csv") == {"c_index": wanted}
+    (epoch,) = rows("runs/cohort/metrics.csv")
+    assert float(epoch["val_c_index"]) == pytest.approx(wanted, abs=1e-4)

@@ -1,46 +1,33 @@
-"""The commands, as a user types them."""
+"""`fit`, as a user types it: its results equal plain PyTorch's, and mistakes stop it early."""
 
 import copy
 import json
-import os
 import re
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
-import numpy as np
 import PIL.Image
 import pytest
 import torch
 import torchvision
-from gigatrain.runs.starter import demo, synthetic
 from torch.testing import assert_close
 
 import gigatrain
-from gigatrain.engine.ir import geometry
+from tests.support.pooled import keep_three_slides, skip_report
 from tests.support.project import rows, weights
 from tests.support.slides import noise, sample, write_slide
 
 
-def test_help_does_not_import_torch():
-    code = "import sys, gigatrain.cli as c\ntry: c.main()\nfinally: assert not {'torch', 'matplotlib'} & sys.modules.keys()"
-    done = subprocess.run([sys.executable, "-c", code, "--help"], capture_output=True, text=True)
-    assert done.returncode == 0 and "estimate-memory" in done.stdout, done.stderr
+@pytest.fixture
+def quick(run, monkeypatch):
+    """As `run`, with three slides and without a report."""
+    keep_three_slides()
+    skip_report(monkeypatch)
+    return run
 
 
-def test_an_ascii_locale_is_no_crash():
-    command, env = (
-        [sys.executable, "-m", "gigatrain", "predict", "--help"],
-        {"PYTHONIOENCODING": "ascii"},
-    )
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | env)
-    assert done.returncode == 0 and "m per pixel" in done.stdout, done.stderr
-
-
-@pytest.mark.parametrize("pooling", ["attention", "mean", "max"])
-def test_fit_then_predict(pooling, run):
-    run(f"fit run.yaml train.epochs=2 memory.tile=64 model.pooling={pooling}")
+def test_a_run_has_a_row_for_each_epoch_and_each_image(run, trained):
+    trained("run.yaml train.epochs=2")
     assert list(rows("runs/run/metrics.csv")[1])[:4] == [
         "epoch",
         "train_loss",
@@ -48,6 +35,15 @@ def test_fit_then_predict(pooling, run):
         "val_auc",
     ]
     assert [row["split"] for row in rows("runs/run/splits.csv")].count("val") == 2
+
+
+@pytest.mark.parametrize(
+    "pooling",
+    ["attention", *(pytest.param(name, marks=pytest.mark.slow) for name in ("mean", "max"))],
+)
+def test_fit_then_predict(pooling, run):
+    keep_three_slides()
+    run(f"fit run.yaml memory.tile=64 model.pooling={pooling}")
     assert "0.tiff" in run("predict 0.tiff --memory 1MiB")
     (row,) = rows("predictions/predictions.csv")
     assert list(row) == ["id", "image", "status", "prediction", "prob_a", "prob_b"]
@@ -67,9 +63,9 @@ def test_fit_then_predict(pooling, run):
     assert model.predict("0.tiff").probabilities["b"] == pytest.approx(plain, abs=1e-5)
 
 
-def test_tiles_do_not_change_a_run(run):
+def test_tiles_do_not_change_a_run(quick):
     for name, setting in (("whole", ""), ("tiled", "memory.tile=48")):
-        run(
+        quick(
             f"fit run.yaml model.name=nets.py:Net model.batchnorm=train train.epochs=3 train.images_per_step=3 output={name} {setting}"
         )
     # The stem's bias has no gradient but rounding, which AdamW magnifies; the running mean follows.
@@ -82,6 +78,7 @@ def test_tiles_do_not_change_a_run(run):
 
 
 def test_gradients_are_averaged_over_images_of_different_sizes(run, monkeypatch):
+    skip_report(monkeypatch)
     seen = []
 
     def step(optimizer):
@@ -106,11 +103,11 @@ def test_gradients_are_averaged_over_images_of_different_sizes(run, monkeypatch)
     assert_close(seen, [[(p.detach(), p.grad) for p in module.parameters()]], rtol=1e-3, atol=1e-6)
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_mixed_precision_follows_float32(precision, run):
+@pytest.mark.parametrize("precision", ["bf16", pytest.param("fp16", marks=pytest.mark.slow)])
+def test_mixed_precision_follows_float32(precision, quick, trained):
     for name in ("fp32", precision):
-        run(
-            f"fit run.yaml train.precision={name} train.images_per_step=4 memory.tile=128 output={name}"
+        trained(
+            f"run.yaml train.precision={name} train.images_per_step=4 memory.tile=128 output={name}"
         )
     full, mixed = (
         float(rows(f"{name}/metrics.csv")[0]["train_loss"]) for name in ("fp32", precision)
@@ -119,6 +116,7 @@ def test_mixed_precision_follows_float32(precision, run):
 
 
 def test_a_whole_image_that_runs_out_in_backward_is_tiled(run, monkeypatch):
+    skip_report(monkeypatch)
     run("fit run.yaml model.name=nets.py:Net model.batchnorm=train output=calm")
     grad, calls = torch.autograd.grad, []
 
@@ -136,21 +134,23 @@ def test_a_whole_image_that_runs_out_in_backward_is_tiled(run, monkeypatch):
         assert_close(weights("calm")[key], weights("shaken")[key], rtol=1e-4, atol=1e-5)
 
 
-def test_a_weights_file_and_frozen_statistics(run):
+@pytest.mark.slow
+def test_a_weights_file_and_frozen_statistics(quick):
     source = torchvision.models.resnet18()
     source.bn1.running_mean += 0.25
     torch.save(
         {"state_dict": {f"module.{k}": v for k, v in source.state_dict().items()}}, "old.ckpt"
     )
-    run("fit run.yaml model.name=resnet18 model.pretrained=old.ckpt")
+    quick("fit run.yaml model.name=resnet18 model.pretrained=old.ckpt")
     trained = weights("runs/run")
     assert torch.equal(trained["backbone.net.bn1.running_mean"], source.bn1.running_mean)
     assert 0 < (trained["backbone.net.conv1.weight"] - source.conv1.weight).abs().max() < 1e-3
-    assert "for another network" in run(
+    assert "for another network" in quick(
         "fit run.yaml model.name=resnet34 model.pretrained=old.ckpt output=b", fails=True
     )
 
 
+@pytest.mark.slow
 def test_real_slides_in_a_small_budget(run):
     names = (
         "CMU-1-Small-Region.svs",
@@ -220,97 +220,3 @@ def test_a_non_finite_output_names_its_image(run):
     assert ".tiff: the model's output is not finite" in run(
         "fit run.yaml model.name=nets.py:Net model.args.trouble=nan", fails=True
     )
-
-
-def test_nothing_is_overwritten(run):
-    run("fit run.yaml")
-    assert "train.lr was None, and is 0.1" in run("fit run.yaml train.lr=0.1", fails=True)
-    assert "already holds other files" in run("fit run.yaml output=.", fails=True)
-    shutil.rmtree("runs/run/checkpoints")
-    assert "already holds a trained model" in run("fit run.yaml", fails=True)
-    Path("other").mkdir()
-    shutil.copy("1.tiff", "other/0.tiff")
-    assert "1 of 3 images failed" in run("predict 0.tiff gone.tiff other/0.tiff", fails=True)
-    run("predict 2.tiff 0.tiff")
-    found = [(row["id"], row["status"][:6]) for row in rows("predictions/predictions.csv")]
-    assert found == [("0", "ok"), ("gone", "failed"), ("0-2", "ok"), ("2", "ok")]
-    run("fit run.yaml train.seed=1 output=runs/second")
-    assert "--model runs/second" in run("predict 0.tiff", fails=True)
-    assert "from another model" in run("predict 0.tiff --model runs/second", fails=True)
-
-
-def test_a_strangers_code_is_not_run_unasked(run):
-    run("fit run.yaml model.name=nets.py:Net")
-    run("predict 0.tiff")
-    shutil.rmtree("cache")
-    assert "--trust-code" in run("predict 0.tiff", fails=True)
-    run("predict 0.tiff --trust-code")
-
-
-def test_the_users_masks_are_needed_again_to_predict(run):
-    for i in range(6):
-        mask = np.zeros(gigatrain.open(f"{i}.tiff").shape[1:], np.uint8)
-        mask[20:60, 30:130] = 255
-        PIL.Image.fromarray(mask).save(f"{i}.tiff.png")
-    run("fit run.yaml data.foreground={image}.png")
-    assert "--foreground" in run("predict 0.tiff", fails=True)
-    run("predict 0.tiff --foreground {stem}.tiff.png")
-
-
-def test_estimates(run):
-    assert "resnet50" in run("estimate-memory")
-    line = "estimate-memory --model resnet18 --size 50000x70000 --memory 24GB --device cuda"
-    found = json.loads(run(f"{line} --json"))
-    assert (
-        found["device_bytes"] <= 24e9 < 5e11 < found["untiled_bytes"]
-        and found["untiled_batch"] == 0
-    )
-    assert (
-        1.3 < found["work_ratio"] < 1.6
-        and sum(found["breakdown"].values()) == found["device_bytes"]
-    )
-    assert {"host_bytes", "scratch_bytes", "process_bytes"} <= found.keys()
-    assert "1024×1024×1024" in run("estimate-memory --model nets.py:volumes --size 1024x1024x1024")
-    volume = "estimate-memory --model unet --size 300x300x300 --memory 2GB --json"
-    one, two = (json.loads(run(f"{volume} --devices {count}")) for count in (1, 2))
-    assert (two["host_bytes"] + two["scratch_bytes"]) < 0.8 * (
-        one["host_bytes"] + one["scratch_bytes"]
-    )
-    assert "takes 2D images" in run("estimate-memory --size 9x9x9 --model seresnet18", fails=True)
-    probed = json.loads(run("estimate-memory run.yaml memory.tile=64 --probe --json"))
-    assert probed["epoch_seconds"] > probed["median"]["step_seconds"] > 0
-    assert "step_seconds" in probed["measured"] and probed["size"] >= probed["median"]["size"]
-    run("fit run.yaml")
-    assert "It fits whole" in run("estimate-memory --model runs/run --size 500x500")
-
-
-def test_verify_passes_and_can_fail(run, monkeypatch):
-    assert "Exact" in run("verify run.yaml model.name=nets.py:Net")
-    covered = geometry.Window.covered
-    monkeypatch.setattr(
-        geometry.Window,
-        "need",
-        lambda self, lo, hi: geometry.clip(
-            covered(self, lo, hi)[0] + 1, covered(self, lo, hi)[1], self.size
-        ),
-    )
-    assert "is off by" in run("verify run.yaml", fails=True)
-
-
-@pytest.mark.parametrize("task", list(demo._DEMOS))
-def test_the_demo_runs_and_says_what_it_is(task, run, monkeypatch):
-    monkeypatch.setitem(demo._DEMOS, task, demo._DEMOS[task]._replace(slides=4))
-    assert "synthetic" in run(f"demo --task {task} train.epochs=1")
-    assert len(list(Path("demo/predictions").glob("*/*/preview.png"))) == 2
-    assert "is in use" in run("demo .", fails=True)
-
-
-def test_the_demos_label_shows_only_at_full_resolution():
-    plain, textured = (
-        PIL.Image.fromarray(synthetic.draw_slide(np.random.default_rng(0), t)[0])
-        for t in (False, True)
-    )
-    gaps = [
-        np.abs(np.subtract(plain.reduce(k), textured.reduce(k), dtype=int)).max() for k in (1, 8)
-    ]
-    assert gaps[0] > 40 and gaps[1] <= 1

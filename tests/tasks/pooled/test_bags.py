@@ -1,4 +1,4 @@
-"""Several images as one case, and covariates."""
+"""Several images as one case."""
 
 import copy
 import json
@@ -8,16 +8,13 @@ import numpy as np
 import pytest
 import tifffile
 import torch
-from gigatrain.models.bags import BagMember, case_logits
-from gigatrain.train.bags import summaries
 from torch import nn
 
 import gigatrain
-from gigatrain.data.covariates import Covariate, covariate_text
-from gigatrain.engine import oracle
+from gigatrain.engine import Limits, Session, oracle
 from gigatrain.engine.backend.tracker import Tracker
-from gigatrain.engine.stream import runner_of
 from gigatrain.models.classifier import Classifier
+from gigatrain.tasks.pooled.replay import summaries
 from tests.support.cohorts import column
 from tests.support.exact import liven, picture
 from tests.support.project import rows
@@ -31,10 +28,15 @@ def classifier(pooling, heads=1, last=None):
     return model.double() if last else liven(model)
 
 
-def of_bag(model, images, **options):
-    net = gigatrain.stream(member := BagMember(model), **options)
-    found = summaries(member, lambda number: net(images[number])[1], len(images))
-    return case_logits(model, found, [0.3, 1]), runner_of(net)
+def session_of(model, memory=None, host=None, tile=None):
+    session = Session(Limits.parse(memory, host, None, tile), torch.device("cpu"))
+    session.load(model)
+    return session
+
+
+def of_bag(model, images, session):
+    each = summaries(model, lambda n: session.run(model.summarize, [images[n]]), len(images))
+    return model.logits(model.merge(each), torch.tensor([[0.3, 1]], dtype=torch.float64))
 
 
 def step(model, function):
@@ -50,11 +52,12 @@ def test_a_bag_is_one_pooling_over_all_its_images(pooling, heads):
 
     def plain():
         features = torch.cat([model.backbone(x).flatten(2) for x in images], 2)[..., None]
-        logits = model.classify(features, torch.ones_like(features[:, :1]))
-        return model.with_covariates(logits, torch.tensor([[0.3, 1]], dtype=torch.float64))
+        vector = model.pool(features, torch.ones_like(features[:, :1]))[:, : model.width]
+        return model.logits(vector, torch.tensor([[0.3, 1]], dtype=torch.float64))
 
-    tiled = step(model, lambda: of_bag(model, images, tile=12)[0])
-    assert of_bag(model, images, tile=12)[1].last_plan.sweeps[0].tiles > 1
+    session = session_of(model, tile=12)
+    tiled = step(model, lambda: of_bag(model, images, session))
+    assert session.plan(model.summarize, [images[0]]).plan.sweeps[0].tiles > 1
     assert max(d.error for d in oracle.differences(tiled, step(model, plain))) <= oracle.TOLERANCE
 
 
@@ -64,16 +67,16 @@ def test_backward_repeats_the_draws_and_moves_buffers_once(samples):
     model, seen = classifier("attention", last=last), []
     images = [picture(1, 3, 300, 40, seed=n, grad=False) for n in range(2)]
     twin = copy.deepcopy(model)
-    net = gigatrain.stream(member := BagMember(model), tile=128, backward_samples=samples)
+    session = session_of(model, tile=128)
 
     def summarise(number):
-        seen.append(net(images[number])[1])
+        seen.append(session.run(model.summarize, [images[number]], backward_samples=samples))
         return seen[-1]
 
-    summaries(member, summarise, 2).sum().backward()
+    summaries(model, summarise, 2).sum().backward()
     torch.testing.assert_close(seen[:2], seen[2:], rtol=1e-9, atol=0)
     for x in images:
-        twin.features(x)
+        twin.encode(x)
     torch.testing.assert_close(dict(model.named_buffers()), dict(twin.named_buffers()))
 
 
@@ -82,22 +85,12 @@ def test_memory_does_not_grow_with_the_number_of_images():
     for count in (2, 8):
         model.zero_grad()
         with Tracker() as tracker:
-            of_bag(model, [x] * count, memory="1MiB", host_memory=0)[0].sum().backward()
+            of_bag(model, [x] * count, session_of(model, "1MiB", 0)).sum().backward()
         peaks.append(tracker.peak)
     assert peaks[1] <= 1.01 * peaks[0] <= 2**20
 
 
-def test_covariates_are_scaled_and_may_be_missing():
-    age = Covariate.of("age", ["40", "", "60"])
-    assert [age.encoded(cell) for cell in ("70", "")] == [[2, 0], [0, 1]]
-    site = Covariate.of("site", ["North", "south", "north"], ["east"])
-    assert [site.encoded(cell) for cell in ("NORTH", "east")] == [[1, 0, 0], [0, 0, 1]]
-    assert covariate_text("Ko\u0308ln") == covariate_text("Köln")
-    with pytest.raises(gigatrain.Error, match="'age' is 'old'"):
-        age.encoded("old")
-
-
-@pytest.mark.parametrize("tune", ["all", "none"])
+@pytest.mark.parametrize("tune", ["all", pytest.param("none", marks=pytest.mark.slow)])
 def test_fit_evaluate_and_predict(cohort, tune):
     settings = f"model=tiny model.tune={tune} data.bag=patient data.covariates=[grade,site]"
     cohort(f"fit cohort.yaml {settings} output=one")

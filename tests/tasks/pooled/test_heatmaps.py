@@ -1,4 +1,4 @@
-"""A heatmap's files land on the finding, also with the options for mammograms."""
+"""A heatmap's files land on the lesion, also with the options for mammograms."""
 
 import json
 from pathlib import Path
@@ -11,8 +11,10 @@ import tifffile
 import torch
 from torch import nn
 
-from gigatrain.infer.model import load_model
+from gigatrain.infer.ensemble import load_model
+from gigatrain.infer.finding import case_of
 from gigatrain.models.classifier import Classifier
+from gigatrain.store.run import Run
 from tests.support.files import write_volumes, write_xray
 from tests.support.project import rows
 
@@ -44,8 +46,8 @@ def fit_brightness(run, table, rank, settings=""):
 @pytest.mark.parametrize(("pooling", "heads"), [("attention", 2), ("mean", 1)])
 def test_contributions_average_to_the_logits(pooling, heads):
     model, x = Classifier(nn.Conv2d(3, 4, 3), 4, 3, pooling, heads=heads), torch.randn(1, 3, 9, 12)
-    _, weights, mask, maps, _ = model.maps(x, 99)
-    attention, parts = model.relative(maps, weights.sum((2, 3)) / mask.sum())
+    maps = model.maps(x, 99)
+    attention, parts = model.relative(maps, maps.summary[:, model.width :] / maps.foreground)
     torch.testing.assert_close(parts.mean((2, 3)), model(x))
     assert attention.mean().item() == pytest.approx(1)
 
@@ -64,9 +66,9 @@ def test_a_mirrored_mammogram_has_its_heatmap_where_the_file_has_the_lesion(run)
         write_xray(Path(f"{side}.dcm"), mammogram(side))
     Path("breasts.csv").write_text("image,label\nleft.dcm,a\nright.dcm,b\n")
     fit_brightness(run, "breasts.csv", 2, "data.side=left data.background=skip data.markers=remove")
-    model = load_model(Path("runs/bright"))
+    model = load_model([Run.open(Path("runs/bright"))])
     left, right = (
-        model.open([Path(f"{side}.dcm")], None, None, None).normalized[:]
+        model.open(case_of(Path(f"{side}.dcm"))).images[0].normalized[:]
         for side in ("left", "right")
     )
     assert np.array_equal(left[:, :60, :60], right[:, :60, :60])
@@ -96,7 +98,6 @@ def test_a_volume_has_its_heatmap_on_its_own_grid(run):
     assert mask[int(top["i"]), int(top["j"]), int(top["k"])] == 1
 
 
-def test_the_report_shows_the_best_epochs_heatmaps(run):
-    run("fit run.yaml")
-    page = Path("runs/run/report.html").read_text()
+def test_the_report_shows_the_best_epochs_heatmaps(trained):
+    page = (trained("run.yaml") / "report.html").read_text()
     assert page.count("Attention, not probability") == 2 == page.count("Contribution to")

@@ -10,13 +10,19 @@ import numpy as np
 import openslide
 import pytest
 import torch
-from gigatrain.runs.embedding import embedders
 from numpy.testing import assert_allclose
 
 from gigatrain.distributed.job import Job
-from gigatrain.infer.model import load_model
+from gigatrain.features.writing import read_record
+from gigatrain.infer import embedders
+from gigatrain.infer.ensemble import load_model
+from gigatrain.infer.finding import case_of
+from gigatrain.store.run import Run
 from tests.support.encoders import MEAN, STD, save_timm
 from tests.support.files import write_volumes
+from tests.support.pooled import skip_report
+
+EMBED = "--model tiny --patch 32 --output out"
 
 
 def read(path):
@@ -71,8 +77,8 @@ def test_it_resumes_and_replaces_only_its_own_files(run):
     Path("bad.tiff").write_text("no slide")
     line = "embed 0.tiff more 1.tiff --model encoder --precision fp32 --output out"
     assert "1 of 4 images failed" in run(f"{line} bad.tiff", fails=True)
-    times = {path.name: path.stat().st_mtime_ns for path in Path("out").iterdir()}
-    assert sorted(times) == ["0-2.h5", "0.h5", "1.h5"]
+    times = {path.name: path.stat().st_mtime_ns for path in Path("out").glob("*.h5")}
+    assert sorted(written()) == ["0-2.h5", "0.h5", "1.h5"]
     shutil.copy("3.tiff", "1.tiff")
     run("embed more 1.tiff 0.tiff --model encoder --precision fp32 --output out")
     assert [n for n, then in times.items() if Path("out", n).stat().st_mtime_ns != then] == ["1.h5"]
@@ -85,18 +91,22 @@ def test_it_resumes_and_replaces_only_its_own_files(run):
     assert "was edited since" in run(line, fails=True)
 
 
-@pytest.mark.parametrize("settings", ["model=encoder model.tune=lora", "memory.tile=64"])
+@pytest.mark.parametrize(
+    "settings",
+    [pytest.param("model=encoder model.tune=lora", marks=pytest.mark.slow), "memory.tile=64"],
+)
 def test_a_run_gives_its_features_and_its_pooled_vector(run, settings, monkeypatch):
-    monkeypatch.setattr("gigatrain.report.training.Reporter.write", lambda *_: None)
+    skip_report(monkeypatch)
     save_timm(Path("encoder"))
     Path("slides.csv").write_text("image,label\n0.tiff,a\n1.tiff,b\n")
     run(f"fit run.yaml {settings} model.heads=2 model.standardize=true train.precision=fp32")
     run("embed slides.csv --model runs/run --output out")
-    model, found = load_model(Path("runs/run")), read("out/1.h5")
-    image = model.open([Path("1.tiff")], None, None, None).normalized
+    model, found = load_model([Run.open(Path("runs/run"))]), read("out/1.h5")
+    image = model.open(case_of(Path("1.tiff"))).images[0].normalized
+    module = model.network.module.cpu()
     with torch.no_grad():
-        features, mask = model.module.cpu().features(torch.from_numpy(image[:])[None])
-        assert_allclose(found["pooled"], model.module.pool(features, mask)[0], atol=1e-4)
+        features, mask = module.encode(torch.from_numpy(image[:])[None])
+        assert_allclose(found["pooled"], module.pool(features, mask)[0, : module.width], atol=1e-4)
     with h5py.File("out/1.h5") as file:
         columns, rows = (found["coords"] // file["coords"].attrs["patch_size"]).T
     assert len(rows) == mask.sum() and mask[0, 0, rows, columns].all()
@@ -105,7 +115,7 @@ def test_a_run_gives_its_features_and_its_pooled_vector(run, settings, monkeypat
 
 
 def test_volumes_get_a_pooled_vector_from_a_run(run, monkeypatch):
-    monkeypatch.setattr("gigatrain.report.training.Reporter.write", lambda *_: None)
+    skip_report(monkeypatch)
     write_volumes(Path(), 2)
     run("fit run.yaml data=volumes.csv")
     run("embed v0.nii.gz --model runs/run --output out")
@@ -113,6 +123,7 @@ def test_volumes_get_a_pooled_vector_from_a_run(run, monkeypatch):
     assert "is a volume" in run("embed v0.nii.gz --model tiny --output named", fails=True)
 
 
+@pytest.mark.slow
 def test_two_devices_share_an_image(run):
     line = "embed 2.tiff --model tiny --patch 32 --precision fp32 --output"
     run(f"{line} one")
@@ -120,3 +131,49 @@ def test_two_devices_share_an_image(run):
     subprocess.run(command, check=True, timeout=300)
     for name, values in read("one/2.h5").items():
         assert_allclose(read("two/2.h5")[name], values, atol=1e-5)
+
+
+def written():
+    return [path.name for path in Path("out").iterdir() if path.name != ".gigatrain-embed"]
+
+
+def change_a_value(file):
+    file["features"][-1, -1] += 1
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        change_a_value,
+        lambda file: Path("out/.gigatrain-embed").unlink(),
+        lambda file: file["coords"].attrs.create("note", "checked"),
+        lambda file: file.create_group("notes"),
+    ],
+)
+def test_an_edited_file_is_kept(edit, run):
+    run(f"embed 0.tiff {EMBED}")
+    with h5py.File("out/0.h5", "r+") as file:
+        edit(file)
+    edited = Path("out/0.h5").read_bytes()
+    run(f"embed 0.tiff {EMBED}")
+    shutil.copy("2.tiff", "0.tiff")
+    assert "0.h5 was not written by embed, or was edited" in run(
+        f"embed 1.tiff 0.tiff {EMBED}", fails=True
+    )
+    assert written() == ["0.h5"] and Path("out/0.h5").read_bytes() == edited
+
+
+def test_a_long_name_is_kept_whole(run):
+    stem = "n" * 250
+    shutil.copy("0.tiff", f"{stem}.tiff")
+    run(f"embed {stem}.tiff {EMBED}")
+    assert written() == [f"{stem}.h5"]
+
+
+def test_a_numbered_file_never_has_the_name_of_another_image(run):
+    Path("more").mkdir()
+    for source, name in (("1", "more/0"), ("2", "0-2"), ("3", "0-3")):
+        shutil.copy(f"{source}.tiff", f"{name}.tiff")
+    run(f"embed 0.tiff more/0.tiff 0-2.tiff {EMBED}")
+    assert read_record(Path("out/0-2.h5"))["image"] == "../0-2.tiff"
+    assert "0-3.h5 has the features of ../more/0.tiff" in run(f"embed 0-3.tiff {EMBED}", fails=True)
