@@ -9,19 +9,19 @@ SCRIPT = Path(__file__).parents[2] / "scripts" / "gpu-check"
 # Three parts of its own, in place of the real ones.
 FAULTY = """
 import os, runpy, sys, time, torch, types
-sys.path.insert(0, os.path.dirname(sys.argv[0]))
+script = runpy.run_path(sys.argv[0])
+from benchmarks.gpu_check import PARTS
 
 def hangs(report):
     report.check("before", True, value=1)
     time.sleep(600)
 
-parts = sys.modules["gpu_check.faulty"] = types.ModuleType("faulty")
+parts = sys.modules["benchmarks.gpu_check.faulty"] = types.ModuleType("faulty")
 parts.hangs, parts.dies = hangs, lambda report: os.abort()
 parts.misses = lambda report: report.check("wrong", False)
-script = runpy.run_path(sys.argv[0])
-script["PARTS"].clear()
-script["PARTS"].update(hangs=("faulty", 10), dies=("faulty", 60), misses=("faulty", 60))
-sys.exit(script["main"]())
+PARTS.clear()
+PARTS.update(hangs=("faulty", 10), dies=("faulty", 60), misses=("faulty", 60))
+sys.exit(script["main"](sys.argv[1:]))
 """
 
 

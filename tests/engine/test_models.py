@@ -1,4 +1,4 @@
-"""Whole networks against plain PyTorch. scripts/exactness.py runs the zoo at full width."""
+"""Whole networks against plain PyTorch. The benchmark `exactness` runs the zoo at full width."""
 
 import pytest
 import torchvision

@@ -1,20 +1,9 @@
-"""The host's work in feeding a device, as ratios within one run.
-
-python scripts/feeding.py SOURCE.svs [step] [reading]
-
-step      a training step whose device work is stubbed out, beside bare JPEG decoding
-reading   `gigatrain.open(path, mpp=...)`, beside the same slide as it is stored
-
-SOURCE is any real slide, whose tissue fills the JPEG slides that are read. All times are CPU
-seconds. It exits with the number of targets missed.
-"""
+"""The host's work in feeding a GPU. All times are CPU seconds."""
 
 import itertools
 import logging
 import math
 import os
-import sys
-import tempfile
 import threading
 import time
 from collections.abc import Callable
@@ -29,31 +18,27 @@ os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as the commands do
 import imagecodecs
 import numpy as np
 import pydicom
-import slides
 import tifffile
 import torch
-from measuring import table_head, table_row
-from stub import Launches
 
 import gigatrain
-from gigatrain.config.files import validate
-from gigatrain.config.schema import Config
-from gigatrain.data.problems import Problems
+from benchmarks import slides
+from benchmarks.measuring import GiB, Options, Targets, run_parts, table_head, table_row
+from benchmarks.stub import StubDevice
+from gigatrain.config.files import make_config
 from gigatrain.distributed.garbage import short_collections
-from gigatrain.engine.backend import devices
-from gigatrain.engine.backend.ranks import Ranks
+from gigatrain.distributed.job import Job
+from gigatrain.engine import Budget, Limits, Session, tensors_in
 from gigatrain.engine.backend.transfer import Transfer
 from gigatrain.engine.execute import feed
-from gigatrain.engine.stream import runner_of
 from gigatrain.images.reading.reader import Reader
 from gigatrain.images.reading.threads import DECODING_THREAD, in_parallel
-from gigatrain.models.tuning import set_training
-from gigatrain.tasks.network import with_network
 from gigatrain.train.opening import open_study
+from gigatrain.train.sampler import Draw
+from gigatrain.train.step import build_step
 
 RATIOS = 1, 1.008, 1.14, 2, 2.26  # of the wanted mpp to the stored one
-H100 = devices.Budget(device=63 * 2**30, host=8 * 2**30, scratch=0, kind="cuda")
-META = torch.device("meta")
+H100 = Budget(device=63 * GiB, host=8 * GiB, scratch=0, kind="cuda")
 
 
 class Seconds(NamedTuple):
@@ -75,7 +60,7 @@ def cpu_seconds(work: Callable[[], Any]) -> Seconds:
 
 
 def bare_rate(path: Path) -> float:
-    """Pixels a CPU second, for tiles of tissue that are in memory already, on as many threads."""
+    """The pixels decoded in a CPU second, from JPEG tiles of tissue that are already in memory."""
     with tifffile.TiffFile(path) as tiff, path.open("rb") as file:
         page = tiff.pages.first
         places, blank = (
@@ -90,7 +75,7 @@ def bare_rate(path: Path) -> float:
 
 
 def reusing_buffers() -> AbstractContextManager:
-    """As PyTorch does with pinned memory. There are more than can be in use at once."""
+    """Reuse transfer buffers, as PyTorch does with pinned memory. Eight are never all in use."""
     ring = itertools.cycle(torch.zeros(8, feed.PINNED_BYTES // 6, dtype=torch.uint8))
 
     def buffer(_: Any, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
@@ -113,30 +98,25 @@ def host_step(
         "model": {"name": model, "pretrained": False, "batchnorm": "frozen"},
         "output": "run",
     }
-    config = validate(Config, settings, "the benchmark", path.parent)
-    study = open_study(config, Problems(table), Ranks())[1]
-    study, network = with_network(config, study, weights=False)
-    task, preprocessing, case = study.task, study.preprocessing, study.dataset.cases[0]
-    module = network.objective.to(META)
-    set_training(module, config.model)
-    net, augmenter = (
-        gigatrain.stream(module),
-        study.augmenter(config),
-    )
-    runner_of(net).ledger.budgets[META] = H100
+    study = open_study(make_config(settings, "the benchmark", path.parent), Job())
+    session = Session(Limits.parse(None, None, None, None), torch.device("meta"))
+    training = build_step(study, session, weights=False)
+    session.budget = H100
 
     def run() -> None:
-        drawn = (augmenter(study.sample(case), np.random.default_rng(k)) for k in range(steps))
-        calls = [task.arguments(sample, preprocessing) for sample in drawn]
-        for images, upcoming in zip(calls, [*calls[1:], ()], strict=True):
-            runner_of(net).run(images, upcoming=upcoming).sum().backward()
+        batches = (training.sampler.batch(epoch, (Draw(0, 0),)) for epoch in range(steps))
+        calls = [call for batch in batches for call in training.calls(batch, training=True)]
+        for call, upcoming in zip(calls, [*(c.images for c in calls[1:]), ()], strict=True):
+            outputs = tensors_in(session.run(call.function, call.images, upcoming=upcoming))
+            sum(output.sum() for output in outputs).backward()
 
-    with Launches(), reusing_buffers(), short_collections():  # the last as in `fit`
+    with StubDevice(), reusing_buffers(), short_collections():  # the last as in `fit`
         with mock.patch.object(Reader, "decode"), mock.patch.object(Reader, "decode_ahead"):
             run()  # so that the stub knows every shape, and the planner the network
         seconds = cpu_seconds(run)
-    stored = math.prod(study.dataset.image(case).levels[0].shape[1:])
-    return steps * stored * study.sample(case).source.image._foreground_share, seconds
+    stored = math.prod(gigatrain.open(path).shape[1:])
+    tissue = study.sample(training.sampler.cases[0]).source.image._foreground_share
+    return steps * stored * tissue, seconds
 
 
 def write_dicom(path: Path, values: np.ndarray, modality: str, **attributes: Any) -> None:
@@ -150,16 +130,16 @@ def write_dicom(path: Path, values: np.ndarray, modality: str, **attributes: Any
     header.save_as(path, enforce_file_format=True)
 
 
-def radiology(folder: Path) -> dict[str, tuple[Path, str]]:
-    """Files of the usual sizes. Their values do not matter, since neither is compressed."""
+def write_radiology(folder: Path, shrink: int) -> dict[str, tuple[Path, str]]:
+    """Write a mammogram and a CT of uncompressed noise. Returns each one's path and model."""
     generator = np.random.default_rng(0)
-    values = generator.integers(4096, size=(4096, 3328), dtype=np.uint16)
+    values = generator.integers(4096, size=(4096 // shrink, 3328 // shrink), dtype=np.uint16)
     write_dicom(folder / "mammogram.dcm", values, "MG", PixelSpacing=[0.07, 0.07])
     (folder / "ct").mkdir()
-    for z in range(300):
+    for z in range(300 // shrink):
         write_dicom(
             folder / "ct" / f"{z}.dcm",
-            generator.integers(4096, size=(512, 512), dtype=np.uint16),
+            generator.integers(4096, size=[512 // shrink] * 2, dtype=np.uint16),
             "CT",
             PixelSpacing=[0.7, 0.7],
             ImageOrientationPatient=[1, 0, 0, 0, 1, 0],
@@ -168,13 +148,15 @@ def radiology(folder: Path) -> dict[str, tuple[Path, str]]:
             RescaleIntercept=-1024,
         )
     return {
-        "DICOM mammogram, 4096×3328": (folder / "mammogram.dcm", "resnet18"),
-        "DICOM CT, 300×512×512": (folder / "ct", "tiny"),
+        "DICOM mammogram": (folder / "mammogram.dcm", "resnet18"),
+        "DICOM CT": (folder / "ct", "tiny"),
     }
 
 
-def step(source: Path, folder: Path) -> list[bool]:
-    path = folder / "slide.tiff"
+def step(options: Options) -> Targets:
+    """Training steps whose GPU work is stubbed out, beside bare JPEG decoding."""
+    path = options.folder / "slide.tiff"
+    side, ratios, shrink = (2048, RATIOS[2:3], 16) if options.toy else (36864, RATIOS, 1)
     table_head("image", "bare JPEG decoding", "the step", "ratio", "caller", "others")
 
     def row(name: str, *case: Any, **data: Any) -> tuple[float, float]:
@@ -185,26 +167,28 @@ def step(source: Path, folder: Path) -> list[bool]:
         table_row(name, *speeds, f"{rate / bare:.2f}", *(f"{share:.1%}" for share in shares))
         return rate / bare, max(shares)
 
-    found = []
     for codec, rgb in {"RGB": True, "YCbCr 4:2:0": False}.items():
-        slides.build(source, path, 36864, 0.6, rgb)
-        found += [row(f"{codec} slide, {k}×", path, 2, mpp=k * slides.MPP) for k in RATIOS]
-    for name, (file, model) in radiology(folder).items():
+        slides.build(options.slide, path, side, 0.6, rgb)
+        for ratio in ratios:
+            speed, share = row(name := f"{codec} slide, {ratio}×", path, 2, mpp=ratio * slides.MPP)
+            yield f"{name}: at least half the speed of bare decoding", speed >= 0.5
+            yield f"{name}: the caller and the others each take at most 5%", share <= 0.05
+    for name, (file, model) in write_radiology(options.folder, shrink).items():
         row(name, file, 8, model)
-    return [met for ratio, share in found for met in (ratio >= 0.5, share <= 0.05)]
 
 
-def reading(source: Path, folder: Path) -> list[bool]:
-    """Unaligned regions that each cover the same 3000² stored pixels."""
-    slides.build(source, path := folder / "small.tiff", 12288, 1)
-    corners = [(y, x) for y in (37, 3100, 6211) for x in (91, 3300, 6500)]
+def resampling(options: Options) -> Targets:
+    """Unaligned regions of a slide at other resolutions, beside the same as they are stored."""
+    side, region = (1024, 200) if options.toy else (12288, 3000)
+    slides.build(options.slide, path := options.folder / "slide.tiff", side, 1)
+    corners = np.array(list(itertools.product((37, 3100, 6211), (91, 3300, 6500)))) * side // 12288
 
     def read(image: gigatrain.Image, ratio: float) -> None:
         for corner in corners:
-            image[:, *(slice(int(at / ratio), int((at + 3000) / ratio)) for at in corner)]
+            image[:, *(slice(int(at / ratio), int((at + region) / ratio)) for at in corner)]
 
     table_head("mpp over the stored one", "stored pixels", "over as stored", "caller")
-    stored, met = gigatrain.open(path), []
+    stored = gigatrain.open(path)
     for ratio in RATIOS:
         image = gigatrain.open(path, mpp=ratio * slides.MPP)
         pairs = [
@@ -213,21 +197,12 @@ def reading(source: Path, folder: Path) -> list[bool]:
         ]
         plain, ours = (min(seconds) for seconds in zip(*pairs, strict=True))
         rate, share = plain.total / ours.total, ours.caller / ours.total
-        speed = f"{len(corners) * 3000**2 / ours.total / 1e6:.0f} Mpx/s"
+        speed = f"{len(corners) * region**2 / ours.total / 1e6:.0f} Mpx/s"
         table_row(f"{ratio}×", speed, f"{rate:.2f}", f"{share:.1%}")
-        met += [rate >= 0.4, share <= 0.15]
-    return met
+        yield f"{ratio}×: at least 0.4 of the speed as stored", rate >= 0.4
+        yield f"{ratio}×: the caller takes at most 15%", share <= 0.15
 
 
-if __name__ == "__main__":
-    parts = {"step": step, "reading": reading}
-    if len(sys.argv) < 2 or not set(sys.argv[2:]) <= set(parts):
-        sys.exit(__doc__)
+def main(arguments: list[str]) -> int:
     logging.disable()
-    missed = 0
-    for name in sys.argv[2:] or parts:
-        with tempfile.TemporaryDirectory() as temporary:
-            os.environ["GIGATRAIN_CACHE"] = temporary
-            missed += parts[name](Path(sys.argv[1]), Path(temporary)).count(False)
-        print()
-    sys.exit(missed)
+    return run_parts(arguments, __doc__, step, resampling)

@@ -12,6 +12,8 @@ from torch import nn
 from torchvision import models
 
 import gigatrain
+from benchmarks.gpu_check.inputs import Mean, noise, toy_network, viewed
+from benchmarks.gpu_check.report import Report
 from gigatrain.engine import oracle
 from gigatrain.engine.backend import internals
 from gigatrain.engine.stream import runner_of
@@ -19,8 +21,6 @@ from gigatrain.images.intensity import Normalized, Tones
 from gigatrain.images.storage.arrays import InMemory, OnDisk
 from gigatrain.images.views.spatial import Warped
 from gigatrain.models.unet import unet
-from gpu_check.inputs import Mean, noise, toy_network, viewed
-from gpu_check.report import Report
 
 stream = partial(gigatrain.stream, memory="8GB", host_memory="16GB", scratch=False)
 

@@ -1,17 +1,9 @@
-"""Compare streamed networks with plain PyTorch in float64, and print a Markdown table.
+"""The largest error of tiled networks against plain PyTorch, in float64."""
 
-python scripts/exactness.py          the networks of tests/support/zoo.py, at full width
-python scripts/exactness.py --timm   one small member of each of many timm families
-"""
-
-import argparse
-import sys
 import warnings
 from collections import Counter
-from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-
+from benchmarks.measuring import Options, Targets, run_parts, table_head, table_row
 from gigatrain import UnsupportedModel
 from gigatrain.engine import oracle
 from tests.support.zoo import ZOO, Entry, timm_model
@@ -28,9 +20,9 @@ edgenext_xx_small mobilevit_xxs
 """.split()
 
 
-def judge(entry: Entry, training: bool) -> tuple[str, str]:
+def judge(entry: Entry, training: bool, narrow: bool) -> tuple[str, str]:
     """The verdict, and the table's cell."""
-    model, inputs = entry.make(narrow=False, training=training)
+    model, inputs = entry.make(narrow=narrow, training=training)
     try:
         comparison = oracle.compare(model, inputs, tile=entry.tile)
     except UnsupportedModel as refusal:
@@ -47,23 +39,28 @@ def judge(entry: Entry, training: bool) -> tuple[str, str]:
     return "exact", cell
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--timm", action="store_true")
-    parser.add_argument("names", nargs="*", help="only those that contain one of these")
-    options = parser.parse_args()
-    warnings.simplefilter("ignore")
-    entries = {n: Entry(timm_model(n), (2, 3, 96, 128), 64) for n in TIMM} if options.timm else ZOO
-    verdicts: Counter[str] = Counter()
-    print("| network | train | eval |\n|---|---|---|")
+def table(entries: dict[str, Entry], narrow: bool = False) -> Targets:
+    table_head("network", "train", "eval")
+    counts: Counter[str] = Counter()
     for name, entry in entries.items():
-        if not options.names or any(part in name for part in options.names):
-            found, cells = zip(*(judge(entry, training) for training in (True, False)), strict=True)
-            verdicts[max(found)] += 1  # the alphabet happens to rank them
-            print(f"| {name} | {' | '.join(cells)} |", flush=True)
-    print("\n" + ", ".join(f"{count} {verdict}" for verdict, count in sorted(verdicts.items())))
-    return verdicts["wrong"]
+        verdicts, cells = zip(*(judge(entry, mode, narrow) for mode in (True, False)), strict=True)
+        counts[max(verdicts)] += 1  # in alphabetical order, the worst is last
+        table_row(name, *cells)
+    print("\n" + ", ".join(f"{count} {verdict}" for verdict, count in sorted(counts.items())))
+    yield "no network is wrong", not counts["wrong"]
 
 
-if __name__ == "__main__":
-    sys.exit(main())
+def zoo(options: Options) -> Targets:
+    """The networks of tests/support/zoo.py, at full width."""
+    return table(options.cases(ZOO, {"toy": ZOO["torchvision ResNet-50"]}), narrow=options.toy)
+
+
+def timm(options: Options) -> Targets:
+    """One small member of each of 50 timm families."""
+    names = options.cases({name: name for name in TIMM}, {"toy": "test_efficientnet_gn"})
+    return table({name: Entry(timm_model(name), (2, 3, 96, 128), 64) for name in names.values()})
+
+
+def main(arguments: list[str]) -> int:
+    warnings.simplefilter("ignore")
+    return run_parts(arguments, __doc__, zoo, timm)

@@ -12,12 +12,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import psutil
-import slides
 
+from benchmarks import slides
+from benchmarks.gpu_check.inputs import slide_files
+from benchmarks.gpu_check.report import Report
 from gigatrain import cli
 from gigatrain.infer import stages
-from gpu_check.inputs import slide_files
-from gpu_check.report import Report
 
 SIDES, TOY_SIDES = (44032, 45056, 46080, 43008), (544, 576, 608, 512)
 _EPOCHS = 3

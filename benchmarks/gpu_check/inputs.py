@@ -9,12 +9,12 @@ import torch
 from torch import nn
 
 import gigatrain
+from benchmarks.gpu_check.report import Report
 from gigatrain.engine.ir.graph import wide
 from gigatrain.images.image import Turned
 from gigatrain.images.storage.arrays import InMemory
 from gigatrain.images.views.masked import Masked
 from gigatrain.images.views.spatial import Resampled
-from gpu_check.report import Report
 
 TISSUE = 0.6  # the share of a slide
 
@@ -48,17 +48,11 @@ def viewed(image: gigatrain.Image, step: float) -> gigatrain.Image:
 
 def slide_files(report: Report, sides: Sequence[int]) -> list[Path]:
     """JPEG pyramids with four pieces of tissue. Those that an earlier part wrote are used again."""
-    import slides  # here, since the parts that read no file need only torch and scipy
-
-    from gigatrain.commands.demo import synthetic
-
-    source = report.slide or report.folder / "source.tiff"
-    if not source.exists():
-        synthetic.write_pyramid(source, synthetic.draw_slide(np.random.default_rng(0), True)[0])
+    from benchmarks import slides  # here, since parts that read no file need only torch and scipy
 
     def written(side: int) -> Path:
         if not (path := report.folder / f"{side}.tiff").exists():
-            slides.build(source, partial := path.with_suffix(".partial"), side, TISSUE)
+            slides.build(report.slide, partial := path.with_suffix(".partial"), side, TISSUE)
             partial.rename(path)
         return path
 

@@ -1,6 +1,6 @@
 """Writes a table and a config for HEI-MED: does a fundus photograph show exudates?
 
-    python scripts/heimed.py HEI-MED/ study/
+    python -m benchmarks heimed HEI-MED/ study/
     gigatrain fit study/heimed.yaml
 
 The data set (github.com/lgiancaUTH/HEI-MED) is for non-commercial research only. Its lesions were
@@ -8,10 +8,10 @@ marked by Dr. Edward Chaum. Cite Giancardo et al., "Exudate-based diabetic macul
 in fundus images using publicly available datasets", Medical Image Analysis 16(1), 2012.
 """
 
-import argparse
 import os
 from pathlib import Path
 
+from benchmarks.measuring import parser_for
 from gigatrain.text import write_csv
 
 CONFIG = """\
@@ -36,10 +36,10 @@ train:
 """
 
 
-def exudates(findings: Path) -> list[int]:
-    """Their numbers, from 1. A .GND file gives the count of lesions, and then a line for each."""
+def has_exudates(findings: Path) -> bool:
+    """A .GND file gives the number of lesions, and then a line for each."""
     count, *lines = findings.read_text("latin-1").splitlines()
-    return [n for n, line in enumerate(lines[: int(count)], 1) if "exudate" in line.lower()]
+    return any("exudate" in line.lower() for line in lines[: int(count)])
 
 
 def row(findings: Path, output: Path) -> dict[str, object]:
@@ -47,22 +47,20 @@ def row(findings: Path, output: Path) -> dict[str, object]:
     facts = dict(line.split("~")[1:3] for line in lines if line.startswith("~"))
     return {
         "image": os.path.relpath(findings.with_suffix(".jpg"), output),
-        "exudates": int(bool(exudates(findings))),
+        "exudates": int(has_exudates(findings)),
         "sex": facts["PatientGender"],
         "ethnicity": facts["PatientRace"].lower(),
         "pixel": 1,
     }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+def main(arguments: list[str]) -> int:
+    parser = parser_for(__doc__)
     parser.add_argument("source", type=Path, help="the data set's folder")
     parser.add_argument("output", type=Path, help="the folder for heimed.csv and heimed.yaml")
-    given = parser.parse_args()
+    given = parser.parse_args(arguments)
     table, config = given.output / "heimed.csv", given.output / "heimed.yaml"
-    for path in filter(Path.exists, (table, config)):
+    if path := next(filter(Path.exists, (table, config)), None):
         parser.error(f"{path} exists. Move it away, or choose another folder.")
     rows = [row(path, given.output) for path in sorted(given.source.rglob("*.GND"))]
     if not rows:
@@ -71,7 +69,4 @@ def main() -> None:
     config.write_text(CONFIG)
     positive = sum(row["exudates"] == 1 for row in rows)
     print(f"{len(rows)} images, {positive} with exudates. Next: gigatrain fit {config}")
-
-
-if __name__ == "__main__":
-    main()
+    return 0

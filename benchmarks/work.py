@@ -1,37 +1,30 @@
-"""What large steps cost, as Markdown tables.
+"""What large steps cost in FLOPs, in time and in scratch."""
 
-python scripts/work.py flops     FLOPs, planned and counted on meta tensors, and the time to plan
-python scripts/work.py sampled   the time of a sampled step, and of an exact one
-python scripts/work.py scratch   real steps whose stores outgrow the RAM that they are given
-
-It exits with the number of targets missed.
-"""
-
-import sys
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import timm
 import torch
-from measuring import counted, in_new_process, run_as_child, table_head, table_row, timed
-from slides import islands
 from torch import nn
 from torchvision import models
 
 import gigatrain
-from gigatrain.engine.backend.trees import tensors
+from benchmarks import measuring
+from benchmarks.measuring import GiB, Options, Targets, table_head, table_row, timed
+from benchmarks.slides import islands
+from gigatrain.engine import tensors_in
 from gigatrain.engine.stream import runner_of
+from gigatrain.images.storage.arrays import InMemory
 from gigatrain.images.views.masked import Masked
 from gigatrain.models.classifier import Classifier
 from gigatrain.units import format_bytes
 from tests.support.exact import Fn
-from tests.support.slides import InMemory
 from tests.support.zoo import UNet3d, cycle_gan, dice_and_cross_entropy
 
-GiB, _PATCH = 2**30, 224
+_PATCH = 224
 
 
 @dataclass
@@ -40,7 +33,7 @@ class Case:
     inputs: Callable[[], list[Any]]
     memory: str
     host: str
-    flops: float = 0  # the target, over plain
+    most_flops: float = 0  # the target, relative to plain training
     kind: str = "cpu"  # the device that it is planned for
     samples: int | None = None
 
@@ -70,8 +63,8 @@ def _resnet50() -> nn.Module:
     return models.resnet50().eval()
 
 
-def _vit() -> nn.Module:
-    encoder = timm.create_model("vit_large_patch16_224", num_classes=0)
+def _vit(depth: int = 24) -> nn.Module:
+    encoder = timm.create_model("vit_large_patch16_224", num_classes=0, depth=depth)
     return Classifier(gigatrain.Patchwise(encoder, _PATCH), 1024, 2, "attention")
 
 
@@ -95,14 +88,16 @@ SCRATCH = {
     "3D U-Net, 256³": Case(_unet, _volume, "3GiB", "2GiB"),
     "CycleGAN step, 1024²": Case(lambda: cycle_gan(64, 9), _picture(1024, 2), "3GiB", "2GiB"),
 }
+TOYS = {"toy": Case(lambda: _vit(1), _mostly_glass(2240), "1GiB", "1GiB", kind="cuda")}
+TOY_SCRATCH = {"toy": Case(lambda: cycle_gan(4, 1), _picture(192, 2), "8MiB", "0")}
 
 
 def step_of(net: nn.Module, inputs: list[Any]) -> Callable[[], None]:
-    return lambda: sum(output.sum() for output in tensors(net(*inputs))).backward()
+    return lambda: sum(output.sum() for output in tensors_in(net(*inputs))).backward()
 
 
-def measure(name: str) -> dict[str, Any]:
-    case = SCRATCH[name]
+def measure_scratch(name: str) -> dict[str, float]:
+    case = (SCRATCH | TOY_SCRATCH)[name]
     torch.manual_seed(0)
     net = gigatrain.stream(case.model(), memory=case.memory, host_memory=case.host)
     result = timed(step_of(net, case.inputs()))
@@ -111,7 +106,7 @@ def measure(name: str) -> dict[str, Any]:
 
 
 def flops_over_plain(case: Case) -> tuple[float, float]:
-    """As planned, and as counted."""
+    """The FLOPs of a step relative to plain training: as planned, and as counted."""
     with torch.device("meta"):
         model, inputs = case.model(), case.inputs()
     whole = [
@@ -122,8 +117,8 @@ def flops_over_plain(case: Case) -> tuple[float, float]:
     net = gigatrain.stream(model, backward_samples=case.samples, **budgets)
     meta = torch.device("meta")
     runner_of(net).ledger.budgets[meta] = replace(runner_of(net).budget(meta), kind=case.kind)
-    ours, plain = counted(step_of(net, inputs)), counted(step_of(model, whole))
-    if case.model is _vit and not isinstance(image := inputs[0], torch.Tensor):
+    ours, plain = map(measuring.count_flops, (step_of(net, inputs), step_of(model, whole)))
+    if isinstance(model, Classifier) and not isinstance(image := inputs[0], torch.Tensor):
         # A loop over patches would leave out those without tissue too.
         starts = [np.arange(0, n, _PATCH) for n in image.shape[1:]]
         spans = zip(starts, image.shape[1:], strict=True)
@@ -131,56 +126,56 @@ def flops_over_plain(case: Case) -> tuple[float, float]:
     return runner_of(net).last_plan.flops / plain, ours / plain
 
 
-def flops() -> list[bool]:
+def flops(options: Options) -> Targets:
+    """FLOPs as planned and as counted on meta tensors. The ViT takes half an hour."""
     table_head("case", "for", "`memory`", "`host_memory`", "planned", "counted")
-    met = []
-    for name, case in CASES.items():
-        planned, ratio = flops_over_plain(case)
-        ratios = (f"{value:.2f}×" for value in (planned, ratio))
-        table_row(name, case.kind, case.memory, case.host, *ratios)
+    for name, case in options.cases(CASES, TOYS).items():
+        planned, counted = flops_over_plain(case)
+        table_row(name, case.kind, case.memory, case.host, f"{planned:.2f}×", f"{counted:.2f}×")
+        yield f"{name}: at most {case.most_flops}×", counted <= case.most_flops
         # The plan leaves out the rim that a convolution computes and crops off at the image's edge.
-        met += [ratio <= case.flops, abs(planned / ratio - 1) <= 0.03]
-    print()
+        yield f"{name}: planned within 3%", abs(planned / counted - 1) <= 0.03
+
+
+def planning(options: Options) -> Targets:
+    """The time to capture and plan a call at a new size."""
     table_head("ResNet-50 near 50000², three new sizes", "slowest capture and plan")
-    for training in (False, True):
-        # Train-mode statistics need terabytes of stores at this size.
-        budget = {"memory": "24GB", "host_memory": "4TB" if training else "64GB", "scratch": False}
-        net, times = gigatrain.stream(models.resnet50().train(training), **budget), []
-        for side in (50000, 50001, 50123):
-            start = time.perf_counter()
-            runner_of(net).decide(torch.zeros(()).expand(1, 3, side, side))
-            times.append(time.perf_counter() - start)
-        table_row("train-mode BatchNorm" if training else "frozen BatchNorm", f"{max(times):.1f} s")
-        met.append(max(times) < 3)
-    return met
+    # Train-mode statistics need terabytes of stores at this size.
+    modes = {"frozen BatchNorm": (False, "64GB"), "train-mode BatchNorm": (True, "4TB")}
+    for name, (training, host) in options.cases(modes, {"toy": (False, "64GB")}).items():
+        model = models.resnet50().train(training)
+        runner = runner_of(gigatrain.stream(model, memory="24GB", host_memory=host, scratch=False))
+        images = (torch.zeros(()).expand(1, 3, side, side) for side in (50000, 50001, 50123))
+        slowest = max(timed(partial(runner.decide, x))["seconds"] for x in images)
+        table_row(name, f"{slowest:.1f} s")
+        yield f"{name}: planned within 3 s", slowest < 3
 
 
-def sampled() -> list[bool]:
+def sampled(options: Options) -> Targets:
+    """The time of a step with a sampled backward pass, and of an exact one."""
     torch.manual_seed(0)
-    model, inputs, times = _frozen(), _picture(8192)(), {}
-    table_head("ResNet-18, 8192², 1GiB", "time", "FLOPs over plain")
-    for samples in (None, 16):
-        net = gigatrain.stream(model, memory="1GiB", host_memory="512MiB", backward_samples=samples)
+    side, tile, count = (256, 128, 1) if options.toy else (8192, None, 16)
+    model, inputs, times = _frozen(), _picture(side)(), {}
+    table_head(f"ResNet-18, {side}², 1GiB", "time", "FLOPs over plain")
+    for samples in (None, count):
+        budgets = {"memory": "1GiB", "host_memory": "512MiB"}
+        net = gigatrain.stream(model, tile=tile, backward_samples=samples, **budgets)
         times[samples] = timed(step_of(net, inputs))["seconds"]
         shown = f"{times[samples] / times[None]:.2f}×" if samples else f"{times[None]:.0f} s"
         work = f"{runner_of(net).last_plan.work_ratio:.2f}×"
         table_row(f"{samples} samples" if samples else "exact", shown, work)
-    return [times[16] <= 0.45 * times[None]]
+    yield "a sampled step takes at most 0.45× the time", times[count] <= 0.45 * times[None]
 
 
-def scratch() -> list[bool]:
+def scratch(options: Options) -> Targets:
+    """Real steps whose stores outgrow the RAM that they are given."""
     table_head("case", "`memory`", "`host_memory`", "scratch", "resident memory added", "time")
-    met = []
-    for name, case in SCRATCH.items():
-        found = in_new_process(__file__, name)
-        sizes = map(format_bytes, (found["scratch"], found["added"]))
-        table_row(name, case.memory, case.host, *sizes, f"{found['seconds']:.0f} s")
-        met.append(found["added"] <= 5 * GiB)
-    return met
+    for name, case in options.cases(SCRATCH, TOY_SCRATCH).items():
+        result = measuring.in_new_process(measure_scratch, name)
+        sizes = map(format_bytes, (result["scratch"], result["added"]))
+        table_row(name, case.memory, case.host, *sizes, f"{result['seconds']:.0f} s")
+        yield f"{name}: at most 5 GiB added", result["added"] <= 5 * GiB
 
 
-if __name__ == "__main__":
-    run_as_child(measure)
-    parts = {part.__name__: part for part in (flops, sampled, scratch)}
-    part = parts.get(" ".join(sys.argv[1:])) or sys.exit(__doc__)
-    sys.exit(sum(not met for met in part()))
+def main(arguments: list[str]) -> int:
+    return measuring.run_parts(arguments, __doc__, flops, planning, sampled, scratch)

@@ -1,9 +1,5 @@
-"""Build a huge pyramidal JPEG slide from the tissue of a small real one.
+"""Builds large pyramidal JPEG slides from the tissue of a small one."""
 
-python scripts/slides.py SOURCE.svs OUT.tiff SIDE TISSUE_SHARE
-"""
-
-import sys
 from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
@@ -14,6 +10,7 @@ import PIL.Image
 import tifffile
 
 import gigatrain
+from gigatrain.commands.demo.synthetic import draw_slide
 
 _TILE, _PATCHES, MPP = 256, 16, 0.5
 
@@ -26,9 +23,17 @@ def islands(cells: int, share: float) -> np.ndarray:
     return distance <= np.quantile(distance, share)
 
 
-def _patches(source: Path) -> np.ndarray:
-    """The source's clearest square, then its most stained ones."""
-    pixels = gigatrain.open(source)[:].transpose(1, 2, 0)
+@lru_cache(maxsize=1)
+def source_pixels(source: Path | None) -> np.ndarray:
+    """The pixels (H, W, 3) of a small slide, or without one those of a synthetic slide."""
+    if source:
+        return gigatrain.open(source)[:].transpose(1, 2, 0)
+    return draw_slide(np.random.default_rng(0), True)[0]
+
+
+def _patches(source: Path | None) -> np.ndarray:
+    """The source's brightest square, for the background, and then its most stained ones."""
+    pixels = source_pixels(source)
     squares = [
         pixels[y : y + _TILE, x : x + _TILE]
         for y in range(0, pixels.shape[0] - _TILE, _TILE // 2)
@@ -38,8 +43,11 @@ def _patches(source: Path) -> np.ndarray:
     return np.stack([max(squares, key=np.min), *squares[:_PATCHES]])
 
 
-def build(source: Path, path: Path, side: int, share: float, rgb: bool = False) -> None:
-    """With `rgb`, tiles are coded as in CMU-1.svs. Else their colours are subsampled."""
+def build(source: Path | None, path: Path, side: int, share: float, rgb: bool = False) -> None:
+    """Write a square slide of which `share` is tissue.
+
+    With `rgb`, tiles are coded as in CMU-1.svs. Otherwise their colours are subsampled.
+    """
     coding: dict = {"level": 80}
     if rgb:
         coding = {"level": 30, "colorspace": "RGB", "outcolorspace": "RGB", "subsampling": (1, 1)}
@@ -83,7 +91,8 @@ def build(source: Path, path: Path, side: int, share: float, rgb: bool = False) 
             )
 
 
-if __name__ == "__main__":
-    if len(sys.argv) != 5:
-        sys.exit(__doc__)
-    build(Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]), float(sys.argv[4]))
+def write_table(source: Path | None, folder: Path, side: int, share: float) -> None:
+    """Write `slides.csv`, with one slide of this size and a tiny one for the second class."""
+    build(source, folder / "large.tiff", side, share)
+    build(source, folder / "tiny.tiff", 256, 1)
+    (folder / "slides.csv").write_text("image,label\nlarge.tiff,a\ntiny.tiff,b\n")

@@ -12,14 +12,14 @@ from torch import nn
 from torchvision import models
 
 import gigatrain
+from benchmarks.gpu_check.inputs import Mean, noise, slide_files, toy_network, viewed
+from benchmarks.gpu_check.report import Report
 from gigatrain.engine import oracle
 from gigatrain.engine.backend.devices import CHANNELS_LAST
 from gigatrain.engine.forecast import plain_need
 from gigatrain.engine.stream import runner_of
 from gigatrain.images.intensity import Jitter, Normalized
 from gigatrain.models.unet import unet
-from gpu_check.inputs import Mean, noise, slide_files, toy_network, viewed
-from gpu_check.report import Report
 
 GB = 1e9
 

@@ -8,8 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 _ADD_TO_EACH = torch.ops.aten._foreach_add_.List
 
 
-class Launches(TorchDispatchMode):
-    """Stands in for the device: recalls what operators gave for meta tensors."""
+class StubDevice(TorchDispatchMode):
+    """Answers operators on meta tensors from a cache of their results' shapes."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

@@ -1,1 +1,0 @@
-"""The parts of scripts/gpu-check. Each is a function that takes a `Report`."""
