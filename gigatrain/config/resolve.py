@@ -74,7 +74,7 @@ def with_network(spec: RunSpec, built: Model, is_patch_encoder: bool) -> RunSpec
         and (model.pretrained or model.start_from)
         and model.tune not in ("lora", "none")
     ):
-        rate = train.backbone_lr or _PATCH_ENCODER_RATE * train.lr
+        rate = train.backbone_lr or train.patch_encoder_share * train.lr
         train = train.model_copy(update={"backbone_lr": rate})
     model = model.model_copy(update={"patch": built.patch, "multiple": built.multiple})
     return spec.model_copy(update={"model": model, "train": train})
@@ -102,6 +102,7 @@ def _train(config: Config, has_critic: bool) -> TrainSpec:
     chosen = {
         "lr": given.lr or (10 * rate if is_sgd else rate),
         "beta1": 0.5 if has_critic else 0.9,
+        "patch_encoder_share": _PATCH_ENCODER_RATE,
         "weight_decay": _or(given.weight_decay, 1e-4 if is_sgd else 0.01),
         "batch_size": given.batch_size or (2 if in_batches else 1),
         "deep_supervision": _or(given.deep_supervision, bool(model.args.get("deep_supervision"))),

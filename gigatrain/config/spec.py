@@ -28,7 +28,9 @@ class TrainSpec(Train):
     weight_decay: float
     batch_size: int
     deep_supervision: bool
-    beta1: float  # of AdamW and Muon; it is no key
+    # These two are no keys.
+    beta1: float  # of AdamW and Muon
+    patch_encoder_share: float  # of `lr`, for the weights of a pretrained patch encoder
 
 
 class TranslationSpec(Translation):
@@ -68,11 +70,12 @@ class RunSpec(Config):
     def as_settings(self, folder: Path) -> dict[str, Any]:
         """The content of a config in `folder` that gives this spec."""
         settings = portable_settings(self, folder)
-        del settings["train"]["beta1"]
+        del settings["train"]["beta1"], settings["train"]["patch_encoder_share"]
         for key, field in keys().items():
             section, _, name = key.partition(".")
             is_idle = why_idle(key, self, self.summary) or why_idle(section, self)
-            if name and name in settings[section] and is_idle and key not in self.given:
+            keeps = not is_idle or (key in self.given and not is_idle.is_error)
+            if name and name in settings[section] and not keeps:
                 settings[section][name] = False if key == "data.augment" else field.default
         return settings
 

@@ -132,7 +132,7 @@ class Step:
     def plan_call(self, call: Call) -> PlannedCall:
         with self._as_in(call) as options:
             forecast = self.session.plan(call.function, call.images, **options)
-        if forecast.untiled.complete:
+        if forecast.untiled.complete and self.study.dataset.cases:  # or the classes are made up
             self.objective.check_output(forecast.untiled.output_shapes)
         return PlannedCall(call, forecast)
 
