@@ -34,9 +34,10 @@ class Encoder:
 
 
 def load_encoder(model: Model, channels: int = 3) -> Encoder:
-    """The model's backbone as a frozen patch encoder: `load_encoder(Model(name="uni2-h"))`."""
+    """The model's backbone as a frozen patch encoder: `load_encoder(config.model)`."""
     if isinstance(parse_model_name(model.name), Factory) and not model.backbone:
         raise Error(f"{model.name} is a whole network. Give an encoder as model.backbone.")
+    assert model.pretrained is not None  # or `with_defaults` has yet to decide it
     model = model.model_copy(update={"tune": "all", "batchnorm": "frozen", "heads": 1})
     with torch.random.fork_rng([]):
         built = build(model, NetworkRequirements(channels, 1, patch=CNN_PATCH))

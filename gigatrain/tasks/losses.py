@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Annotated, Any
 
+import numpy as np
 import pydantic
 import torch
 import torch.nn.functional as F
@@ -70,12 +71,11 @@ def loss_of_case(loss: Loss, like: Tensor, *arguments: Any) -> Tensor:
     return result
 
 
-def loss_of_known(loss: Loss, logits: Tensor, wanted: Tensor, divisor: int) -> Tensor:
+def loss_of_known(loss: Loss, logits: Tensor, wanted: np.ndarray, divisor: int) -> Tensor:
     """One case's loss over the outputs whose target is not NaN: their sum over `divisor`."""
-    known = wanted.isfinite()
-    if not known.any():
+    if not (known := np.flatnonzero(np.isfinite(wanted)).tolist()):
         return 0 * logits.sum()
-    each = loss_of_case(loss, logits, logits[known][None], wanted[known][None])
+    each = loss_of_case(loss, logits, logits[known][None], logits.new_tensor(wanted[known])[None])
     return each.sum() / divisor if each.ndim else each
 
 

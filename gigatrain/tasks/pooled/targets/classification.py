@@ -144,8 +144,8 @@ class Classification(Target):
             each = F.binary_cross_entropy_with_logits(logits, wanted.nan_to_num(), reduction="none")
             return (each * wanted.isfinite() * logits.new_tensor(weights)).mean()
         if not self._class_weights:
-            return losses.loss_of_known(chosen, logits, wanted, self.logit_count)
-        findings = zip(logits.split(1), wanted.split(1), weights.tolist(), strict=True)
+            return losses.loss_of_known(chosen, logits, truth, self.logit_count)
+        findings = zip(logits.split(1), truth[:, None], weights.tolist(), strict=True)
         terms = [w * losses.loss_of_known(chosen, logit, label, 1) for logit, label, w in findings]
         return torch.stack(terms).mean()
 

@@ -66,7 +66,7 @@ class Regression(Target):
         return (logits.movedim(0, -1) * std + mean).movedim(-1, 0)
 
     def loss(self, logits: Tensor, truth: np.ndarray, chosen: losses.Loss | None) -> Tensor:
-        wanted = logits.new_tensor((truth - self.mean) / self.std)
+        wanted = (truth - self.mean) / self.std
         return losses.loss_of_known(chosen or losses.smooth_l1(), logits, wanted, self.logit_count)
 
     def graded(self, values: np.ndarray) -> np.ndarray:

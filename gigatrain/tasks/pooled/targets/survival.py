@@ -135,7 +135,7 @@ class Survival(Target):
         return torch.cat([-log_survival.expm1().mean(0, keepdim=True), log_survival.exp()])
 
     def loss(self, logits: Tensor, truth: np.ndarray, chosen: losses.Loss | None) -> Tensor:
-        wanted = logits.new_tensor(self.outcomes(truth))
+        wanted = self.outcomes(truth)
         return losses.loss_of_known(chosen or _likelihood(), self._hazards(logits), wanted, 1)
 
     def predict(self, record: PooledRecord) -> Prediction:
