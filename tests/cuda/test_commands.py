@@ -12,13 +12,14 @@ import safetensors.torch
 import torch
 from numpy.testing import assert_allclose
 
+from gigatrain.engine import Session
 from gigatrain.engine.backend.internals import without_dispatch_modes
 from gigatrain.engine.runner import Runner
-from tests.cuda.test_streams import keep_stores_in_ram
 from tests.support.encoders import VIT, save_timm, save_transformers
 from tests.support.files import write_volumes
 from tests.support.project import rows
 from tests.support.slides import noise, write_slide
+from tests.support.stores import keep_stores_in_ram
 
 TILE = 48
 # A norm makes a second sweep, which reads a store. A U-Net takes a minute on the mock.
@@ -85,10 +86,10 @@ def on_the_cpu():
 @contextmanager
 def engine_calls(tile=None):
     """Forces `tile` on the engine. Yields a list of each call's device and whether it was tiled."""
-    calls, start, run = [], Runner.__init__, Runner._run
+    calls, start, run = [], Session.__init__, Runner._run
 
-    def starting(self, module, limits, *args, **kwargs):
-        start(self, module, replace(limits, tile=tile), *args, **kwargs)
+    def starting(self, limits, *args, **kwargs):
+        start(self, replace(limits, tile=tile), *args, **kwargs)
 
     def running(self, arguments, *args):
         result = run(self, arguments, *args)
@@ -97,7 +98,7 @@ def engine_calls(tile=None):
         return result
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Runner, "__init__", starting)
+        patch.setattr(Session, "__init__", starting)
         patch.setattr(Runner, "_run", running)
         yield calls
 

@@ -9,9 +9,9 @@ from torch.testing import assert_close
 
 import gigatrain
 from gigatrain.engine.stream import runner_of
-from tests.engine.test_blanks import with_islands
-from tests.engine.test_patchwise import DRAWING, SIZE, batches_of_encoders, pooled, slide_model
+from tests.support.blanks import with_islands
 from tests.support.exact import Fn, assert_exact, liven, picture
+from tests.support.patchwise import DRAWING, SIZE, batches_of_encoders, pooled, slide_model
 
 
 def on_gpu(x):

@@ -1,7 +1,6 @@
 """Tiles travel between the host and the GPU without a race, and a missing wait would be seen."""
 
 import traceback
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,22 +10,17 @@ from torch import nn
 import gigatrain
 from gigatrain.engine import oracle
 from gigatrain.engine.backend import transfer
-from gigatrain.engine.plan.planner import Planner
 from gigatrain.engine.stream import runner_of
 from gigatrain.images.storage.arrays import InMemory, OnDisk
 from gigatrain.images.views.masked import Masked
 from gigatrain.images.views.spatial import Resampled
 from tests.support.exact import Fn
+from tests.support.stores import keep_stores_in_ram
 
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
     monkeypatch.setattr(transfer, "_PIECE", 2**13)
-
-
-def keep_stores_in_ram(monkeypatch):
-    plan = Planner._plan
-    monkeypatch.setattr(Planner, "_plan", lambda *args: replace(plan(*args), device_store_bytes=0))
 
 
 def slide():

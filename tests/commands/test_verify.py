@@ -5,9 +5,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from gigatrain.runs.inspect import crops
 
-from gigatrain.tasks.pooled import Pooled
+from gigatrain.commands.verify import crops
+from gigatrain.tasks.pooled.task import Pooled
+from tests.support.marks import slow
 from tests.support.slides import noise, write_slide
 
 SORTING = """
@@ -22,23 +23,31 @@ class Net(nn.Conv2d):
 """
 
 
-@pytest.mark.parametrize("setting", ["", "data.label=[label]", "task=regression"])
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "",
+        "data.label=[label]",
+        "task=regression",
+        "task=survival data.time=time data.event=event data.intervals=1",
+    ],
+)
 def test_the_loss_is_compared(setting, run, monkeypatch):
-    Path("slides.csv").write_text("image,label\n0.tiff,0\n1.tiff,1\n")
+    Path("slides.csv").write_text("image,label,time,event\n0.tiff,0,1,1\n1.tiff,1,2,1\n")
     line = f"verify run.yaml model.name=nets.py:Net model.batchnorm=train data.background=keep {setting}"
     assert "Exact" in run(line)
     loss = Pooled.loss
 
-    def unrepeatable(task, output, cases, generator=np.random.default_rng(0)):  # noqa: B008
-        losses, records = loss(task, output, cases)
-        return losses * generator.uniform(1, 2), records
+    def unrepeatable(task, logits, case, generator=np.random.default_rng(0)):  # noqa: B008
+        return loss(task, logits, case) * generator.uniform(1, 2)
 
     monkeypatch.setattr(Pooled, "loss", unrepeatable)
     assert "is off by" in run(line, fails=True)
 
 
 @pytest.mark.parametrize(
-    "setting", ["", "task=segmentation model=unet model.args.widths=[4,8] data.mask={image}.npy"]
+    "setting",
+    ["", slow("task=segmentation model=unet model.args.widths=[4,8] data.mask={image}.npy")],
 )
 def test_blank_tiles_are_compared(setting, run, monkeypatch):
     for i in range(6):
@@ -63,3 +72,16 @@ def test_a_crop_hides_no_refusal(run):
     assert "Planned at real size" in run(line)
     write_slide(Path("0.tiff"), np.tile(noise(200, 200, 3), (10, 10, 1)))
     assert re.search(r"0\.tiff: .*(sort|flatten)", run(line, fails=True))
+
+
+@pytest.mark.parametrize(
+    ("setting", "printed"),
+    [
+        ("data.crop=64 train.batch_size=3 task=segmentation model=small.py:dense", "3×64×64"),
+        ("data.bag=patient data.covariates=[grade] model=tiny", "training on 16×16"),
+        ("model=tiny model.tune=none", "training on 16×16"),
+    ],
+)
+def test_batches_bags_and_frozen_backbones_are_planned_and_compared(setting, printed, cohort):
+    said = cohort(f"verify cohort.yaml {setting}")
+    assert printed in said and "Exact" in said

@@ -12,10 +12,10 @@ from torch import nn
 from torch.testing import assert_close
 
 import gigatrain
-from gigatrain.config.schema import Model
 from gigatrain.models import backbones
 from gigatrain.models.build import NetworkRequirements, build
 from gigatrain.models.tuning import transfer
+from tests.support.classifiers import resolved
 from tests.support.project import weights
 
 NEED = NetworkRequirements(channels=3, outputs=2)
@@ -39,7 +39,7 @@ def own(prefix=None, skip=()):
     ],
 )
 def test_a_factory_may_leave_only_its_last_layer_random(args, misfit):
-    assert build(Model(name=f"{__name__}:own", args=args), NEED).misfit == misfit
+    assert build(resolved(name=f"{__name__}:own", args=args), NEED).misfit == misfit
 
 
 def test_weights_that_do_not_fit_stop_check_and_fit_unless_they_are_meant_to(run):
@@ -55,7 +55,7 @@ def test_weights_that_do_not_fit_stop_check_and_fit_unless_they_are_meant_to(run
     [("head", []), ("attention", []), ("backbone.2.", ["backbone.2.weight", "backbone.2.bias"])],
 )
 def test_another_run_must_give_the_whole_backbone(absent, needed):
-    net = build(Model(name="tiny"), NEED).module
+    net = build(resolved(name="tiny"), NEED).module
     result = transfer({k: v for k, v in net.state_dict().items() if absent not in k}, net)
     assert result.left and result.needed == needed
 
@@ -65,7 +65,7 @@ def test_a_weights_file_of_a_deeper_network(layers, unused, tmp_path):
     args = {"layers": [1, 1, 1, 1], "channels": [8] * 4}
     source = timm.create_model("resnet18", **args | {"layers": layers})
     torch.save(source.state_dict(), tmp_path / "w.pt")
-    misfit = build(Model(name="resnet18", args=args, pretrained=tmp_path / "w.pt"), NEED).misfit
+    misfit = build(resolved(name="resnet18", args=args, pretrained=tmp_path / "w.pt"), NEED).misfit
     assert "no place for 4 layers, such as 'layer1.1.conv1'" in misfit if unused else not misfit
 
 
@@ -86,15 +86,15 @@ def hub(tmp_path, monkeypatch):
 
 
 def test_published_weights_that_fit_only_in_part(hub):
-    assert build(Model(name="hf-hub:lab/net"), NEED).misfit is None
-    deeper = build(Model(name="hf-hub:lab/net", args={"layers": [2, 1, 1, 1]}), NEED)
+    assert build(resolved(name="hf-hub:lab/net"), NEED).misfit is None
+    deeper = build(resolved(name="hf-hub:lab/net", args={"layers": [2, 1, 1, 1]}), NEED)
     assert "stay random, such as 'backbone.net.layer1.1.conv1.weight'" in deeper.misfit
 
 
 def test_a_hub_model_predicts_without_the_hub(hub, run):
     run("fit run.yaml model.name=hf-hub:lab/net data.mpp=2")
     online = build(
-        Model(name="hf-hub:lab/net"), NetworkRequirements(3, 2, background=1)
+        resolved(name="hf-hub:lab/net"), NetworkRequirements(3, 2, background=1)
     ).module.eval()
     online.load_state_dict(weights("runs/run"))
     hub.rename("gone")

@@ -47,7 +47,9 @@ def test_the_mode_of_each_layer(key, settings, batches, modes):
 
 @pytest.mark.parametrize("batches", [False, True])
 def test_only_the_new_decoder_of_a_pretrained_unet_learns_and_only_from_batches(batches):
-    net = in_training(RESNET | {"norm": "batch"}, weights=False, dense=True, batches=batches)
+    net = in_training(
+        RESNET | {"norm": "batch", "pretrained": True}, weights=False, dense=True, batches=batches
+    )
     assert {layer.training for layer in batchnorms(net.backbone)} == {False}
     assert {layer.training for layer in batchnorms(net.blocks)} == {batches}
 
