@@ -1,25 +1,14 @@
 """A study reads all its images at one resolution, and stops where a file's is in doubt."""
 
-from pathlib import Path
-
 import h5py
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from gigatrain.config.files import validate
-from gigatrain.config.schema import Config
-from gigatrain.data.preprocessing import Preprocessing
 from gigatrain.errors import Error
 from gigatrain.images.opening import open_pyramid
 from tests.support.slides import noise, write_dicom, write_nifti, write_slide
-
-
-def settled(pyramids, **data):
-    """The preprocessing of a study of these images, as it is read back from the model."""
-    given = {"task": "classification", "data": {"table": "t.csv"} | data, "output": "run"}
-    found = Preprocessing.of(validate(Config, given, "test", Path.cwd()), pyramids, (), False)
-    return Preprocessing.model_validate_json(found.model_dump_json())
+from tests.support.studies import settled
 
 
 @pytest.fixture

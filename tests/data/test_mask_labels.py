@@ -9,10 +9,11 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from gigatrain.config.files import load_config
-from gigatrain.data.dataset import Dataset
-from gigatrain.data.problems import Problems
-from gigatrain.engine.backend.ranks import Ranks
+from gigatrain.data.inputs import PreparedImage, open_case
+from gigatrain.distributed.job import Job
 from gigatrain.errors import Error
+from gigatrain.images.storage.arrays import InMemory
+from gigatrain.tasks.prediction import Inference, Prediction, Result
 from gigatrain.train.opening import open_study
 from tests.support.annotations import feature, square
 from tests.support.masks import NAMED, ORGANS, SWAPPED, classes_of, png, slicer
@@ -38,8 +39,7 @@ def study_of(*masks, **data):
     Path("t.csv").write_text("\n".join(rows))
     settings = {"task": "segmentation", "data": {"table": "t.csv", **data}}
     Path("c.yaml").write_text(json.dumps(settings))
-    config = load_config(Path("c.yaml"), [])
-    return open_study(config, Problems(config.data.table), Ranks())[1]
+    return open_study(load_config(Path("c.yaml")), Job())
 
 
 def as_read_by(study, mask):
@@ -68,29 +68,28 @@ def test_palettes_that_swap_their_colours_stop_a_study_and_are_read_rightly_in_a
         assert_array_equal(as_read_by(study, mask), TRUTH)
 
 
-def reference(study, mask, **data):
-    """The mask as `evaluate` reads it, in a table with these keys."""
-    case, config = study.dataset.cases[0], load_config(Path("c.yaml"), [])
+def dice_of_truth(study, mask, **data):
+    """Each class's Dice of `TRUTH` against a mask, as `evaluate` reads it with these keys."""
+    case, spec = study.dataset.cases[0], study.spec
     case = replace(case, images=(replace(case.only_image, mask=Path(mask)),))
-    task = study.task.for_table(
-        config.model_copy(update={"data": config.data.model_copy(update=data)})
-    )
-    dataset = Dataset([case], study.dataset.problems, Ranks())
-    return task.reference(dataset, case, study.preprocessing)[0]
+    task = study.task.for_table(spec.data.model_copy(update=data), spec.translation)
+    images = [PreparedImage.of(one, study.preprocessing) for one in open_case(case, "auto")]
+    result = Result(Prediction("", image=InMemory(TRUTH[None])))
+    return task.scorer(case, images)(result, Inference()).metrics()["dice"].tolist()
 
 
 def test_a_test_mask_whose_values_are_swapped_is_refused_until_data_labels_explains_it():
     first = png("a.png", TRUTH, BLACK + RED + GREEN)
     swapped = png("b.png", np.array([0, 2, 1])[TRUTH], BLACK + GREEN + RED)
     study = study_of(first, labels={"1": "a", "2": "b"})
-    assert_array_equal(reference(study, first), TRUTH)
+    assert dice_of_truth(study, first) == [1, 1]
     with pytest.raises(Error, match=r"value 2 in the training masks and 1 in b\.png"):
-        reference(study, swapped)
+        dice_of_truth(study, swapped)
     for labels in {"2": "a", "1": "b"}, {"#ff0000": "a", "#00ff00": "b"}:
-        assert_array_equal(reference(study, swapped, labels=labels), TRUTH)
+        assert dice_of_truth(study, swapped, labels=labels) == [1, 1]
     study = study_of(slicer("a.seg.nrrd", ORGANS, NAMED), labels={"1": "organ", "2": "lesion"})
     with pytest.raises(Error, match="name cyst has the value 2 in the training masks"):
-        reference(study, slicer("b.seg.nrrd", SWAPPED, [("cyst", 0, 1), ("liver", 0, 2)]))
+        dice_of_truth(study, slicer("b.seg.nrrd", SWAPPED, [("cyst", 0, 1), ("liver", 0, 2)]))
 
 
 @pytest.mark.parametrize(("paint", "ground"), [("ffffff", "000000"), ("ff0000", "ffffff")])

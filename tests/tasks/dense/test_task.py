@@ -6,17 +6,12 @@ from pathlib import Path
 import numpy as np
 import PIL.Image
 import pytest
-import slicerio
 import tifffile
-from gigatrain.train.windows import is_local
 from torch import nn
 
 import gigatrain
+from gigatrain.engine import is_local
 from gigatrain.images.storage.arrays import InMemory
-from gigatrain.images.writers import write_seg_nrrd
-from gigatrain.tasks import mask_metrics
-from gigatrain.tasks.segmentation import _label_values
-from gigatrain.tasks.segmentation.channels import Exclusive, Overlapping
 from tests.support.project import rows
 from tests.support.slides import noise, write_slide
 
@@ -138,45 +133,5 @@ class Gated(nn.Module):
     ],
 )
 def test_statistics_of_the_whole_input_are_recognised(layer, local):
-    assert is_local(nn.Sequential(nn.Conv2d(1, 2, 3, padding=1), layer), (1, 16, 16)) == local
-
-
-@pytest.mark.parametrize(
-    ("outputs", "members"),
-    [(Exclusive(3), [[0], [1], [2]]), (Overlapping([[1, 2], [2]]), [[1, 2], [2]])],
-)
-def test_pixels_are_counted_over_many_pieces(outputs, members):
-    random, (truth, mask) = np.random.default_rng(0), np.zeros((2, 1, 1500, 3000), np.uint8)
-    truth[:, :90, :90] = random.choice([0, 1, 2, 255], (90, 90))
-    mask[:, :90, :90] = random.integers(3, size=(90, 90))
-    truth[:, 1400:], mask[:, 1400:] = 2, 1  # these fill some pieces
-    pairs = [(np.isin(mask, own) & (truth != 255), np.isin(truth, own)) for own in members]
-    wanted = [[(ours & theirs).sum(), ours.sum(), theirs.sum()] for ours, theirs in pairs]
-    assert mask_metrics.record(InMemory(mask), InMemory(truth), outputs, 1).T.tolist() == wanted
-
-
-@pytest.mark.parametrize(
-    ("numbers", "values"),
-    [
-        ({"1": 1, "2": 2}, []),
-        ({"tumour": 1, "#ff0000": 2}, []),
-        ({"1": 1, "2": 2, "4": 3}, [0, 1, 2, 4]),
-        ({"7": 1, "3": 1, "500": 2}, [0, 7, 500]),
-        ({"0": 255, "1": 0, "2": 1}, [1, 2]),
-        ({"tumour": 1, "1": 2, "2": 255}, [0, 3, 1]),
-        ({"0": 1}, [1, 0]),
-    ],
-)
-def test_each_class_has_its_value_in_the_users_masks(numbers, values):
-    assert _label_values(numbers, len(values) or 3) == values
-
-
-@pytest.mark.parametrize(
-    ("values", "written"), [([0, 4, 500], [0, 4, 500]), ([1, 0, 2], [0, 1, 2])]
-)
-def test_slicers_file_has_the_values_that_its_format_allows(values, written, tmp_path):
-    mask, path = noise(1, 4, 5, 6) % 3, tmp_path / "mask.seg.nrrd"
-    write_seg_nrrd(path, InMemory(mask), np.eye(4), ["background", "a", "b"], False, values)
-    found = slicerio.read_segmentation(str(path))
-    assert np.array_equal(found["voxels"], np.array(written)[mask[0]])
-    assert [segment["labelValue"] for segment in found["segments"]] == written[1:]
+    network = nn.Sequential(nn.Conv2d(1, 2, 3, padding=1), layer).eval()
+    assert is_local(network, InMemory(np.zeros((1, 16, 16), np.float32))) == local

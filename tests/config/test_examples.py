@@ -10,10 +10,12 @@ import pytest
 import yaml
 
 from tests.support.files import write_volumes, write_xray
+from tests.support.marks import slow_except
 from tests.support.project import rows
 from tests.support.slides import noise, write_slide
 
 CONFIGS = Path(__file__).parents[2] / "configs"
+NAMES = sorted(path.stem for path in CONFIGS.glob("*.yaml"))
 
 
 def slide(path):
@@ -116,7 +118,7 @@ def encoder_frozen():
 encoder_lora = encoder_full = encoder_frozen
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in CONFIGS.glob("*.yaml")))
+@pytest.mark.parametrize("name", slow_except(NAMES, "slides"))
 def test_example(name, run):
     for path in CONFIGS.glob(f"{name}.*"):
         shutil.copy(path, ".")

@@ -1,4 +1,4 @@
-"""What is suspicious is named by `check` and by `fit`, and what is sound is not."""
+"""Opening a study, as `check` and `fit` do, warns of what is suspicious and of nothing else."""
 
 import json
 import logging
@@ -9,12 +9,10 @@ from pathlib import Path
 import numpy as np
 import PIL.Image
 import pytest
-from gigatrain.config.idle import idle_keys
 
 import gigatrain
 from gigatrain.config.files import load_config
-from gigatrain.data.problems import Problems
-from gigatrain.engine.backend.ranks import Ranks
+from gigatrain.distributed.job import Job
 from gigatrain.train.opening import open_study
 from tests.support.masks import slicer
 from tests.support.slides import noise
@@ -31,7 +29,7 @@ def warnings(run, caplog):
         caplog.clear()
         logging.getLogger("gigatrain").propagate = True
         config = load_config(Path("run.yaml"), overrides.split())
-        open_study(config, Problems(config.data.table), Ranks(), "some")
+        open_study(config, Job(), decode="some")
         return "\n".join(r.getMessage() for r in caplog.records if r.levelno == logging.WARNING)
 
     return opened
@@ -97,27 +95,13 @@ def test_a_class_for_each_measurement(warnings):
         ("model.name=nets.py:Net model.pooling=max", "pooling does nothing for a factory"),
         ("data.val_fraction=0.5", "val_fraction does nothing beside the table's val rows"),
         ("task=translation data.target=image data.label=y", "data.label does nothing"),
+        ("data.background=keep model.pool_background=true", "nothing where no background is"),
         ("task=translation data.target=image translation.identity=1", "identity does nothing"),
     ],
 )
 def test_keys_that_do_nothing(setting, message, warnings):
     table()
     assert message in warnings(setting)
-
-
-@pytest.mark.parametrize(
-    ("setting", "rank", "idle"),
-    [
-        ("data.mask_axes=xy data.foreground=fg data.orientation=exif", 2, []),
-        ("task=segmentation data.mask_axes=xy data.annotation_origin=image", 2, []),
-        ("task=segmentation data.annotation_origin=image", 3, ["data.annotation_origin"]),
-        ("data.orientation=qform", 3, []),
-        ("data.orientation=exif", 3, ["data.orientation"]),
-    ],
-)
-def test_keys_of_geometry_are_idle_only_for_other_images(setting, rank, idle, tmp_path):
-    (path := tmp_path / "c.yaml").write_text("task: classification\ndata: t.csv\n")
-    assert list(dict(idle_keys(load_config(path, setting.split()), rank))) == idle
 
 
 @pytest.mark.parametrize("labels", [False, True])

@@ -6,13 +6,13 @@ import openpyxl
 import pytest
 
 import gigatrain
-from gigatrain.config.schema import Config
+from gigatrain.config.files import make_config
 from gigatrain.data.cells import plain_numbers
 from gigatrain.data.clusters import clustered
 from gigatrain.data.problems import Problems
 from gigatrain.data.splits import assign, read_given
 from gigatrain.data.table import read_table
-from gigatrain.tasks import find_task
+from gigatrain.tasks import case_table
 from gigatrain.text import as_number, as_text, natural, write_csv
 
 CLEAN = "image,label,patient\nslides/é.svs,1,007\nslides/b.svs,0,7\nslides/c.svs,1,1e5\nslides/d.svs,0,NA\n"
@@ -22,14 +22,11 @@ def read(tmp_path, text, encoding="utf-8", seed=0, task="classification", **opti
     if text is not None:
         (tmp_path / "t.csv").write_bytes(text.encode(encoding))
     data = {"table": tmp_path / "t.csv"} | options
-    config = Config.model_validate(
-        {"task": task, "data": data, "train": {"seed": seed}, "output": "."}
-    )
-    problems = Problems(config.data.table)
-    columns = find_task(task).columns(config)
+    config = make_config({"task": task, "data": data, "output": "."}, "test", tmp_path)
+    problems, columns = Problems(config.data.table), case_table(config).columns
     table, given = read_given(config.data, columns, problems)
-    cases = clustered(config, columns, table, given)
-    cases = assign(config, cases, columns.strata, problems, table)
+    cases = clustered(config.data, columns, table, given)
+    cases = assign(config.data, seed, cases, columns.strata, problems, table)
     problems.stop_if_any()
     return cases
 

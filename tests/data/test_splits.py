@@ -10,13 +10,14 @@ import pydicom
 import pytest
 
 from gigatrain import Error
+from gigatrain.config.conditions import DataSummary
 from gigatrain.config.files import load_config
+from gigatrain.config.resolve import resolve
 from gigatrain.data.clusters import patient_key
 from gigatrain.data.guessing import find_patients, find_splits
-from gigatrain.data.problems import Problems
 from gigatrain.data.table import Row
-from gigatrain.engine.backend.ranks import Ranks
-from gigatrain.store import folder
+from gigatrain.distributed.job import Job
+from gigatrain.store import saving
 from gigatrain.store.seen import Seen
 from gigatrain.train.opening import open_study
 from tests.support.project import rows
@@ -59,7 +60,7 @@ def study(overrides="", image="{k}.png", **columns):
     Path("t.csv").write_text("\n".join(map(",".join, lines)))
     Path("c.yaml").write_text("task: classification\ndata: {table: t.csv}\nmodel: tiny\n")
     config = load_config(Path("c.yaml"), overrides.split())
-    return open_study(config, Problems(config.data.table), Ranks(), "some")[0]
+    return open_study(config, Job(), decode="some").dataset.all_cases
 
 
 def clusters(cases):
@@ -213,15 +214,14 @@ def test_found_patients_that_leave_no_validation_stop():
 def test_ids_that_a_table_gets_after_training_count_as_seen():
     cases = study(split=SIDES)
     config = load_config(Path("c.yaml"), ["output=a"])
-    folder.begin(config, cases)
-    seen = Seen.of_new_run(config, cases).digests
+    saving.begin(resolve(config, DataSummary("picture", 2)), cases)
+    seen = Seen.of_new_run(None, cases).digests
     Path("a/sources.json").write_text(
         json.dumps({"files": {}, "images": {}, "code": "", "seen": seen})
     )
     tests = study(subject_id="{p}", split="train")[9:]
-    assert [
-        c.line for c in Seen.read(Path("a")).match(config, tests, ["train", "val"]).certain
-    ] == [11]
+    match = Seen.read(Path("a")).match(config.data.table, tests, ["train", "val"])
+    assert [case.line for case in match.certain] == [11]
 
 
 def write_table(name, lines, header="image,label,patient"):
@@ -233,8 +233,8 @@ def scored(output):
 
 
 @pytest.mark.parametrize("digests", [True, False])
-def test_evaluate_scores_nothing_that_the_run_has_seen(digests, cohort):
-    cohort("fit cohort.yaml output=a")
+def test_evaluate_scores_nothing_that_the_run_has_seen(digests, cohort, trained):
+    trained("cohort.yaml output=a")
     if not digests:
         Path("a/sources.json").unlink()
     PIL.Image.open("0.png").save("converted.tif")
@@ -249,11 +249,11 @@ def test_evaluate_scores_nothing_that_the_run_has_seen(digests, cohort):
     assert "all 24 cases" in cohort("evaluate a --data cohort.csv", fails=True)
 
 
-def test_a_run_has_seen_what_its_first_weights_have_seen(cohort):
+def test_a_run_has_seen_what_its_first_weights_have_seen(cohort, trained):
     def validated(run):
         return [row["image"] for row in rows(f"{run}/splits.csv") if row["split"] == "val"]
 
-    cohort("fit cohort.yaml output=a")
+    trained("cohort.yaml output=a")
     cohort("fit cohort.yaml output=same model.start_from=a train.seed=1")
     assert validated("same") == validated("a")
     cohort("fit cohort.yaml output=b model.start_from=a data.table=outside.csv")

@@ -1,60 +1,16 @@
-"""`init`, `check`, and augmentation."""
+"""`init` writes a config for a folder or a table, and asks where it cannot tell."""
 
 import os
 import re
 import shutil
 from pathlib import Path
 
-import numpy as np
-import PIL.Image
 import pytest
 import yaml
 
 from gigatrain.config.files import load_config
-from gigatrain.config.schema import Augment
-from gigatrain.data.augment import Augmenter
-from gigatrain.data.preprocessing import Preprocessing
-from gigatrain.data.samples import Sample, ScaledImage
-from gigatrain.images.intensity import Tones
-from gigatrain.images.storage.arrays import InMemory
-from tests.product.test_commands import damage
-from tests.support.files import write_volumes, write_xray
+from tests.support.files import write_volumes
 from tests.support.project import rows
-from tests.support.slides import noise
-
-
-def test_check_lists_every_problem_with_its_row(run):
-    assert "No problems found" in run("check run.yaml")
-    assert PIL.Image.open("checks/run/thumbnails-1.png").width > 1000
-    damage("3.tiff")
-    Path("empty.tiff").touch()
-    with Path("slides.csv").open("a") as table:
-        table.write("gone.tiff,a\nempty.tiff,b\n0.tiff,b\n1.tiff,\n")
-    found = re.findall(
-        r"line (\d+): .*(damaged|not exist|empty|another)", run("check run.yaml", fails=True)
-    )
-    assert found == [
-        ("5", "damaged"),
-        ("8", "not exist"),
-        ("9", "empty"),
-        ("10", "another"),
-        ("11", "empty"),
-    ]
-
-
-def test_check_names_the_rows_without_a_resolution(run):
-    PIL.Image.new("RGB", (90, 80), "pink").save("bare.png")
-    Path("slides.csv").write_text(Path("slides.csv").read_text() + "bare.png,a\n")
-    assert re.search("line 8: .*bare.png states no plausible", run("check run.yaml", fails=True))
-
-
-def test_check_warns_of_an_image_that_its_scale_makes_flat(run):
-    for i in range(2):
-        write_xray(Path(f"{i}.dcm"), noise(60, 50, seed=i).astype(int) // 8)
-    # Only a failure shows standard error.
-    Path("slides.csv").write_text("image,label\n0.dcm,a\n1.dcm,b\ngone.dcm,c\n")
-    assert "0.dcm reaches the network as an even grey" in run("check run.yaml", fails=True)
-    assert "even grey" not in run("check run.yaml data.intensity=percentiles", fails=True)
 
 
 def test_init_from_a_folder_of_classes(run):
@@ -86,34 +42,6 @@ def test_init_finds_the_files_that_ids_stand_for(run):
     run("init train.csv")
     data = load_config(Path("config.yaml")).data
     assert (data.image, data.label) == ("train_images/{image_id}.tiff", "isup grade")
-
-
-@pytest.mark.parametrize("extent", [(60, 80), (12, 40, 50)])
-@pytest.mark.parametrize("on_labels", [None, 0])
-def test_masks_and_targets_move_with_their_image(extent, on_labels):
-    labels = (np.indices(extent)[-2:] // 20 * np.reshape([1, 3], (2, *[1] * len(extent)))).sum(0)
-    labels = InMemory(labels[None].astype(np.uint8))
-    picture = ScaledImage(InMemory(labels[:].astype(np.float32)), Tones((0,), (20,)), 0)
-    settings = Augment(flip=True, turn=True, rotate=20, scale=0.2)
-    augment = Augmenter(
-        settings, (30,) * len(extent), Preprocessing.model_construct(rank=len(extent)), on_labels
-    )
-    seen = set()
-    for seed in (0, 0, 1, 2, 3):
-        moved = augment(Sample(picture, labels, picture), np.random.default_rng(seed))
-        image, mask = moved.source.image[:], moved.labels[:]
-        assert image.shape[-2:] == (30, 30) and np.array_equal(image, moved.target.image[:])
-        assert np.isclose(image, mask, atol=1e-3)[mask != 255].mean() > 0.8
-        seen.add(image.tobytes())
-    assert len(seen) == 4
-
-
-def test_volumes_are_not_mirrored_by_default(run):
-    for kind, mirrored in (("ct", False), ("volume", False), ("xray", False), ("slide", True)):
-        images = Preprocessing.model_construct(kind=kind, rank=3)
-        augment = Augmenter.of(load_config(Path("run.yaml")), images, Augment.model_fields)
-        turns = [augment._draw_turn(np.random.default_rng(seed), 3) for seed in range(9)]
-        assert any(any(flips) for _, flips in turns) == mirrored
 
 
 @pytest.mark.parametrize(

@@ -9,16 +9,18 @@ import numpy as np
 import PIL.Image
 import pytest
 import yaml
-from gigatrain.runs.starter import volumes
 
 import gigatrain
+from gigatrain.commands.init import volumes
 from gigatrain.data.brats import read_brats
 from tests.support.files import OBLIQUE, write_volumes
+from tests.support.marks import slow_except
 from tests.support.project import rows
 from tests.support.series import write_ct, write_rtstruct
 from tests.support.slides import write_nifti
 
 SMALL = "train.epochs=1 model.args.widths=[4,8]"
+OLD_NAMES = "_t1 _t1ce _t2 _flair _seg"
 
 
 @pytest.fixture
@@ -76,7 +78,9 @@ def data():
     return yaml.safe_load(Path("config.yaml").read_text())["data"]
 
 
-@pytest.mark.parametrize("lay_out", [nnunet, decathlon, brats, total_segmentator])
+@pytest.mark.parametrize(
+    "lay_out", slow_except([nnunet, decathlon, brats, total_segmentator], nnunet)
+)
 def test_from_init_to_predict(run, scans, lay_out):
     lay_out(scans)
     run("init set")
@@ -143,9 +147,6 @@ def brats_cases(folder, name, values, endings="-t1n -t1c -t2w -t2f -seg"):
     mask = np.resize(np.array(values, np.uint8), (4, 4, 4))
     for ending in endings.split():
         save(folder / name / f"{name}{ending}.nii.gz", mask)
-
-
-OLD_NAMES = "_t1 _t1ce _t2 _flair _seg"
 
 
 @pytest.mark.parametrize(
@@ -218,6 +219,7 @@ def test_nnunet_says_whether_alpha_is_a_channel(channels, alpha, run):
     assert f"{channels}×uint8" in run("check config.yaml data.patient=false data.val_fraction=0")
 
 
+@pytest.mark.slow
 def test_a_missing_sequence_names_its_case(run, scans):
     nnunet(scans)
     run("init set")

@@ -1,13 +1,12 @@
 """Configs are read as their writers mean them."""
 
-import re
-import runpy
 from pathlib import Path
 
 import pytest
 
 import gigatrain
-from gigatrain.config.files import dump_config, load_config
+from gigatrain.config.files import as_yaml, load_config
+from gigatrain.config.spec import portable_settings
 
 ROOT = Path(__file__).parents[2]
 LEAST = "task: classification\ndata: slides.csv\n"
@@ -104,8 +103,9 @@ def test_a_saved_config_reads_back_the_same(tmp_path):
         "data.label=1e5",
         "data.spacing=[1,2]",
     )
-    (tmp_path / "elsewhere").mkdir()
-    assert load(tmp_path / "elsewhere", dump_config(config, tmp_path / "elsewhere")) == config
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    saved = load(elsewhere, as_yaml(portable_settings(config, elsewhere)))
+    assert saved.model_dump() == config.model_dump()
 
 
 @pytest.mark.parametrize(
@@ -113,9 +113,3 @@ def test_a_saved_config_reads_back_the_same(tmp_path):
 )
 def test_the_example_configs_are_valid(path):
     assert f"task: {load_config(path).task}" in path.read_text()
-
-
-def test_the_config_page_is_current():
-    page = runpy.run_path(str(ROOT / "scripts" / "config_page.py"))["page"]()
-    assert (ROOT / "docs" / "config.md").read_text() == page, "run scripts/config_page.py"
-    assert not re.search(r"\| None \|$", page, re.MULTILINE), "a key has no description"

@@ -9,15 +9,15 @@ import PIL.Image
 import pytest
 import safetensors.torch
 
-from gigatrain.data import preprocessing
+from gigatrain.data.inputs import measuring
 from gigatrain.images import opening
 from gigatrain.images.masks.background import Detector
 from gigatrain.images.masks.options import MaskOptions
-from gigatrain.infer.model import load_model
 from tests.support.annotations import feature, square
 from tests.support.masks import NAMED, ORGANS, SWAPPED, slicer
 from tests.support.project import rows
 from tests.support.slides import noise, write_nifti, write_slide
+from tests.support.studies import opened_by
 
 SEGMENT = "task=segmentation model.name=unet model.args.widths=[4,8]"
 BRIGHT = """import torch
@@ -35,17 +35,18 @@ def card(run):
 
 def as_in_the_first_release(patch):
     """A run so begun has detector 1 and Slicer's values as classes."""
-    of = preprocessing.Preprocessing.of
+    measure = measuring.measure
 
     def first(*arguments):
-        found = of(*arguments)
+        found = measure(*arguments)
         background = found.background and replace(found.background, version=1)
         masks = MaskOptions()
         return found.model_copy(update={"background": background, "masks": masks})
 
-    patch.setattr(preprocessing.Preprocessing, "of", first)
+    patch.setattr(measuring, "measure", first)
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_and_predicts_with_its_own_detector(run, monkeypatch):
     for i in range(6):
         picture = np.pad(np.full((200, 200, 3), 242, np.uint8), ((8, 8), (8, 8), (0, 0)))
@@ -64,10 +65,11 @@ def test_a_run_goes_on_and_predicts_with_its_own_detector(run, monkeypatch):
     assert all(old[key].equal(whole[key]) for key in whole)
     for name, version, glass in (("old", 1, 242), ("new", 2, 255)):
         assert Detector(**card(name)["preprocessing"]["background"]) == Detector("glass", version)
-        opened = load_model(Path(name)).open([Path("0.tiff")], None, None, None)
+        (opened,) = opened_by(name, "0.tiff")
         assert opened.scaled.image[0, 150, 150] == glass
 
 
+@pytest.mark.slow
 def test_segment_names_are_the_classes_of_a_new_run_only(run, monkeypatch):
     for name in "ab":
         slicer(f"{name}.nrrd", noise(6, 8, 10, seed=ord(name)))

@@ -7,13 +7,16 @@ import PIL.Image
 import pytest
 from numpy.testing import assert_array_equal
 
+from gigatrain.config.schema import Data
+from gigatrain.data.cases import ImageFiles
+from gigatrain.data.inputs.features import FeatureInput
 from gigatrain.errors import Error
 from gigatrain.features.files import open_features
 from gigatrain.images.intensity import Intensity
 from gigatrain.images.opening import open_channels, open_pyramid
 from gigatrain.images.views.spatial import Warped
-from tests.product.test_resolution import settled
 from tests.support.slides import noise, write_dicom, write_nifti, write_series
+from tests.support.studies import settled
 
 WINDOW, ZSCORE = Intensity("window", (-1000, 1000)), Intensity("zscore")
 NORMAL = np.random.default_rng(0).normal(size=(12, 12, 12))
@@ -145,17 +148,18 @@ def test_features_of_another_encoder_patch_or_magnification_are_refused(tmp_path
             file["features"], file["coords"] = np.ones((2, 4)), np.zeros((2, 2))
             file["features"].attrs["encoder"] = encoder
             file["coords"].attrs.update(attributes)
-        return open_features(tmp_path / "a.h5")
+        return FeatureInput(ImageFiles((tmp_path / "a.h5",), source="features"), "auto")
 
-    study = settled([features("uni", patch_size=256, target_magnification=20)], features="f")
-    assert study.scaled(features("UNI"), None).image.shape == (4, 2, 1)
+    first = [features("uni", patch_size=256, target_magnification=20)]
+    study = FeatureInput.measure(Data(table="t.csv"), first, FeatureInput.summarize(first), False)
+    assert features("UNI").scaled(study).image.shape == (4, 2, 1)
     for encoder, attributes, message in [
         ("phikon", {}, "is from phikon, and the model is for uni"),
         ("uni", {"patch_size": 512}, "patches of 512 pixels"),
         ("uni", {"target_magnification": 40}, "at 40×, and the model is for 20×"),
     ]:
         with pytest.raises(Error, match=message):
-            study.check(features(encoder, **attributes))
+            features(encoder, **attributes).scaled(study)
 
 
 @pytest.mark.parametrize(("chunks", "written"), [(None, np.s_[:4]), ((2, 4), np.s_[4:])])
