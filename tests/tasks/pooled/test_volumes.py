@@ -25,6 +25,7 @@ def test_an_inflated_backbone_sees_equal_slices_as_one(name):
 
 @pytest.mark.slow
 def test_volumes_are_classified_by_a_resnet(run):
+    write_volumes(Path())
     Path("c.yaml").write_text(
         "task: classification\ndata: volumes.csv\ntrain: {epochs: 1}\n"
         "model: {name: resnet18, pretrained: false, batchnorm: frozen, args: {channels: [4, 4, 4, 4]}}\n"
