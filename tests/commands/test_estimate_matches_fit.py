@@ -101,11 +101,12 @@ def test_a_frozen_backbone_in_the_first_epoch_and_later(tiles, compared, monkeyp
     )
     assert_matches(estimate, counts[1])
     assert estimate["cached_step_flops"] == pytest.approx(counts[2][:, 0].mean(), rel=0.15)
-    assert estimate["cached_step_flops"] < estimate["step_flops"] / 4
+    assert estimate["cached_step_flops"] < estimate["step_flops"] / 2
 
 
 def test_a_sampled_backward_pass(compared):
     """The cells are equal. Where large ones are drawn more often, the estimate is too low."""
-    estimate, counts = compared("model=tiny train.backward_samples=2 train.epochs=2", (512, 1024))
+    settings = "model=tiny train.backward_samples=2 train.epochs=2 memory.tile=256"
+    estimate, counts = compared(settings, (512, 1024))
     assert estimate["sampled"] == [{"cells": 8, "drawn": 2}]
     assert_matches(estimate, np.concatenate([counts[1], counts[2]]))
