@@ -56,11 +56,14 @@ def plan(
         if store.is_gradient and moments[store.first].tiles == 1:  # it is made after that tile
             stored[store.first] -= math.ceil(store.nbytes * sweeps[store.maker].share)
     tiles = [sweep.tile_bytes for sweep in moments]
+    workspaces = [sweep.workspace_bytes for sweep in moments]
     for moment, sweep in enumerate(sweeps):
         if sweep.subgraph.store in samples:
-            tiles[-1 - moment] = samples[sweep.subgraph.store].tile_bytes
+            sample = samples[sweep.subgraph.store]
+            tiles[-1 - moment] = sample.tile_bytes
+            workspaces[-1 - moment] = sample.batch * sample.cells.workspace_bytes
     peaks = np.minimum(stored, on_device + on_host) + tiles
-    tensors = peaks - [sweep.workspace_bytes for sweep in moments]
+    tensors = peaks - workspaces
 
     def level(step: int | Sweep) -> tuple[int, bool]:
         if isinstance(step, int):
