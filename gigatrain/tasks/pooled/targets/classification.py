@@ -155,8 +155,8 @@ class Classification(Target):
             each = F.binary_cross_entropy_with_logits(logits, wanted.nan_to_num(), reduction="none")
             return (each * wanted.isfinite() * logits.new_tensor(weights)).mean()
         if not self._class_weights:
-            return built_in.loss_of_known(chosen, logits, wanted, self.logit_count)
-        findings = zip(logits.split(1), wanted.split(1), weights.tolist(), strict=True)
+            return built_in.loss_of_known(chosen, logits, truth, self.logit_count)
+        findings = zip(logits.split(1), truth[:, None], weights.tolist(), strict=True)
         terms = [
             w * built_in.loss_of_known(chosen, logit, label, 1) for logit, label, w in findings
         ]

@@ -69,7 +69,7 @@ class Regression(Target):
         return (logits.movedim(0, -1) * std + mean).movedim(-1, 0)
 
     def loss(self, logits: Tensor, truth: np.ndarray, chosen: built_in.Loss | None) -> Tensor:
-        wanted = logits.new_tensor((truth - self.mean) / self.std)
+        wanted = (truth - self.mean) / self.std
         return built_in.loss_of_known(
             chosen or built_in.smooth_l1(), logits, wanted, self.logit_count
         )

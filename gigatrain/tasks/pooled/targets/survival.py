@@ -156,7 +156,7 @@ class Survival(Target):
         return events * (at_risk.logsumexp(1) - risks) + likelihood - likelihood.detach()
 
     def loss(self, logits: Tensor, truth: np.ndarray, chosen: built_in.Loss | None) -> Tensor:
-        wanted = logits.new_tensor(self.outcomes(truth))
+        wanted = self.outcomes(truth)
         return built_in.loss_of_known(chosen or _likelihood(), self._hazards(logits), wanted, 1)
 
     @property
