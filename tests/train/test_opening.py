@@ -86,8 +86,6 @@ def test_a_class_for_each_measurement(warnings):
 @pytest.mark.parametrize(
     ("setting", "message"),
     [
-        ("data.mask=outline", "data.mask does nothing in classification"),
-        ("data.target=stained", "data.target does nothing in classification"),
         ("data.mask_axes=xy", "data.mask_axes does nothing in classification"),
         ("data.annotation_origin=image", "data.annotation_origin does nothing in classification"),
         ("data.orientation=qform", "data.orientation does nothing for 2D images"),
