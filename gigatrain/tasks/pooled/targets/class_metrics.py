@@ -123,7 +123,8 @@ def quadratic_kappa(truth: np.ndarray, grades: np.ndarray) -> float:
     if len(np.union1d(truth, grades)) < 2:
         return np.nan
     by_chance = truth.var() + grades.var() + (truth.mean() - grades.mean()) ** 2
-    return float(1 - np.mean((truth - grades) ** 2) / by_chance)
+    # Rounded, so that a constant prediction gets 0 and not -1e-16.
+    return round(float(1 - np.mean((truth - grades) ** 2) / by_chance), 12) + 0.0
 
 
 def _mean(values: np.ndarray) -> float:
