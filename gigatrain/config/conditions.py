@@ -36,10 +36,15 @@ class Idle:
     of_config: Callable[[Any], object] = lambda config: True
     of_data: Callable[[DataSummary], bool] | None = None
     is_error: bool = False  # otherwise, setting the key gets a warning
+    was_warning: bool = False  # of an error: whether earlier runs may have been stored with the key
 
     @property
     def refused(self) -> "Idle":
         return replace(self, is_error=True)
+
+    @property
+    def now_refused(self) -> "Idle":
+        return replace(self, is_error=True, was_warning=True)
 
     def holds(self, config: Any, summary: DataSummary | None) -> bool:
         in_data = self.of_data is None or (summary is not None and self.of_data(summary))

@@ -66,7 +66,7 @@ def refusal(config: Config, stored: Config | None = None) -> str | None:
     for key, condition in idle_keys(config):
         value = attrgetter(key)(config)
         is_stored = stored and attrgetter(key)(stored) == value and why_idle(key, stored)
-        if condition.is_error and value and not is_stored:
+        if condition.is_error and value and not (condition.was_warning and is_stored):
             return f"{key} would do nothing {condition.where.format(config)}. Leave it out."
     data, model = config.data, config.model
     if model.pretrained is True and not model.is_published:

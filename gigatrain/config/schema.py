@@ -141,9 +141,9 @@ class Data(Section):
     """Columns whose equal rows are [one case](tables.md#bags), with its images pooled together: a patient's slides, an exam's views."""
     covariates: Annotated[Columns | None, only.POOLED.refused] = None
     """Columns of numbers or categories that join the pooled vector. Cells may be empty."""
-    mask: Annotated[str, only.SEGMENTATION.refused] = "mask"
+    mask: Annotated[str, only.SEGMENTATION.now_refused] = "mask"
     """For segmentation: the column or template of label images or annotation files."""
-    target: Annotated[str, only.TRANSLATION.refused, only.TARGETS] = "target"
+    target: Annotated[str, only.TRANSLATION.now_refused, only.TARGETS] = "target"
     """For translation: the column or template of the images to translate into."""
     labels: Annotated[
         Annotated[dict[Text, Text], Field(min_length=1)] | None, only.LABELLED.refused

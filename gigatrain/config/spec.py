@@ -75,7 +75,9 @@ class RunSpec(Config):
         for key, field in keys().items():
             section, _, name = key.partition(".")
             is_idle = why_idle(key, self, self.summary) or why_idle(section, self)
-            keeps = not is_idle or (key in self.given and not is_idle.is_error)
+            keeps = not is_idle or (
+                key in self.given and (is_idle.was_warning or not is_idle.is_error)
+            )
             if name and name in settings[section] and not keeps:
                 settings[section][name] = False if key == "data.augment" else field.default
         return settings
