@@ -5,12 +5,16 @@ import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+import tifffile
 import yaml
 
 from gigatrain.config.files import load_config
 from tests.support.files import write_volumes
 from tests.support.project import rows
+
+pytestmark = pytest.mark.usefixtures("untimed_init")
 
 
 def test_init_from_a_folder_of_classes(run):
@@ -59,7 +63,7 @@ def test_init_gives_each_image_its_own_mask(image, mask, run):
     ]
     for name in (row[column] for row in expected for column in ("image", "mask")):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy("0.tiff", name)
+        tifffile.imwrite(name, np.eye(16, dtype=np.uint8))
     run("init d")
     assert rows("config.csv") == expected
 
@@ -103,7 +107,7 @@ def test_init_finds_barcodes_in_file_names_and_a_split_of_another_name(run):
 
 
 CELLS = {
-    "number": ["310", "45", "'--", "77", "45", "980"],
+    "number": ["310", "45", "61", "77", "45", "980"],
     "binary": list("010101"),
     "name": list("uvwxyz"),
     "words": ["Dead", "Alive"] * 3,
@@ -118,10 +122,10 @@ CELLS = {
         ("ki67:number", "regression", {"label": "ki67"}, ""),
         ("sex:binary target:number", "regression", {"label": "target"}, ""),
         ("days:number event:binary label:binary", "classification", {"label": "label"}, ""),
-        ("name:name", "classification", {}, "label"),
-        ("sex:binary her2:binary", "classification", {}, "label"),
-        ("stage:binary her2:binary", "classification", {}, "label"),
-        ("age_years:number her2_status:binary", "classification", {}, "label"),
+        ("name:name", None, {}, "data.label=COLUMN"),
+        ("sex:binary her2:binary", None, {}, "data.label=COLUMN"),
+        ("stage:binary her2:binary", None, {}, "data.label=COLUMN"),
+        ("age_years:number her2_status:binary", None, {}, "data.label=COLUMN"),
         ("days:number event:binary", "survival", {"time": "days", "event": "event"}, ""),
         (
             "days:number censorship:binary",
@@ -141,31 +145,41 @@ CELLS = {
             {"time": "days", "event": "vital", "labels": {"Dead": 1, "Alive": 0}},
             "",
         ),
-        ("days:number status:binary", "survival", {"time": "days"}, "event"),
-        ("survival_months:number", "survival", {"time": "survival_months"}, "event"),
-        ("days:number dead:binary her2:binary", "survival", {"event": "dead"}, "time"),
-        ("mask_a:file mask_b:file", "segmentation", {}, "mask"),
-        ("other:file label:binary", "classification", {"label": "label"}, "image"),
+        ("days:number status:binary", None, {}, "data.event=COLUMN"),
+        ("survival_months:number", None, {}, "data.event=COLUMN"),
+        ("days:number dead:binary her2:binary", None, {}, "task=survival"),
+        ("mask_a:file mask_b:file", None, {}, "data.mask=COLUMN"),
+        ("other:file", None, {}, "data.target=other"),
+        ("target:file", "translation", {"target": "target"}, ""),
+        ("other:file label:binary", "classification", {"label": "label"}, ""),
     ],
 )
 def test_init_guesses_no_outcome_among_several(columns, task, keys, asked, run):
     names, kinds = zip(*(column.split(":") for column in columns.split()), strict=True)
-    _, printed = guessed(
-        run,
-        ",".join(["image", *names]),
-        lambda i: ",".join([f"{i}.tiff", *(CELLS[kind][i] for kind in kinds)]),
-    )
+    lines = (",".join([f"{i}.tiff", *(CELLS[kind][i] for kind in kinds)]) for i in range(6))
+    Path("t.csv").write_text("\n".join([",".join(["image", *names]), *lines]))
+    if asked:
+        assert asked in run("init t.csv", fails=True) and not Path("config.yaml").exists()
+        return
+    printed = run("init t.csv")
     written = yaml.safe_load(Path("config.yaml").read_text())
     assert written["task"] == task
     assert written["data"] == {"table": "t.csv", "image": "image"} | keys
-    assert re.findall(r"Check data\.(\w+)", printed) == asked.split()
+    assert ("The files in other are not used" in printed) == ("other" in names)
+
+
+def test_init_knows_a_column_of_numbers_with_a_missing_one(run):
+    cells = ["310", "45", "'--", "77", "45", "980"]
+    Path("t.csv").write_text("image,ki67\n" + "".join(f"{i}.tiff,{cells[i]}\n" for i in range(6)))
+    assert "line 4" in run("init t.csv", fails=True)
+    assert load_config(Path("config.yaml")).task == "regression"
 
 
 def test_init_keeps_the_split_beside_a_stray_image(run):
     for i, place in enumerate(["train/a", "train/b", "Test_set/a", "Test_set/b", "b"]):
         Path("d", place).mkdir(parents=True)
         shutil.move(f"{i}.tiff", f"d/{place}")
-    assert "empty in 1 of 5 rows, first on line 2" in run("init d")
+    assert "line 2: 'split' is empty" in run("init d", fails=True)
     assert [row["split"] for row in rows("config.csv")] == ["", "test", "test", "train", "train"]
     assert "line 2: 'split' is empty" in run("check config.yaml", fails=True)
 
@@ -174,7 +188,7 @@ def test_init_chooses_no_level_of_folders_among_several(run):
     for i in range(4):
         (folder := Path("d", "images", ("north", "south")[i // 2], "ab"[i % 2])).mkdir(parents=True)
         shutil.move(f"{i}.tiff", folder)
-    assert "name one of folder_1, folder_2" in run("init d")
+    assert "one of folder_1, folder_2" in run("init d", fails=True)
     assert [row["folder_2"] for row in rows("config.csv")] == list("abab")
 
 
@@ -194,7 +208,7 @@ def test_init_makes_no_class_of_each_patient_folder(place, label, patient, run):
     for i in range(6):
         (folder := Path("d", place.format(i=i, p=i // 2, c="ab"[i % 2]))).mkdir(0o777, True, True)
         shutil.move(f"{i}.tiff", folder)
-    run("init d")
+    run("init d", fails=not label)
     last = rows("config.csv")[-1]
     assert (last["label"], last.get("patient")) == (label, patient)
 

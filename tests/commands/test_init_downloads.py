@@ -20,13 +20,14 @@ from gigatrain.distributed.job import Job
 from gigatrain.errors import Error
 from gigatrain.train.opening import open_study
 
+pytestmark = pytest.mark.usefixtures("untimed_init")
+
 CONFIG = Path("config.yaml")
 
 
 @pytest.fixture(autouse=True)
 def _in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("gigatrain.commands.init.command.time_of_run", lambda *_: "")
 
 
 def save(path, pixels):

@@ -1,6 +1,7 @@
 """Data sets as nnU-Net, the Decathlon, BraTS and TotalSegmentator lay them out."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -11,13 +12,18 @@ import pytest
 import yaml
 
 import gigatrain
-from gigatrain.commands.init import volumes
+from gigatrain.config.files import load_config
+from gigatrain.config.recipes import dense
 from gigatrain.data.brats import read_brats
+from gigatrain.distributed.job import Job
+from gigatrain.train.opening import open_study
 from tests.support.files import OBLIQUE, write_volumes
 from tests.support.marks import slow_except
 from tests.support.project import rows
 from tests.support.series import write_ct, write_rtstruct
 from tests.support.slides import write_nifti
+
+pytestmark = pytest.mark.usefixtures("untimed_init")
 
 SMALL = "train.epochs=1 model.args.widths=[4,8]"
 OLD_NAMES = "_t1 _t1ce _t2 _flair _seg"
@@ -75,7 +81,12 @@ def total_segmentator(scans):
 
 
 def data():
-    return yaml.safe_load(Path("config.yaml").read_text())["data"]
+    """The keys under `data`, with those that are shown in comments."""
+    return yaml.safe_load(re.sub("(?m)^  # ", "  ", Path("config.yaml").read_text()))["data"]
+
+
+def rules():
+    return open_study(load_config(Path("config.yaml")), Job()).preprocessing.rules
 
 
 @pytest.mark.parametrize(
@@ -103,11 +114,15 @@ def test_the_rule_for_ct_is_from_the_foreground(run, scans):
     nnunet(scans)
     run("init set")
     assert data()["image"] == ["CT", "PET_scan"]
-    ct, other = data()["intensity"]
+    assert data()["intensity"] == ["ct", "auto"]
+    ct, other = rules()
     each = [image[mask > 0] for image, mask in scans]
-    assert ct["window"] == pytest.approx(np.percentile(np.concatenate(each), (0.5, 99.5)), abs=10)
-    assert ct["mean"] == pytest.approx(np.mean([own.mean() for own in each]), abs=20)
-    assert ct["std"] == pytest.approx(np.concatenate(each).std(), rel=0.02) and other == "zscore"
+    assert ct.limits == pytest.approx(np.percentile(np.concatenate(each), (0.5, 99.5)), abs=10)
+    assert ct.moments[0] == pytest.approx(np.mean([own.mean() for own in each]), abs=20)
+    assert (
+        ct.moments[1] == pytest.approx(np.concatenate(each).std(), rel=0.02)
+        and other.kind == "zscore"
+    )
     assert data()["spacing"] == pytest.approx([1.50333, 1.00125, 2.0025])
 
 
@@ -119,14 +134,9 @@ def test_the_settings_are_chosen_without_the_test_rows(run, scans):
     assert data()["spacing"] == pytest.approx([1.50333, 1.00125, 2.0025])
 
 
-def test_thick_slices_and_depth():
-    spacings = np.array([(z, 0.6, 0.6) for z in np.linspace(3, 6, 11)])
-    assert volumes._spacing(spacings, np.array([(20, 320, 320)]))[0] == pytest.approx(
-        [3.3, 0.6, 0.6]
-    )
-    assert volumes._spacing(spacings, np.array([(200, 320, 320)]))[0][0] == 4.5
+def test_depth():
     shapes = {(36, 50, 35): 4, (300, 512, 512): 6, (5, 9, 9): 2}
-    assert {size: volumes._depth(np.array(size), np.ones(3)) for size in shapes} == shapes
+    assert {size: dense._depth(size, (1, 1, 1)) for size in shapes} == shapes
 
 
 def test_regions_and_ignore_of_nnunet(run, scans):
@@ -199,8 +209,7 @@ def test_nnunet_lists_its_files_and_names_its_scaling(run, scans, monkeypatch):
     assert (
         list(rows("config.csv")[1].values()) == "c1 v2.nii.gz v3.nii.gz m2.nii.gz m2.nii.gz".split()
     )
-    ct, *others = data()["intensity"]
-    assert set(ct) == {"window", "mean", "std"} and others == ["minmax", "none"]
+    assert data()["intensity"] == ["ct", "minmax", "none"]
     describe(["CT", "PET"], dataset=cases)
     assert "c0 has files for 3" in run("init set --output other.yaml", fails=True)
 

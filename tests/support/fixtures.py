@@ -95,3 +95,9 @@ def trained(run, tmp_path_factory, request):
         return config.output.relative_to(Path.cwd())
 
     return fit
+
+
+@pytest.fixture
+def untimed_init(monkeypatch):
+    """`init` skips its estimate of the run's time, which runs the network."""
+    monkeypatch.setattr("gigatrain.commands.init.command.time_of_run", lambda *_: "")

@@ -86,7 +86,7 @@ def _inputs(
     if key := next((key for key in ("features", "image") if key in given), None):
         return key, given[key]
     if features:
-        files = SOURCES["features"].files_in(features)
+        files = SOURCES["features"].files_in(features) or []
         if template := _template(table, columns, lambda: _by_name(files)):
             return "features", template
         raise Error(
