@@ -125,7 +125,7 @@ def test_a_workbook_reads_like_its_csv(tmp_path):
 
 
 def test_a_workbook_that_unpacks_to_too_much(tmp_path, monkeypatch):
-    monkeypatch.setattr("gigatrain.data.table._LARGEST_WORKBOOK", 1000)
+    monkeypatch.setattr("gigatrain.data.table._LARGEST", 1000)
     with zipfile.ZipFile(tmp_path / "t.csv", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("xl/workbook.xml", " " * 2000)
     with pytest.raises(gigatrain.Error, match="unpacks to more"):
