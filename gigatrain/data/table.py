@@ -220,8 +220,8 @@ def _unpacked(path: Path) -> bytes:
         raise
     except Exception as error:  # of the archive or of its compression
         raise Error(
-            f"{path} is damaged, or cannot be unpacked ({error}). Download it again, or unpack "
-            "it and give the table."
+            f"{path} is damaged, or is not an xlsx workbook or a zipped table ({error}). "
+            "Download it again, or save the table as CSV."
         ) from None
     if len(data) > _LARGEST:
         raise Error(f"{path} unpacks to more than 1 GiB. Unpack it, and give the table.")
