@@ -55,7 +55,8 @@ def _rounded(value: Any) -> Any:
 
 def config_text(settings: Mapping[str, Any], chosen: Chosen) -> str:
     lines = [_HEADING, *([_ABOUT_COMMENTS] if chosen else [])]
-    lines += _lines({key: value for key, value in settings.items() if key not in _SECTIONS}, "")
+    lines.append(f"task: {settings['task']}")
+    lines += _lines({"output": settings["output"]} if "output" in settings else {}, "")
     for section in _SECTIONS:
         own = [*_lines(settings.get(section, {}), "  "), *_lines(chosen.get(section, {}), "  # ")]
         lines += [f"{section}:", *own] if own else []
