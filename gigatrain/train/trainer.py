@@ -113,9 +113,6 @@ class Trainer:
             log.info("Going on from the checkpoint after %d epochs and %d images", *done)
         # Whoever gives the number of epochs wants them all, if need be in several commands.
         self.position.may_shorten &= "train.epochs" not in self.spec.given
-        images = list(map(study.whole, parts_of(self.sampler.cases)))
-        step.objective.calibrate(images, step.session, self.job)
-        self.updater.snapshot()
         self.position.budget = step.keep_budget(self.position.budget)
         step.fix_plans()
         if self.job.leads:
@@ -159,6 +156,7 @@ class Trainer:
         if len(history) >= schedule.epochs:
             log.info("This run is finished. To train it further, raise train.epochs.")
         self._fit_baseline()
+        self._calibrate()
         left = self.pace.while_training(lambda: (self._now, schedule.end), self._shortens)
         with (
             opened_logger(self.spec, self.job) as on_epoch,
@@ -199,6 +197,13 @@ class Trainer:
         pace.add_overhead(time.monotonic() - start)
         if job.leads and self._is_over():
             self._write_metrics_and_report()
+
+    def _calibrate(self) -> None:
+        """Measure the training images. Frozen features are in the cache by now."""
+        images = list(map(self.study.whole, parts_of(self.sampler.cases)))
+        self.step.objective.calibrate(images, self.step.session, self.job)
+        with self._changing:
+            self.updater.snapshot()
 
     @property
     def _now(self) -> float:

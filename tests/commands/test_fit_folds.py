@@ -98,8 +98,8 @@ def test_stopped_or_trained_by_separate_jobs_it_gives_the_same_files(cohort, tra
     cohort("fit cohort.yaml data.folds=3 data.fold=2 data.nested=true output=cv/fold2")
     fit_run = fit.fit_run
 
-    def stop(config, job):
-        fit_run(config, job)
+    def stop(config, job, pace):
+        fit_run(config, job, pace)
         if config.output.name == "fold1":
             raise gigatrain.Error("stopped")
 
