@@ -99,9 +99,10 @@ def test_stopped_or_trained_by_separate_jobs_it_gives_the_same_files(cohort, tra
     fit_run = fit.fit_run
 
     def stop(config, job, pace):
-        fit_run(config, job, pace)
+        outcome = fit_run(config, job, pace)
         if config.output.name == "fold1":
             raise gigatrain.Error("stopped")
+        return outcome
 
     with monkeypatch.context() as patch:
         patch.setattr(fit, "fit_run", stop)

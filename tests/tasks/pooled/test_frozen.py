@@ -44,7 +44,8 @@ def test_cold_warm_and_small_caches_train_alike(run, encoded, monkeypatch):
     shutil.rmtree("kept")
     monkeypatch.setenv("GIGATRAIN_CACHE_SIZE", f"{limit}B")
     run(f"{line} output=small")
-    assert encoded[3:].count("0.tiff") == 1 and encoded[3:].count("1.tiff") == 3
+    # What finds no room is computed for the baseline, for standardising, and in each epoch.
+    assert encoded[3:].count("0.tiff") == 1 and encoded[3:].count("1.tiff") == 4
     assert sum(file.stat().st_size for file in Path("kept/features").glob("*.f32")) <= limit
     for other in ("warm", "small"):
         assert_close(weights(other), weights("cold"), rtol=0, atol=0)
@@ -87,6 +88,7 @@ def test_the_key_has_all_that_features_depend_on(encoded):
 def test_augmentation_that_is_asked_for_is_kept(run, encoded):
     assert load_config(Path("run.yaml"), ["model.tune=none"]).data.augment is False
     assert load_config(Path("run.yaml"), ["model.tune=lora"]).data.augment is True
+    assert not step_of(f"{FROZEN} data.augment=true").objective.caches_features
     run(f"fit run.yaml {FROZEN} data.augment=true train.epochs=2")
-    assert encoded == ["2.tiff"]
+    assert encoded == ["0.tiff", "1.tiff", "2.tiff"]  # once, for the baseline and for validation
     assert step_of("model.tune=1").objective.backbone is None
