@@ -58,7 +58,7 @@ for _tag, _pattern in {
 
 
 def _check_size(root: yaml.Node | None, where: str) -> None:
-    """Aliases of aliases can make a few lines stand for billions of values."""
+    """Raise if YAML aliases expand to too many values. A few lines can stand for billions."""
     pending = [root]
     for _ in range(_MOST_VALUES):
         if not pending:
@@ -101,7 +101,7 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 
 def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
-    """Paths in the file are relative to it, and paths in `overrides` to the current folder."""
+    """Load a config. Its paths are relative to the file, those in `overrides` to the cwd."""
     settings = read_settings(path)
     for override in overrides:
         apply_override(settings, override)
@@ -164,11 +164,11 @@ def validate(schema: Any, given: Any, where: str, folder: Path) -> Any:
     except pydantic.ValidationError as error:
         problems = error.errors()
         unknown = [problem for problem in problems if problem["type"] == "extra_forbidden"]
-        found: dict[str, str] = {}  # a union reports each of its choices
+        messages: dict[str, str] = {}  # a union reports each of its choices
         for problem in unknown or sorted(problems, key=lambda p: p["type"] == "bool_type"):
             key, text = _describe(problem)
-            found.setdefault(key, text)
-        raise Error(f"{where}: " + "\n  ".join(found.values())) from None
+            messages.setdefault(key, text)
+        raise Error(f"{where}: " + "\n  ".join(messages.values())) from None
 
 
 def _describe(problem: Any) -> tuple[str, str]:

@@ -152,7 +152,7 @@ def _data(config: Config, summary: DataSummary, batch_size: int) -> DataSpec:
 
 
 def _background(config: Config, summary: DataSummary) -> str:
-    """`auto` remains for slides, where it means that brightfield ones have glass to skip."""
+    """The value of `data.background`. Slides keep `auto`, which skips glass in brightfield."""
     if config.data.foreground:
         return "skip"
     if config.data.background != "auto":

@@ -38,7 +38,7 @@ class TranslationSpec(Translation):
 
 
 class RunSpec(Config):
-    """What `resolve` makes of a config. A value of None means that its feature is off."""
+    """A config with every default resolved. A value of None means that its feature is off."""
 
     data: DataSpec
     train: TrainSpec

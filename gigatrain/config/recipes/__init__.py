@@ -1,4 +1,4 @@
-"""What an expert would choose for a kind of task and data. `resolve` applies it.
+"""Recipes: the defaults that suit a kind of task and data. `resolve` applies them.
 
 A recipe returns values by their dotted keys. Each holds only where the config lacks that key.
 """

@@ -11,7 +11,7 @@ _WARM_UP = 0.1  # of the run
 def schedule(
     train: Train, given: frozenset[str], per_epoch: int, steps: int, limits: tuple[int, int]
 ) -> dict[str, Any]:
-    """A run of about so many optimizer `steps`, with a warm-up and a cosine decay.
+    """The schedule settings for about `steps` optimizer steps, with warm-up and cosine decay.
 
     `per_epoch` is the number of batches in an epoch, and `limits` bound the number of epochs.
     """
