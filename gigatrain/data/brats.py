@@ -90,8 +90,8 @@ def _common_edition(folder: Path, scans: Sequence[Scan]) -> _Edition:
         renamed = bare_name(scan.images[0]).casefold().endswith(tuple(BRATS_SEQUENCES))
         challenges["-ped-" in scan.name.casefold(), renamed].append(scan)
     editions = [
-        _edition_of_children(own) if children else _edition_of_adults(own, renamed)
-        for (children, renamed), own in challenges.items()
+        _edition_of_children(members) if children else _edition_of_adults(members, renamed)
+        for (children, renamed), members in challenges.items()
     ]
     widest = max(editions, key=lambda edition: len(edition.classes))
     for edition in editions:
@@ -111,7 +111,7 @@ def _edition_of_adults(scans: Sequence[Scan], renamed: bool) -> _Edition:
 
 
 def _edition_of_children(scans: Sequence[Scan]) -> _Edition:
-    """Both editions name their files alike. Only the later has a 4, in some of its masks."""
+    """The edition of paediatric scans. File names are alike; only the later has the label 4."""
     if any(4 in _mask_values(scan) for scan in scans):
         return _CHILDREN
     folders = [str(scan.images[0].absolute().parent.parent) for scan in scans]

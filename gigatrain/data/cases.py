@@ -38,12 +38,12 @@ class ImageFiles:
     def by_role(self) -> list[tuple[str, Path]]:
         """Every file, as an image, a mask, a target or a foreground mask."""
         others = {"mask": self.mask, "target": self.target, "foreground": self.foreground}
-        found = [("image", path) for path in self.paths]
-        return found + [(role, path) for role, path in others.items() if path]
+        images = [("image", path) for path in self.paths]
+        return images + [(role, path) for role, path in others.items() if path]
 
 
 class Identifier(NamedTuple):
-    """Something that tells whose a case is. Cases that share one stay on one side of a split."""
+    """A key, such as a patient id, that keeps the cases sharing it on one side of a split."""
 
     kind: Literal["patient", "group", "image"]
     source: str  # where it was found, such as "the column 'patient id'"
@@ -54,7 +54,7 @@ class Identifier(NamedTuple):
 
 @dataclass(frozen=True)
 class Case:
-    """What gets one loss and one prediction. It has one image, or those of a bag."""
+    """The unit that gets one loss and one prediction: an image, or a bag of images."""
 
     line: int
     images: tuple[ImageFiles, ...]
@@ -77,7 +77,7 @@ class Case:
 
     @property
     def only_image(self) -> ImageFiles:
-        """For code that handles one image a case. Raises if there are several."""
+        """The files of the case's single image. Raises if there are several."""
         (image,) = self.images
         return image
 
@@ -88,7 +88,7 @@ class Case:
 
     @property
     def name(self) -> str:
-        """For messages."""
+        """The case's paths as text, for messages."""
         return ", ".join(map(str, self.paths))
 
 
@@ -97,7 +97,7 @@ def parts_of(cases: Iterable[Case]) -> list[Case]:
 
 
 def canonical_label(label: str) -> str:
-    """`1.0` and `1` are one label."""
+    """The label in its standard spelling, so that `1.0` and `1` are one label."""
     whole = _WHOLE.fullmatch(label)
     return whole[1] if whole else label
 

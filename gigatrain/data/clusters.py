@@ -42,21 +42,21 @@ _NO_ID = re.compile(r"|none|unknown|removed|anon[a-z]*")
 
 
 class _Content(NamedTuple):
-    """What a file says of itself. Both are empty where it says nothing."""
+    """A file's pixel digest and DICOM patient id. Each is empty if it is unknown."""
 
     pixels: str = ""  # a digest
     patient: str = ""
 
 
 def patient_key(patient: str) -> str:
-    """Equal for `P1`, `p1` and `P-1`, and for `12` and `12.0`; not for `7` and `007`."""
+    """A key that is equal for `P1`, `p1` and `P-1`, and `12` and `12.0`; not `7` and `007`."""
     text = canonical_label(unicodedata.normalize("NFKC", patient)).casefold()
     return " ".join(re.findall(r"\d+|[^\W\d_]+", text))
 
 
 @lru_cache(maxsize=2**20)
 def _cached_content(path: Path, source: str, state: tuple[int, ...]) -> _Content:
-    """All folds of a run ask for the same files. `state` changes when the file does."""
+    """A file's `_Content`, cached for all folds of a run. `state` changes with the file."""
     try:
         pixels = pixel_digest(SOURCES[source].as_stored(path), path)
     except Error:  # reported when the image is used
@@ -98,11 +98,11 @@ def _ids_in_table(
     rows = [row for row in table.rows if row.line in lines]
     inputs = set(map(column_key, (*columns.labels, *(data.covariates or ()))))
     names = [name for name in table.columns if column_key(name) not in inputs]
-    found = defaultdict(list)
+    by_line = defaultdict(list)
     for patients in find_patients(names, rows, as_tuple(data.inputs)[0]):
         for row, text in zip(rows, patients.ids, strict=True):
-            found[row.line].append((patients.source, text))
-    return found
+            by_line[row.line].append((patients.source, text))
+    return by_line
 
 
 def _patient_identifiers(
@@ -115,9 +115,9 @@ def _patient_identifiers(
         column = column_source(data.patient or "patient")
         source = "data.patient_pattern" if data.patient_pattern else column
         yield Identifier("patient", source, patient_key(case.patient) or case.patient, case.patient)
-    found = [pair for image in case.images for pair in in_table.get(image.line, ())]
-    found += [(DICOM, contents[path].patient) for path in case.paths if path in contents]
-    for source, text in found:
+    ids = [pair for image in case.images for pair in in_table.get(image.line, ())]
+    ids += [(DICOM, contents[path].patient) for path in case.paths if path in contents]
+    for source, text in ids:
         # Beside the ids that the config names, only a barcode is sure to mean the same person.
         wanted = source == BARCODES or not (data.patient or data.patient_pattern)
         if wanted and not is_missing(text) and not _NO_ID.fullmatch(key := patient_key(text)):
@@ -136,14 +136,17 @@ def _other_identifiers(
 
 
 def _loosened(each: Sequence[Sequence[Identifier]]) -> Iterator[tuple[Identifier, ...]]:
-    """An id that all files have in their tags or paths is an anonymiser's, or a folder's name."""
-    counts = Counter(pair for own in each for pair in {(i.source, i.key) for i in own})
-    for own in each:
+    """Yield each case's identifiers. A DICOM or path id that all cases share is not binding.
+
+    Such an id comes from an anonymiser, or is a folder's name.
+    """
+    counts = Counter(pair for ids in each for pair in {(i.source, i.key) for i in ids})
+    for ids in each:
         yield tuple(
             i._replace(binding=counts[i.source, i.key] < len(each))
             if i.source in (DICOM, NAMES)
             else i
-            for i in dict.fromkeys(own)
+            for i in dict.fromkeys(ids)
         )
 
 
@@ -151,14 +154,14 @@ def sharing(cases: Sequence[Case]) -> Iterator[tuple[Case, Identifier, Case, Ide
     """Yield each case and identifier that an earlier case has too, with the first such case."""
     first: dict[tuple[str, str], tuple[Case, Identifier]] = {}
     for case in cases:
-        for own in (own for own in case.identifiers if own.binding):
-            other, theirs = first.setdefault((own.source, own.key), (case, own))
+        for key in (key for key in case.identifiers if key.binding):
+            other, theirs = first.setdefault((key.source, key.key), (case, key))
             if other is not case:
-                yield case, own, other, theirs
+                yield case, key, other, theirs
 
 
 def _with_clusters(cases: Sequence[Case]) -> list[Case]:
-    """Each cluster takes its least name, so that a lone patient or image keeps its own."""
+    """The cases with their clusters, each named after its first patient or image by sort order."""
     members = {case.line: [case] for case in cases}
     for case, _, other, _ in sharing(cases):
         smaller, larger = sorted((members[case.line], members[other.line]), key=len)
@@ -190,15 +193,15 @@ def clustered(
     each = [list(_other_identifiers(columns, case, contents)) for case in cases]
     if data.patient is not False:
         in_table = _ids_in_table(data, columns, table, cases)
-        for case, own in zip(cases, each, strict=True):
-            own[:0] = _patient_identifiers(data, case, in_table, contents)
+        for case, identifiers in zip(cases, each, strict=True):
+            identifiers[:0] = _patient_identifiers(data, case, in_table, contents)
     pairs = zip(cases, _loosened(each), strict=True)
-    return _with_clusters([replace(case, identifiers=own) for case, own in pairs])
+    return _with_clusters([replace(case, identifiers=identifiers) for case, identifiers in pairs])
 
 
 def log_summary(cases: Sequence[Case]) -> None:
     """Say what keeps cases together, if anything does."""
-    if sources := dict.fromkeys(own.source for _, own, _, _ in sharing(cases)):
+    if sources := dict.fromkeys(shared.source for _, shared, _, _ in sharing(cases)):
         counts = len(cases), len({case.cluster for case in cases})
         log.info("%d cases are split as %d patients, going by %s", *counts, " and ".join(sources))
 
@@ -206,8 +209,8 @@ def log_summary(cases: Sequence[Case]) -> None:
 def warn_of_labels(cases: Sequence[Case], problems: Problems) -> None:
     """Warn of an image that has two labels under two names."""
     conflicts = {
-        case.line: f"{own.shown} is a copy of line {other.line}'s image, with another label"
-        for case, own, other, theirs in sharing(cases)
-        if own.kind == "image" and own.shown != theirs.shown and case.labels != other.labels
+        case.line: f"{ours.shown} is a copy of line {other.line}'s image, with another label"
+        for case, ours, other, theirs in sharing(cases)
+        if ours.kind == "image" and ours.shown != theirs.shown and case.labels != other.labels
     }
     problems.warn(sorted(conflicts.items()), "Remove the row that is wrong.")

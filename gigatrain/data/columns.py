@@ -20,7 +20,7 @@ _MOST_GRADES, _QUANTILES = 10, 4
 
 
 def by_label(cases: Sequence[Case]) -> list[str]:
-    """The first label. Cases without labels make one stratum."""
+    """Each case's stratum: its first label. Cases without labels make one stratum."""
     return [case.labels[0] if case.labels else "" for case in cases]
 
 
@@ -36,8 +36,8 @@ def by_quantile(cases: Sequence[Case]) -> list[str]:
 
 def by_rarest_finding(cases: Sequence[Case]) -> list[str]:
     findings = [[k for k, label in enumerate(case.labels) if label == "1"] for case in cases]
-    counts = Counter(k for found in findings for k in found)
-    return [str(min(found, key=counts.__getitem__, default="none")) for found in findings]
+    counts = Counter(k for present in findings for k in present)
+    return [str(min(present, key=counts.__getitem__, default="none")) for present in findings]
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,7 @@ class Covariate(pydantic.BaseModel):
 
     @classmethod
     def of(cls, name: str, training: Sequence[str], held_out: Sequence[str] = ()) -> Self:
-        """From the column's cells. Held-out cells only show what kind of values it has."""
+        """Fit a covariate to a column's cells. Held-out cells only show its kind of values."""
         known = [cell for cell in training if not is_missing(cell)]
         if not known:
             raise Error(f"data.covariates: '{name}' is empty in all training rows. Leave it out.")
@@ -111,7 +111,7 @@ class Covariate(pydantic.BaseModel):
 
 
 def fit_covariates(names: Sequence[str], cases: Sequence[Case]) -> list[Covariate]:
-    """`cases` are all those of a study, with their splits."""
+    """Fit each covariate to the training cases. `cases` are the whole study, with splits."""
     return [
         Covariate.of(
             name,

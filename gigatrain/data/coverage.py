@@ -16,7 +16,7 @@ _NAMED = 5  # categories in a message
 
 
 def check_coverage(data: Data, columns: TaskColumns, cases: Sequence[Case]) -> None:
-    """`cases` are all those of the study, with their splits."""
+    """Raise if the training cases lack what the model must learn. `cases` are the whole study."""
     _check_negatives(data, columns, [case for case in cases if case.split == "train"])
     for number, covariate in enumerate(fit_covariates(data.covariates or (), cases)):
         for split in ("val", "test"):

@@ -26,7 +26,7 @@ class LabelPlaces:
         if isinstance(labels, Rasterised):  # painting a whole slide would take minutes
             return LabelPlaces(labels.places(_PLACES, generator))
         counts: dict[int, int] = {}
-        found: dict[int, np.ndarray] = {}
+        by_class: dict[int, np.ndarray] = {}
         for region, (values,) in pieces(labels):
             flat = values.ravel()
             order, sizes = np.argsort(flat, kind="stable"), np.bincount(flat)
@@ -36,8 +36,8 @@ class LabelPlaces:
                     new = (np.transpose(drawn) + corner(region)).astype(np.int32)
                     counts[number] = counts.get(number, 0) + len(own)
                     replaced = generator.random((_PLACES, 1)) * counts[number] < len(own)
-                    found[number] = np.where(replaced, new, found.get(number, new))
-        return LabelPlaces(found)
+                    by_class[number] = np.where(replaced, new, by_class.get(number, new))
+        return LabelPlaces(by_class)
 
     def draw(self, generator: np.random.Generator, foreground: bool) -> np.ndarray | None:
         """A pixel of a random class, so that a rare class is seen as often as a common one.

@@ -35,7 +35,7 @@ def for_each(
 
 
 class Dataset:
-    """A case that has a problem is reported to `problems`, and dropped from `cases`.
+    """The opened cases of a run. One with a problem is reported and dropped from `cases`.
 
     `all_cases` are those of the whole study, with the test cases that are not opened.
     """
@@ -43,7 +43,7 @@ class Dataset:
     def __init__(
         self, cases: Sequence[Case], problems: Problems, job: Job, orientation: Orientation = "auto"
     ) -> None:
-        """`orientation` is for the cases that state none."""
+        """Open the cases' files. `orientation` applies to those that state none."""
         self.cases, self.all_cases, self.problems, self.job = (
             list(cases),
             list(cases),

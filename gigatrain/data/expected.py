@@ -42,7 +42,7 @@ class Channel:
 
     @classmethod
     def of(cls, images: Sequence[Pyramid], number: int, rule: Intensity, chosen: bool) -> Self:
-        """Channel `number` takes what most of `images` have there.
+        """The `Channel` that accepts what most of `images` have in channel `number`.
 
         If the user has `chosen` the rule, it takes all that they have. One window still cannot
         serve two modalities.

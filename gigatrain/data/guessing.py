@@ -58,7 +58,7 @@ _IN_PATHS = (
 
 @dataclass(frozen=True)
 class Patients:
-    """One way to tell the patients of a table's rows."""
+    """The patient id of each row of a table, from one source."""
 
     source: str  # where the ids are from, for messages
     ids: list[str]  # one for each row; empty where it has none
@@ -72,7 +72,7 @@ def column_source(column: str) -> str:
 
 def _matches(pattern: str, texts: Sequence[str]) -> list[str]:
     """The last match in each text, since a path's first folders may be anybody's."""
-    return [found[-1] if (found := re.findall(pattern, text)) else "" for text in texts]
+    return [hits[-1] if (hits := re.findall(pattern, text)) else "" for text in texts]
 
 
 def _are_ids(column: str, cells: Sequence[str]) -> bool:
@@ -106,10 +106,10 @@ def find_patients(columns: Sequence[str], rows: Sequence[Row], image: str) -> li
 
     Unless every row has a patient's id, names and the ids of cases, exams or slides stand in.
     """
-    found = list(_all_patients(columns, rows, image))
-    people = [patients for patients in found if not patients.stand_in]
+    candidates = list(_all_patients(columns, rows, image))
+    people = [patients for patients in candidates if not patients.stand_in]
     varied = [patients for patients in people if len(set(patients.ids)) > 1]
-    return varied if any(all(patients.ids) for patients in varied) else found
+    return varied if any(all(patients.ids) for patients in varied) else candidates
 
 
 def find_splits(columns: Sequence[str], rows: Sequence[Row]) -> list[str]:
@@ -117,10 +117,10 @@ def find_splits(columns: Sequence[str], rows: Sequence[Row]) -> list[str]:
 
     A column with many other values holds notes.
     """
-    found: dict[tuple[str, ...], str] = {}
+    by_sides: dict[tuple[str, ...], str] = {}
     for name in columns:
         sides = tuple(split_of(row[name]) for row in rows)
         others = {row[name] for row, side in zip(rows, sides, strict=True) if not side}
         if len(set(sides) - {""}) > 1 and len(others) <= _FEW:
-            found.setdefault(sides, name)
-    return list(found.values())
+            by_sides.setdefault(sides, name)
+    return list(by_sides.values())

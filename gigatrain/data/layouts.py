@@ -35,7 +35,10 @@ class Layout:
 
 
 def case_and_channel(path: Path) -> tuple[Path, str]:
-    """`a/case_0001.nii.gz` is channel 0001 of `a/case`, and `a/pet.nii.gz` channel pet of `a`."""
+    """A file's case and channel: `a/case_0001.nii.gz` gives `a/case` and `0001`.
+
+    A name with no case in it takes the folder: `a/pet.nii.gz` gives `a` and `pet`.
+    """
     *case, channel = re.split(r"[-_ ](?=[^-_ ]+$)", bare_name(path))
     channel = BRATS_SEQUENCES.get(channel.casefold(), channel.casefold())
     return path.parent / case[0] if case and case[0] else path.parent, channel
@@ -49,23 +52,24 @@ def by_channel(paths: Iterable[Path], channels: Sequence[str]) -> tuple[list[Sca
     names = [case_and_channel(Path(text))[1] for text in channels]
     numbers = {f"{number:04}": number for number in range(len(names))}
     numbers |= {name: number for number, name in enumerate(names) if names.count(name) == 1}
-    found: dict[Path, dict[int, Path]] = defaultdict(dict)
+    by_case: dict[Path, dict[int, Path]] = defaultdict(dict)
     others = []
     for path in paths:
         case, channel = case_and_channel(path)
         if channel not in numbers:
             others.append(path)
-        elif (other := found[case].setdefault(numbers[channel], path)) != path:
+        elif (other := by_case[case].setdefault(numbers[channel], path)) != path:
             raise Error(f"{other} and {path} are the same channel of one case. Move one away.")
-    for case, files in found.items():
-        for number in sorted(set(range(len(names))) - files.keys()):
+    for case, files in by_case.items():
+        if missing := set(range(len(names))) - files.keys():
+            number = min(missing)
             raise Error(
                 f"The case {case} lacks the channel {channels[number]}. Add a file whose name ends "
                 f"in _{names[number]} or _{number:04}, or move the case away."
             )
     scans = [
         Scan(case.absolute().name, tuple(files[k] for k in sorted(files)))
-        for case, files in found.items()
+        for case, files in by_case.items()
     ]
     return scans, others
 
@@ -76,7 +80,10 @@ def image_files(folder: Path, pattern: str = "[!.]*") -> list[Path]:
 
 
 def total_segmentator(folder: Path) -> Layout | None:
-    """`s0001/ct.nii.gz` or `mri.nii.gz`, beside `segmentations/`. `folder` may be one such case."""
+    """The layout of a TotalSegmentator data set or of one of its cases, or else None.
+
+    A case has `s0001/ct.nii.gz` or `mri.nii.gz`, beside `segmentations/`.
+    """
     masks = [*folder.glob("segmentations"), *folder.glob("[!.]*/segmentations")]
     images = [image for mask in masks for image in image_files(mask.parent)]
     if not (kinds := {bare_name(image) for image in images} & {"ct", "mri"}):
@@ -85,11 +92,11 @@ def total_segmentator(folder: Path) -> Layout | None:
     if (meta := folder / "meta.csv").is_file():
         table = read_table(meta, ["image_id"], ["split"])
         splits = {row["image_id"]: row["split"] for row in table.rows}
-    own = {image.parent: image for image in images if bare_name(image) in kinds}
-    for case in (mask.parent for mask in masks if mask.parent not in own):
+    image_of = {image.parent: image for image in images if bare_name(image) in kinds}
+    if case := next((mask.parent for mask in masks if mask.parent not in image_of), None):
         raise Error(f"The case {case} has no {min(kinds)}.nii.gz. Add it, or move the case away.")
     scans = [
         Scan(name := case.absolute().name, (image,), case / "segmentations", splits.get(name, ""))
-        for case, image in sorted(own.items())
+        for case, image in sorted(image_of.items())
     ]
     return Layout("TotalSegmentator", ["image"], scans, intensity=["ct"] if kinds == {"ct"} else [])

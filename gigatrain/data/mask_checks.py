@@ -28,7 +28,7 @@ class MaskCheck:
     numbers: Mapping[str, int]  # the class of each mask value and annotation name
 
     def warn(self, sample_of: Callable[[Case], Sample], everything: bool) -> None:
-        """Unless `everything`, only the smallest masks are read."""
+        """Warn of lost or absent classes. Reads only the smallest masks, unless `everything`."""
         dataset = self.dataset
         chosen = self._smallest(math.inf if everything else _COUNTED_PIXELS)
 
@@ -42,17 +42,17 @@ class MaskCheck:
             except Error:  # reported when the mask is used
                 return None
 
-        found = dataset.for_each("Counting labels", kept_and_lost)
+        by_case = dataset.for_each("Counting labels", kept_and_lost)
         dataset.problems.warn(
             [
                 (case.line, f"the class '{name}' of {case.only_image.mask} vanishes in resampling")
-                for case, own in found.items()
+                for case, own in by_case.items()
                 for name in (own[1] if own else ())
             ],
             "It has no pixel at the training resolution. Lower data.mpp or data.spacing, unless "
             "other outlines cover it.",
         )
-        validation = [found[case] for case in dataset.of_split("val")]
+        validation = [by_case[case] for case in dataset.of_split("val")]
         if validation and all(validation):
             present = {number for own in validation if own for number in own[0]}
             if absent := [name for n, name in enumerate(self.classes) if n and n not in present]:

@@ -55,8 +55,8 @@ def _read(dataset: Dataset, preprocessing: Preprocessing, wanted: set[Path | Non
         path = case.only_image.mask
         return contents_of(path if path in wanted else None, dataset.image(case), spacing, options)
 
-    found = dataset.for_each("Reading masks", read)
-    return {path: own for case, own in found.items() if (path := case.only_image.mask)}
+    by_case = dataset.for_each("Reading masks", read)
+    return {path: mask for case, mask in by_case.items() if (path := case.only_image.mask)}
 
 
 def _check_not_objects(masks: Masks) -> None:
@@ -88,7 +88,7 @@ def _check_not_objects(masks: Masks) -> None:
 
 
 def _classes(masks: Masks) -> dict[str, str]:
-    """Each value or name in the masks is a class. Beside others, 255 and negatives are ignored."""
+    """The class of each mask value or name. Beside others, 255 and negatives are ignored."""
     each = {path: set(own.labels) for path, own in masks.items()}
     labels = sorted(set().union(*each.values()) - {"0"}, key=natural)
     if labels == ["255"]:
@@ -114,7 +114,7 @@ def _classes(masks: Masks) -> dict[str, str]:
 
 
 def _check_white(names: Mapping[str, str]) -> None:
-    """255 means "unlabelled" beside classes that count up from 1, but not beside shades of grey."""
+    """Raise if 255 is ambiguous: it means "unlabelled" beside 1, 2, 3, but not beside greys."""
     values = [int(label) for label in names if label.isdecimal() and label != "255"]
     if "255" in names and values and max(values) > 2 * len(values):
         listed = ", ".join(f"{value}: class{k}" for k, value in enumerate(values, start=1))
@@ -126,14 +126,15 @@ def _check_white(names: Mapping[str, str]) -> None:
 
 
 def _check_background(masks: Masks) -> None:
-    """Tools that shrink a PNG order its palette freely, so the background need not be index 0.
+    """Raise if a palette leaves it unclear which value is the background.
 
-    It is mostly black or white, and a transparent colour is read as white.
+    Tools that shrink a PNG order its palette freely, so the background need not be index 0. It is
+    mostly black or white, and a transparent colour is read as white.
     """
-    for path, own in masks.items():
-        if (first := own.labels.get("0")) in (None, _BLACK):
+    for path, contents in masks.items():
+        if (first := contents.labels.get("0")) in (None, _BLACK):
             continue
-        for label, colour in own.labels.items():
+        for label, colour in contents.labels.items():
             if colour in (_BLACK, _WHITE) and colour != first:
                 raise Error(
                     f"In the palette of {path}, the value 0 is {first} and {label} is {colour}, so "
@@ -143,10 +144,10 @@ def _check_background(masks: Masks) -> None:
 
 
 def _check_covered(masks: Masks) -> None:
-    for path, own in masks.items():
-        if own.covered:
+    for path, mask in masks.items():
+        if mask.covered:
             raise Error(
-                f"In {path}, other shapes cover all of {own.covered!r}, and a pixel has only one "
+                f"In {path}, other shapes cover all of {mask.covered!r}, and a pixel has only one "
                 "class. List the classes to train on in data.labels. Of two equal shapes, the "
                 "later line is painted on top, and data.regions joins parts into a whole."
             )
@@ -188,9 +189,9 @@ def _meanings(masks: Masks) -> list[Meaning]:
     """The colours and names that tell a value from the others in its file."""
     return [
         (label, meaning, path)
-        for path, own in masks.items()
-        for label, meaning in own.labels.items()
-        if meaning and list(own.labels.values()).count(meaning) == 1
+        for path, contents in masks.items()
+        for label, meaning in contents.labels.items()
+        if meaning and list(contents.labels.values()).count(meaning) == 1
     ]
 
 
@@ -224,8 +225,8 @@ def _aliases(masks: Masks, names: Mapping[str, str]) -> dict[str, str]:
                 "If they are one class, list the values there."
             )
     # Only a palette can be in another order. Its colours must then tell all values apart.
-    described = sum(bool(meaning) for own in masks.values() for meaning in own.labels.values())
-    by_colour = described == len(meanings) and any(own.has_palette for own in masks.values())
+    described = sum(bool(meaning) for mask in masks.values() for meaning in mask.labels.values())
+    by_colour = described == len(meanings) and any(mask.has_palette for mask in masks.values())
     return {
         meaning: names.get(label, "background")
         for label, meaning, _ in meanings
@@ -243,8 +244,8 @@ def study_legend(
     """
     if preprocessing.masks.version == 1 or not any(map(str.isdecimal, given)):
         return {}
-    found = dataset.for_each("Reading masks", lambda case: legend_of(case.only_image.mask))
-    legends = {path: own for case, own in found.items() if own and (path := case.only_image.mask)}
+    by_case = dataset.for_each("Reading masks", lambda case: legend_of(case.only_image.mask))
+    legends = {path: own for case, own in by_case.items() if own and (path := case.only_image.mask)}
     masks: Masks = {
         path: Contents({str(value): text for value, text in own if str(value) in ("0", *given)})
         for path, own in legends.items()

@@ -63,7 +63,7 @@ class Contents(NamedTuple):
 def contents_of(
     path: Path | None, pyramid: Pyramid, spacing: Spacing, options: MaskOptions
 ) -> Contents:
-    """Reads all of a label image."""
+    """The contents of a mask file. Reads all of a label image."""
     if path is None:
         return Contents({})
     if structures := _structures(path, pyramid, options):
@@ -144,7 +144,10 @@ def open_mask(
     options: MaskOptions | None = None,
     classes: Sequence[str] = (),
 ) -> Image:
-    """`numbers` has the class of each name, value and colour. Without a file, all is background."""
+    """Open a mask as class numbers. Without a file, all is background.
+
+    `numbers` has the class of each name, value and colour.
+    """
     options = options or MaskOptions.new()
     extent, steps = pyramid.grid(spacing)
     if path is None:
@@ -158,8 +161,8 @@ def open_mask(
         values = {int(key): n for key, n in numbers.items() if key.removeprefix("-").isdecimal()}
         colours = {int(key[1:], 16): n for key, n in numbers.items() if _COLOUR.fullmatch(key)}
         if segments:
-            labels, found, names = _by_segment(level, segments, numbers, classes, options)
-            known = {value: n for value, n in values.items() if value not in names} | found
+            labels, class_of, names = _by_segment(level, segments, numbers, classes, options)
+            known = {value: n for value, n in values.items() if value not in names} | class_of
             return Relabelled(place(labels), {0: 0} | known, partial(_segment_text, names))
         black = 0 in colours and options.version > 1
         if colours and Colours.are_in(level, black):
@@ -178,12 +181,15 @@ def open_mask(
 
 
 def _structures(path: Path, pyramid: Pyramid, options: MaskOptions) -> Structures | None:
-    """A SEG on a slide, or on a volume without positions, is read as a label image."""
-    found = read_structures(path)
-    if not found or not found.has_values or pyramid.affine is not None:
-        return found
-    on_picture = options.version > 1 and found.frame_shape == pyramid.levels[0].shape[1:]
-    return found if on_picture else None
+    """The file's structures, or None if it is to be read as a label image.
+
+    That includes a SEG on a slide, or on a volume without positions.
+    """
+    seg = read_structures(path)
+    if not seg or not seg.has_values or pyramid.affine is not None:
+        return seg
+    on_picture = options.version > 1 and seg.frame_shape == pyramid.levels[0].shape[1:]
+    return seg if on_picture else None
 
 
 def _by_structure(
@@ -230,8 +236,8 @@ def _by_segment(
         by_value = dict(enumerate(drawn, start=1))
     else:
         labels, by_value = Values(level, options), {s.value: s for s in segments if not s.layer}
-    found = {value: numbers[keys[s]] for value, s in by_value.items() if keys[s] in numbers}
-    return labels, found, {value: segment.name for value, segment in by_value.items()}
+    class_of = {value: numbers[keys[s]] for value, s in by_value.items() if keys[s] in numbers}
+    return labels, class_of, {value: segment.name for value, segment in by_value.items()}
 
 
 def _key(
@@ -257,7 +263,7 @@ def _key(
 
 
 class _EmptyMask(Image):
-    """All background."""
+    """A mask that is all background."""
 
     def _read(self, region: Region) -> np.ndarray:
         return np.zeros((1, *lengths(region)), np.uint8)

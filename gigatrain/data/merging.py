@@ -56,19 +56,19 @@ def _joined(first: Case, case: Case, data: Data, columns: TaskColumns, relation:
 
 def merged(cases: list[Case], data: Data, columns: TaskColumns, problems: Problems) -> list[Case]:
     """One case for each image. Rows in different splits stay apart, to be reported as a leak."""
-    found: dict[tuple, Case] = {}
+    by_image: dict[tuple, Case] = {}
     for case in cases:
-        first = found.setdefault(key := (case.paths, case.split, case.patient, case.bag), case)
+        first = by_image.setdefault(key := (case.paths, case.split, case.patient, case.bag), case)
         again = f"{case.name} is on line {first.line} too"
         try:
             if case.only_image.mask != first.only_image.mask:
                 raise Error(f"{again}, with another mask. Join the two masks into one file.")
-            found[key] = _joined(first, case, data, columns, again)
+            by_image[key] = _joined(first, case, data, columns, again)
         except Error as error:
             problems.add(case.line, str(error))
-    if len(found) < len(cases) and not problems.found:
-        log.info("%d rows repeat an image, and are merged", len(cases) - len(found))
-    return list(found.values())
+    if len(by_image) < len(cases) and not problems.found:
+        log.info("%d rows repeat an image, and are merged", len(cases) - len(by_image))
+    return list(by_image.values())
 
 
 def bagged(cases: list[Case], data: Data, columns: TaskColumns, problems: Problems) -> list[Case]:

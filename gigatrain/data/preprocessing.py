@@ -29,7 +29,7 @@ log = logging.getLogger("gigatrain.images")
 
 
 class Preprocessing(pydantic.BaseModel):
-    """Stored with a model, so its fields keep their names."""
+    """The settings for reading a model's inputs. They are stored, so fields keep their names."""
 
     model_config = pydantic.ConfigDict(frozen=True)
 
@@ -98,7 +98,7 @@ class Preprocessing(pydantic.BaseModel):
 
     @property
     def normalisation(self) -> tuple[tuple[float, ...], ...] | None:
-        """The mean and the deviation, once a network or an earlier run has set them."""
+        """The mean and standard deviation, once a network or an earlier run has set them."""
         return None if (self.mean, self.std) == ((0,), (1,)) else (self.mean, self.std)
 
     def view(self, pyramid: Pyramid) -> Image:
@@ -196,7 +196,7 @@ class Preprocessing(pydantic.BaseModel):
             yield from resolution.other_scale(pyramid, self.usual_spacing)
 
     def _implied(self, pyramid: Pyramid) -> Expected:
-        """What the other fields tell of a model that has no `expected`."""
+        """The expected input, inferred from the other fields, for a model without `expected`."""
         eight_bits = self.intensity == Intensity("display") and self.dtype == "uint8"
         channel = Channel(("CT",) if self.kind == "ct" else (), (RANGED,) if eight_bits else ())
         claims = (pyramid.spacing,) if self.stated_spacing and pyramid.spacing else ()
@@ -204,7 +204,7 @@ class Preprocessing(pydantic.BaseModel):
 
 
 def empty_value(image: Image, tones: Tones) -> float:
-    """White for a colour picture, and otherwise black; under z-scores, no signal."""
+    """The fill value: white for a colour picture, else black; under z-scores, no signal."""
     if image.shape[0] == 3 and image.dtype == np.uint8:
         return tones.high[0]
     return min(tones.low[0], 0) if tones.low < tones.high else tones.low[0]

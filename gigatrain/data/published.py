@@ -116,25 +116,25 @@ def _ids_of_rows(
     """The source that has the most of the `listed` ids, and the id of each line that has one."""
     named = [name for text in as_tuple(data.inputs) for name in columns_in(text)]
     columns = [name for name in table.columns if _ID_COLUMN.fullmatch(column_key(name))] + named
-    rows, found = {row.line: row for row in table.rows}, defaultdict[str, dict[int, str]](dict)
+    rows, by_source = {row.line: row for row in table.rows}, defaultdict[str, dict[int, str]](dict)
     known = {without_extension(text): text for text in sorted(listed)} | {i: i for i in listed}
     for case, image in ((one, image) for one in cases for image in one.images):
         for source, text in _texts_of(case, image, {c: rows[image.line][c] for c in columns}):
             if own := next((known[s] for s in _spellings(text) if s in known), None):
-                found[source][image.line] = own
-    if not found:
+                by_source[source][image.line] = own
+    if not by_source:
         raise Error(
             f"data.folds: no id in {data.folds}, such as '{min(listed)}', is that of an image or "
             f"a patient in {data.table}. Give this table's folds, or add a column 'id' with theirs."
         )
-    counts = {source: len(set(ids.values())) for source, ids in found.items()}
-    best, *others = (source for source in found if counts[source] == max(counts.values()))
-    if other := next((source for source in others if found[source] != found[best]), None):
+    counts = {source: len(set(ids.values())) for source, ids in by_source.items()}
+    best, *others = (source for source in by_source if counts[source] == max(counts.values()))
+    if other := next((source for source in others if by_source[source] != by_source[best]), None):
         raise Error(
             f"data.folds: the ids in {data.folds} fit both {best} and {other} of {data.table}, "
             "which give different folds. Use ids that only one of them has, as with a prefix."
         )
-    return best, found[best]
+    return best, by_source[best]
 
 
 def listing(data: Data, table: Table, cases: Sequence[Case]) -> Listing:
@@ -149,8 +149,8 @@ def listing(data: Data, table: Table, cases: Sequence[Case]) -> Listing:
     renamed = {"val": "test"} if data.nested and "test" not in fold.ids else {}
     sides = {}
     for case in cases:
-        own = {ids.get(image.line) for image in case.images}
-        sides[case] = {renamed.get(side, side) for side in fold.ids if own & fold.ids[side]}
+        case_ids = {ids.get(image.line) for image in case.images}
+        sides[case] = {renamed.get(side, side) for side in fold.ids if case_ids & fold.ids[side]}
         if case.split == "test" and sides[case] - {"test"}:
             raise Error(
                 f"{data.table}, line {case.line}: the row's split is test, but {fold.where} trains "
@@ -199,7 +199,7 @@ def sides_of(
         log.info("data.leaks moves %d cases to the held-out side of their patients", len(moved))
         return chosen
     first, cut = moved[0], {case.cluster for case in moved}
-    links = [own for case, own, _, _ in sharing(cases) if case.cluster == first.cluster]
+    links = [link for case, link, _, _ in sharing(cases) if case.cluster == first.cluster]
     both = " and ".join(sorted(of_cluster[first.cluster], key=SIDES.index))
     problems.add(
         first.line,
@@ -209,7 +209,7 @@ def sides_of(
         "data.leaks=hold_out, which keeps the held-out patients and gives them all their cases."
         + (
             " To reproduce the published numbers with their leak, add data.patient=false instead."
-            if links and all(own.kind == "patient" for own in links)
+            if links and all(link.kind == "patient" for link in links)
             else ""
         ),
     )

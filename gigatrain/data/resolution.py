@@ -83,7 +83,7 @@ def _with_thin_slices(median: Spacing, stated: Sequence[Spacing]) -> Spacing:
     in_plane = sorted(median)[1]
     if median[axis] <= _THICK * in_plane:
         return median
-    thin = float(np.percentile([own[axis] for own in stated], 10, method="nearest"))
+    thin = float(np.percentile([spacing[axis] for spacing in stated], 10, method="nearest"))
     return (*median[:axis], max(thin, in_plane), *median[axis + 1 :])
 
 

@@ -60,12 +60,12 @@ def split_of(text: str) -> str:
 
 
 def _key(text: str) -> str:
-    """Equal for a cell and for the text that stands for it in a config."""
+    """A key that is equal for a cell and for the text that stands for it in a config."""
     return canonical_label(as_text(text)).casefold()
 
 
 def _finding(text: str) -> str | None:
-    """1, 0 or IGNORE, and None if the text is none of them."""
+    """A multi-label cell as 1, 0 or IGNORE, or None if it is none of them."""
     if text == "-1" or is_missing(text):
         return IGNORE
     status = _STATUS.fullmatch(text)
@@ -162,10 +162,10 @@ class _RowReader:
         if self.data.patient_pattern is None or self.data.patient is False:
             return row[self.patient]
         text = row[self.patient] or self._text(row, self.channels[0])
-        found = re.search(self.data.patient_pattern, text)
-        if found is None:
+        match = re.search(self.data.patient_pattern, text)
+        if match is None:
             raise Error(f"data.patient_pattern finds no patient in '{text}'. Correct one of them.")
-        return found[min(found.re.groups, 1)]
+        return match[min(match.re.groups, 1)]
 
     def _number(self, row: Row, column: str, text: str) -> float:
         if is_missing(text):

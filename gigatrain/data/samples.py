@@ -61,7 +61,7 @@ class Sample:
 
     @staticmethod
     def of_bag(sources: Sequence[ScaledImage]) -> "Sample":
-        """The images run one at a time, so the largest is the one to plan for."""
+        """The sample of a bag. Its images run one at a time, so the largest is planned for."""
         largest = max(sources, key=lambda source: math.prod(source.image.shape[1:]))
         return Sample(largest, bag=tuple(sources))
 
@@ -81,7 +81,7 @@ class Batch:
 
     @property
     def name(self) -> str:
-        """For messages."""
+        """The names of the batch's cases, for messages."""
         return ", ".join(dict.fromkeys(case.name for case in self.cases))
 
 

@@ -36,15 +36,15 @@ def read_given(data: Data, columns: TaskColumns, problems: Problems) -> tuple[Ta
     table = open_table(data, columns)
     if not (data.split or data.literal) and not any(row["split"] for row in table.rows):
         used = set(map(column_key, (*columns.labels, str(data.folds))))
-        found = find_splits([n for n in table.columns if column_key(n) not in used], table.rows)
-        if len(found) > 1:
+        names = find_splits([n for n in table.columns if column_key(n) not in used], table.rows)
+        if len(names) > 1:
             raise Error(
-                f"{data.table} has different splits in the columns '{found[0]}' and '{found[1]}'. "
+                f"{data.table} has different splits in the columns '{names[0]}' and '{names[1]}'. "
                 "Choose one with data.split."
             )
-        if found:
-            log.info("The split is in the column '%s'", found[0])
-            data = data.model_copy(update={"split": found[0]})
+        if names:
+            log.info("The split is in the column '%s'", names[0])
+            data = data.model_copy(update={"split": names[0]})
     return table, read_cases(data, columns, problems, table=table)
 
 
@@ -211,12 +211,12 @@ def _held_out_count(fraction: float, count: int) -> int:
 def _check_leaks(sides: Mapping[Case, str], place: str, problems: Problems) -> None:
     """Report each case that shares an identifier with a case on another side."""
     reported = set()
-    for case, own, other, theirs in sharing(list(sides)):
+    for case, ours, other, theirs in sharing(list(sides)):
         if sides[case] != sides[other] and case not in reported:
             reported.add(case)
             where = f"is in {sides[case]} here and in {sides[other]} on line {other.line}"
-            problem = _leak(own, theirs, where, place)
-            if own.kind == "image" and "test" in (sides[case], sides[other]):
+            problem = _leak(ours, theirs, where, place)
+            if ours.kind == "image" and "test" in (sides[case], sides[other]):
                 line = other.line if sides[case] == "test" else case.line
                 problem += f" To keep the test set whole, delete line {line}."
             problems.add(case.line, problem)

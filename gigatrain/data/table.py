@@ -28,7 +28,7 @@ Records = list[tuple[int, list[str]]]  # the cells of each line that has any
 
 @lru_cache(4096)
 def column_key(name: str) -> str:
-    """Equal for column names that differ only in case, spaces and underscores."""
+    """A key that is equal for column names that differ only in case, spaces and underscores."""
     return re.sub(r"[\s_]+", " ", name).strip().casefold()
 
 
@@ -75,7 +75,7 @@ class _Header(NamedTuple):
 
     @property
     def rank(self) -> tuple[int, int, bool, int]:
-        """The header has the most required columns, then the most cells, and is no comment."""
+        """A sort key for headers: most required columns, then most cells, then not a comment."""
         cells = self.reading.records[self.at][1]
         # A header may leave its first cell empty, above the row numbers.
         width = len(list(filter(None, cells))) + (not cells[0] and all(cells[1:]))
@@ -101,7 +101,7 @@ def _parse(text: str, delimiter: str) -> _Candidate:
 
 
 def _is_well_quoted(lines: list[str], delimiter: str) -> bool:
-    """Spaces after a closing quote are harmless, though the strict reader refuses them."""
+    """Whether the lines are validly quoted, allowing for spaces after a closing quote."""
     tidy = (re.sub(r'" +', '"', line) for line in lines)
     try:
         list(csv.reader(tidy, delimiter=delimiter, skipinitialspace=True, strict=True))
@@ -119,7 +119,7 @@ def _check_quotes(path: Path, reading: _Candidate) -> None:
 
 
 def _check_swallowed_rows(path: Path, reading: _Candidate, records: Records) -> None:
-    """Two stray quotes are valid CSV, with whole rows in the cell between them."""
+    """Raise if a quoted cell seems to hold whole rows. Two stray quotes are valid CSV."""
     widths = {len(cells) for line, cells in records if line not in reading.multiline} - {1}
     for line, later in reading.multiline.items():
         if 2 * sum(width in widths for width in later) >= len(later):
@@ -237,7 +237,7 @@ def _parse_all(path: Path) -> list[_Candidate]:
 
 
 def read_table(path: Path, required: Sequence[str], optional: Sequence[str] = ()) -> Table:
-    """The header is the first row that has the `required` columns, with whatever delimiter."""
+    """Read a table. Its header is the first row with the `required` columns, by any delimiter."""
     wanted, readings = set(map(column_key, required)), _parse_all(path)
     candidates = [
         _Header(reading, at, len(wanted & set(map(column_key, cells))))

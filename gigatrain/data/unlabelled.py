@@ -18,7 +18,7 @@ def stated_resolution(data: Data) -> bool:
 
 
 def read_inputs(data: Data) -> list[Case]:
-    """The image column and any covariates are required. Other columns are used if present."""
+    """Read the cases to predict. Only the image column and any covariates are required."""
     problems, keys = Problems(data.table), ["image", "foreground", "score_by"]
     if not stated_resolution(data):
         keys += ["source_mpp", "source_spacing"]

@@ -1,4 +1,4 @@
-"""What every source of inputs offers."""
+"""The interface that every source of inputs implements."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -39,7 +39,7 @@ class Input(ABC):
     @classmethod
     @abstractmethod
     def summarize(cls, data: Data, inputs: Sequence[Self]) -> DataSummary:
-        """What most of these training inputs are like."""
+        """A summary of what most of these training inputs are like."""
 
     @classmethod
     @abstractmethod
@@ -68,7 +68,7 @@ class Input(ABC):
 
     @abstractmethod
     def scaled(self, preprocessing: Preprocessing) -> ScaledImage:
-        """`view` with its background and its range. Raises if the model is for other inputs."""
+        """The `view` with its background and range. Raises if the model is for other inputs."""
 
     @abstractmethod
     def thumbnail(self, sample: Sample, side: int) -> PIL.Image.Image | None:
@@ -76,7 +76,7 @@ class Input(ABC):
 
     @abstractmethod
     def canvas(self, image: "PreparedImage") -> "Canvas | None":
-        """What results are drawn on, if there is anything."""
+        """The canvas that results are drawn on, if there is one."""
 
 
 @dataclass(eq=False)

@@ -74,7 +74,7 @@ class FeatureInput(Input):
 
     @classmethod
     def files_in(cls, folder: Path) -> list[Path]:
-        """Subfolders are left out: there CLAM has each slide again, and TRIDENT other encoders."""
+        """The folder's feature files. Subfolders hold CLAM's copies or TRIDENT's other encoders."""
         paths = (path for path in folder.glob("[!.]*") if path.suffix.lower() in SUFFIXES)
         if files := sorted(paths, key=lambda path: natural(path.name)):
             return files

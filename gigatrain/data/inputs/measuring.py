@@ -133,7 +133,7 @@ def measure(
 
 
 def _given_rules(data: Data, channels: int) -> list[Any]:
-    """What data.intensity says for each channel."""
+    """The rule in `data.intensity` for each channel."""
     rules: Any = data.intensity
     if not isinstance(rules, tuple) or isinstance(rules[0], float):
         rules = [rules]

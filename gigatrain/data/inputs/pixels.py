@@ -34,7 +34,7 @@ _NAMED = 5  # lines of the table
 
 
 class PixelInput(Input):
-    """A row with only an unpaired target has no `pyramid`."""
+    """An opened image. A row with only an unpaired target has no `pyramid`."""
 
     has_pixels = True
 
