@@ -53,16 +53,16 @@ class _Rows:
 
     def __getitem__(self, span: slice) -> np.ndarray:
         axes = len(self._values.shape)
-        found = self._values[(*[0] * (axes - 2), span)] if axes > 1 else self._values[:][None]
-        if isinstance(found, torch.Tensor):
-            return found.detach().float().numpy()
-        return np.require(found, requirements="W")
+        block = self._values[(*[0] * (axes - 2), span)] if axes > 1 else self._values[:][None]
+        if isinstance(block, torch.Tensor):
+            return block.detach().float().numpy()
+        return np.require(block, requirements="W")
 
 
 def _data_set(path: Path, file: h5py.File) -> h5py.Dataset:
     for name in _NAMES:
-        if isinstance(found := file.get(name), h5py.Dataset):
-            return found
+        if isinstance(entry := file.get(name), h5py.Dataset):
+            return entry
     held = ", ".join(f"'{name}'" for name in list(file)[:5]) or "nothing"
     raise Error(
         f"{path} has no data set 'features' or 'feats'; it holds {held}. Give the file with the "
@@ -76,14 +76,14 @@ def _tensor(path: Path) -> torch.Tensor | np.ndarray:
     if (array := pickled_array(path)) is not None:
         return array
     try:
-        found = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        loaded = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except pickle.UnpicklingError:
         raise Error(
             f"{path} is no bare tensor. It is not loaded, since a pickle can run code. {advice}"
         ) from None
-    if not isinstance(found, torch.Tensor) or found.layout != torch.strided:
-        raise Error(f"{path} holds a {type(found).__name__}, not a bare dense tensor. {advice}")
-    return found
+    if not isinstance(loaded, torch.Tensor) or loaded.layout != torch.strided:
+        raise Error(f"{path} holds a {type(loaded).__name__}, not a bare dense tensor. {advice}")
+    return loaded
 
 
 @contextmanager
@@ -113,7 +113,7 @@ def opened(path: Path) -> Iterator[h5py.Dataset | torch.Tensor | np.ndarray]:
 
 
 class _Room:
-    """The bytes of RAM that are left for keeping vectors."""
+    """A count of the bytes of RAM that are left for keeping vectors."""
 
     def __init__(self) -> None:
         self._free = _KEPT_BYTES
@@ -134,7 +134,7 @@ _ROOM = _Room()
 
 
 class _FileVectors(Vectors):
-    """Holds no descriptor, so a run can have thousands, and can send them between ranks."""
+    """A file's vectors. With no open descriptor, thousands can be kept and sent between ranks."""
 
     def __init__(self, path: Path, count: int, width: int) -> None:
         super().__init__(str(path), count, width)
@@ -168,8 +168,8 @@ def attribute(holder: Any, *names: str) -> Any:
     """The first of these h5 attributes that `holder` has, as plain text or a number."""
     for name in names:
         if holder is not None and (value := np.asarray(holder.attrs.get(name, ()))).size == 1:
-            found = value.item()
-            return found.decode(errors="replace") if isinstance(found, bytes) else found
+            scalar = value.item()
+            return scalar.decode(errors="replace") if isinstance(scalar, bytes) else scalar
     return None
 
 

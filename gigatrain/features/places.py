@@ -43,7 +43,7 @@ class Places:
 
 
 def _distance(corners: np.ndarray) -> float:
-    """The usual one between neighbours. CLAM's files do not say how large their patches are."""
+    """The median distance between neighbouring patches. CLAM's files give no patch size."""
     nearest = KDTree(distinct := np.unique(corners, axis=0)).query(distinct, [2], p=np.inf)[0]
     return float(np.median(nearest)) if len(distinct) > 1 else _USUAL_SIDE
 
@@ -72,10 +72,10 @@ def _read(file: FeatureFile) -> tuple[np.ndarray, float, bool, tuple] | None:
 
 
 def places_on(file: FeatureFile, slide: Pyramid) -> Places | None:
-    """In pixels of its level 0. None if the file has no coordinates."""
-    if (found := _read(file)) is None:
+    """The patches' positions in the slide's level-0 pixels. None without coordinates."""
+    if (patches := _read(file)) is None:
         return None
-    (corners, side, in_um, size), name = found, slide.levels[0]._name
+    (corners, side, in_um, size), name = patches, slide.levels[0]._name
     extent = slide.levels[0].shape[1:]
     if in_um and not slide.spacing:
         raise Error(
@@ -96,12 +96,12 @@ def places_on(file: FeatureFile, slide: Pyramid) -> Places | None:
 def outline(file: FeatureFile, side: int) -> PIL.Image.Image | None:
     """A picture with the patches dark, for want of the slide. None without usable coordinates."""
     try:
-        found = _read(file)
+        patches = _read(file)
     except Error:  # training does not need them
-        found = None
-    if found is None or not np.isfinite(found[0]).all():
+        patches = None
+    if patches is None or not np.isfinite(patches[0]).all():
         return None
-    corners, patch = found[0] - found[0].min(0), np.full(2, found[1])
+    corners, patch = patches[0] - patches[0].min(0), np.full(2, patches[1])
     heat = Places(corners, patch, corners.max(0) + patch).painted(np.ones(len(corners)), side)[0]
     picture = PIL.Image.fromarray(np.where(np.isnan(heat), 240, 120).astype(np.uint8))
     size = [max(round(length * side / max(picture.size)), 1) for length in picture.size]

@@ -67,8 +67,8 @@ class _Subset(Vectors):
 
     def _read(self, region: Region) -> np.ndarray:
         with self._source.rows() as rows:
-            found = [rows[at : at + 1] for at in self._chosen[slice(*region[0])].tolist()]
-        values = np.concatenate(found, dtype=np.float32).T.reshape(self.width, -1, *self.shape[2:])
+            picked = [rows[at : at + 1] for at in self._chosen[slice(*region[0])].tolist()]
+        values = np.concatenate(picked, dtype=np.float32).T.reshape(self.width, -1, *self.shape[2:])
         return self._finite(values)
 
 

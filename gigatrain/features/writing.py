@@ -69,7 +69,7 @@ def _write_patches(file: h5py.File, embedding: Embedding, name: str) -> None:
 
 
 def write_features(path: Path, name: str, embedding: Embedding, record: dict[str, Any]) -> None:
-    """`name` is the image's. The file of a volume has only the pooled vector."""
+    """Write the features of the image `name`. A volume's file has only the pooled vector."""
     # Through a Python file, so that a full disk is an ordinary OSError.
     with path.open("w+b") as stream, h5py.File(stream, "w") as file:
         if embedding.spool.mask.ndim == 2:
@@ -80,7 +80,7 @@ def write_features(path: Path, name: str, embedding: Embedding, record: dict[str
 
 
 def read_record(path: Path) -> dict[str, Any] | None:
-    """What `write_features` noted in the file. None if it is another program's, or damaged."""
+    """The record that `write_features` stored. None if the file is foreign or damaged."""
     try:
         with h5py.File(path, "r", locking=False) as file:
             return json.loads(file.attrs[_RECORD])
