@@ -9,9 +9,9 @@ _FROZEN_BY_PYTHON = 10_000  # more than it has by itself, which from 3.12 is som
 
 @contextmanager
 def short_collections() -> Iterator[None]:
-    """Within it, the collector looks only through objects that are made there.
+    """Limit garbage collection to the objects that are made inside the block.
 
-    Looking through those of the libraries stops every thread, and so the card, for 0.2 s.
+    Looking through those of the libraries stops every thread, and so the GPU, for 0.2 s.
     """
     if gc.get_freeze_count() > _FROZEN_BY_PYTHON:  # the program's own doing, not ours to undo
         yield

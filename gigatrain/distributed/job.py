@@ -65,12 +65,12 @@ class Job:
         `on_start` gets estimates for all teams: the items done, and the cost of the current ones.
         """
         costs = costs or [1] * len(items)
-        mine, own = self.share(costs), {}
+        mine, outputs = self.share(costs), {}
         scale = sum(costs) / (sum(costs[number] for number in mine) or 1)
         for done, number in enumerate(mine):
             on_start(done * self.teams, costs[number] * scale)
-            own[number] = work(items[number])
-        results = {number: r for part in self.world.gather(own) for number, r in part.items()}
+            outputs[number] = work(items[number])
+        results = {number: r for part in self.world.gather(outputs) for number, r in part.items()}
         return [results[number] for number in range(len(items))]
 
     def map_with_progress(
@@ -94,14 +94,14 @@ class Job:
 
 
 class Mailbox:
-    """Takes each team's results to the first rank while `map` still runs, so that it can save."""
+    """A queue that takes each team's results to rank 0 during `map`, so that it can save."""
 
     def __init__(self, job: Job) -> None:
         self._store = connect() if job.teams > 1 else None
         self._speaks, self._read, self._letters = job.team.rank == 0, 0, list[Any]()
 
     def post(self, value: Any) -> None:
-        """`value` must be plain JSON."""
+        """Send a value, which must be plain JSON, to the first rank."""
         if self._store is None:
             self._letters.append(value)
         elif self._speaks:

@@ -86,7 +86,8 @@ def launch(count: int) -> None:
         except subprocess.TimeoutExpired:
             child.kill()
             child.wait()
-    for rank, number in killed:
+    if killed:
+        rank, number = killed[0]
         hint = " Often RAM has run out; lower memory.host." if number == signal.SIGKILL else ""
         raise Error(f"Rank {rank} was killed by {signal.Signals(number).name}.{hint}")
     sys.exit(next(filter(None, codes), 0))

@@ -17,7 +17,7 @@ TimeLeft = Callable[[float, float], float]  # the seconds left, from those spent
 
 
 class Progress:
-    """Work is counted in any unit that grows in step with time, such as pixels."""
+    """A progress bar. Work is counted in any unit that is proportional to time, such as pixels."""
 
     def __init__(
         self,
@@ -26,7 +26,7 @@ class Progress:
         delay: float = 0,
         left: TimeLeft | None = None,
     ) -> None:
-        """`left` takes the place of `total`, where other work follows or differs in speed."""
+        """Set up the bar. `left` replaces `total` where other work follows or speeds differ."""
         self._left = left or (lambda seconds, done: seconds * max(total / done - 1, 0))
         self._done, self._work, self._label = 0.0, 0.0, ""
         self._start = self._logged = time.monotonic()

@@ -26,7 +26,7 @@ NETWORK_ADVICE = (
 
 
 def prefixed(store: dist.Store) -> dist.Store:
-    """torchrun keeps one store across restarts."""
+    """The store with a key prefix for this restart, since torchrun reuses one store."""
     return dist.PrefixStore(f"gigatrain{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}", store)
 
 
