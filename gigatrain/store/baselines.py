@@ -11,7 +11,7 @@ BASELINE = Path("model", "baseline.safetensors")
 
 
 def save_baseline(run: Path, baseline: Baseline | None) -> None:
-    """With None, it removes what a fit with other settings may have left in the folder."""
+    """Save the baseline. With None, remove any that an earlier fit left in the folder."""
     if baseline is None:
         return (run / BASELINE).unlink(missing_ok=True)
     tensors = {name: torch.from_numpy(values) for name, values in vars(baseline).items()}

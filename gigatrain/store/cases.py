@@ -53,7 +53,7 @@ def write_cases(run: Path, digests: list[str], best: Validated) -> None:
 
 
 def read_stored_cases(run: Path) -> StoredCases:
-    """Both lists are empty if the file is missing. The run can still be resumed."""
+    """Read cases.json. If it is missing, both lists are empty and the run can still resume."""
     path = run / CASES
     if not path.exists():
         return StoredCases([], [])

@@ -20,7 +20,7 @@ _CHECKSUM = "gigatrain_sha256"
 
 
 class Shortening(NamedTuple):
-    """How `train.hours` has compressed the rest of the schedule. All are counted in epochs."""
+    """The compression of the remaining schedule by `train.hours`. All fields are in epochs."""
 
     epochs: int  # the full length
     since: float  # the position at which this was decided
@@ -30,7 +30,7 @@ class Shortening(NamedTuple):
 
 @dataclass
 class Position:
-    """How far a run has come. No random state is kept: each draw is seeded by epoch and case."""
+    """A run's progress. No random state is kept: each draw is seeded by epoch and case."""
 
     history: list[dict[str, float]] = field(default_factory=list)  # a row per finished epoch
     losses: list[float] = field(default_factory=list)  # of the images done in the current epoch
@@ -92,7 +92,7 @@ def stored_state(module: nn.Module, unstored: Set[Tensor]) -> dict[str, Tensor]:
 def put_weights(
     module: nn.Module, state: dict[str, Tensor], path: Path, unstored: Set[Tensor] = frozenset()
 ) -> None:
-    """`state` must have every tensor but those of `unstored`."""
+    """Load `state` into the module. It must have every tensor but those of `unstored`."""
     parameters = module.named_parameters(remove_duplicate=False)
     try:
         module.load_state_dict({key: p for key, p in parameters if p in unstored} | state)

@@ -73,12 +73,15 @@ def card(fields: Fields) -> Fields:
 
 
 def _preprocessing(fields: Fields) -> Fields:
-    """Without an orientation, files were read as they are stored."""
+    """Old preprocessing fields in today's format. A missing orientation means "stored"."""
     return fields | {"orientation": fields.get("orientation") or "stored"}
 
 
 def _task(name: str, fields: Fields) -> Fields:
-    """Format 1 stored thresholds, but predicted at 0.5. Its masks were on the model's grid."""
+    """Old task fields in today's format.
+
+    Format 1 stored thresholds, but predicted at 0.5. Its masks were on the model's grid.
+    """
     if name == "mixed":
         targets = [t | {"task": _task(t["kind"], t["task"])} for t in fields["targets"]]
         return fields | {"targets": targets}
@@ -216,7 +219,7 @@ class Described(NamedTuple):
 
 
 def described_cases(stored: Fields, cases: Sequence[Case], folder: Path) -> Described | None:
-    """Format 1 had a text for each case, with its split in it.
+    """Match the cases to format 1's text for each, which includes its split. None if newer.
 
     A text cannot be taken apart, since a label may be `test`. So each split is tried.
     """

@@ -25,10 +25,11 @@ def _digest(file: Path) -> str:
 
 
 class OutputFolder:
-    """A hidden manifest lists what the command wrote. A file that was edited since is the user's.
+    """A command's output folder, with a hidden manifest of the files that it wrote.
 
-    Lines are only ever added to the manifest. Each has a file's SHA-256 and its name, or a note in
-    JSON, from which a command can write its tables again.
+    A file that was edited since is the user's. Lines are only ever added to the manifest. Each has
+    a file's SHA-256 and its name, or a note in JSON, from which a command can write its tables
+    again.
     """
 
     def __init__(self, path: Path, command: str) -> None:
@@ -102,7 +103,7 @@ class OutputFolder:
                 )
 
     def _list(self, name: str, file: Path) -> None:
-        """Call it before the file gets its name, so that a kill leaves none of ours unlisted."""
+        """Add a file to the manifest. Call it before the rename, so a kill leaves none unlisted."""
         self._append(f"{(digest := _digest(file))} {quote(name, errors='surrogateescape')}")
         self._digests[name].add(digest)
 

@@ -48,7 +48,7 @@ def _pretrained(network: Network) -> dict[str, str] | None:
 def decisions(
     spec: RunSpec, cases: Sequence[Case], task: Task, network: Network, before: "Resumed | None"
 ) -> dict[str, Any]:
-    """What every checkpoint of a run stores, for `Resumed` to read."""
+    """The decisions that every checkpoint of a run stores, for `Resumed` to read."""
     values = _fixed_values(spec)
     return {
         "spec": values,

@@ -39,14 +39,14 @@ def fold_folder(run: Path, number: int) -> Path:
 
 
 class Run:
-    """A cross-validation has only `members`. All else is asked of those."""
+    """A run folder. A cross-validation has only `members`, which answer everything else."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.has_folds = path, (path / FOLDS).is_file()
 
     @classmethod
     def open(cls, path: Path) -> "Run":
-        """Raises unless the folder has a finished model, or one for each fold."""
+        """Open a run. Raises unless the folder has a finished model, or one for each fold."""
         run = cls(path)
         for member in run.members:
             _ = member.card
@@ -112,18 +112,18 @@ class Run:
         return self.card.make_task()
 
     def config(self, overrides: Sequence[str] = ()) -> Config:
-        """Its config.yaml, which reads tables as the run did."""
+        """The run's config, which reads tables as the run did."""
         config = load_config(self.path / CONFIG, overrides)
         return config.with_literal_table(self.card.literal_table)
 
     def spec(self, overrides: Sequence[str] = ()) -> RunSpec:
-        """The values that it was trained with."""
+        """The resolved settings that the run was trained with."""
         config, summary = self.config(overrides), self.card.preprocessing.summary
         return resolve(config, summary).with_values(migrate.left_open(config, self.card))
 
     @cached_property
     def precision(self) -> str:
-        """Its `train.precision`. A model can be used without its config, in float32."""
+        """The run's `train.precision`. A model can be used without its config, in float32."""
         try:
             return self.config().train.precision if (self.path / CONFIG).exists() else "fp32"
         except Error as error:
@@ -141,12 +141,12 @@ class Run:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A digest of its weights."""
+        """A digest of the run's weights."""
         with (self.path / WEIGHTS).open("rb") as weights:
             return hashlib.file_digest(weights, "sha256").hexdigest()
 
     def network(self, trust_code: bool, weights: bool = True) -> Network:
-        """Its network, on the CPU and in eval mode."""
+        """The run's network, on the CPU and in eval mode."""
         card, model = self.card, self.card.model
         if not trust_code:
             check_trusted(self.path, model)

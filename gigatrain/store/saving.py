@@ -120,7 +120,7 @@ def mark_folds(run: Path, count: int, finished: bool) -> None:
 
 
 def withdraw_scores(run: Path) -> None:
-    """Call it when a run's model changes, so that no earlier score passes for the new one's.
+    """Withdraw a run's scores when its model changes, so that none passes for the new one's.
 
     If the run is a fold, its cross-validation loses its scores too, and is unfinished again.
     """

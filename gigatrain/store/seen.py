@@ -38,12 +38,12 @@ def read_sources(run: Path) -> dict[str, Any] | None:
     if not path.exists():
         return None
     try:
-        found = json.loads(read_text(path))
+        stored = json.loads(read_text(path))
         return {
-            "files": {name: Stamp(*parts) for name, parts in found["files"].items()},
-            "images": dict(found["images"]),
-            "code": found["code"],
-            "seen": found.get("seen") and {k: dict(v) for k, v in found["seen"].items()},
+            "files": {name: Stamp(*parts) for name, parts in stored["files"].items()},
+            "images": dict(stored["images"]),
+            "code": stored["code"],
+            "seen": stored.get("seen") and {k: dict(v) for k, v in stored["seen"].items()},
         }
     except (ValueError, KeyError, TypeError, AttributeError):
         raise Error(f"{path} is damaged. Copy the run folder again, or delete that file.") from None
@@ -71,14 +71,14 @@ class Match(NamedTuple):
 
 @dataclass
 class Seen:
-    """For each kind and source of identifiers, their digests, each with "train" or "val"."""
+    """Digests of the identifiers that a run has seen, by kind and source, as "train" or "val"."""
 
     digests: dict[str, dict[str, str]] = field(default_factory=dict)
     table: Path | None = None  # the run's own, in which an id can only mean the same patient
 
     @classmethod
     def of_new_run(cls, start_from: Path | None, cases: Sequence[Case]) -> Self:
-        """What a run will have seen. The `cases` must have their identifiers."""
+        """The record of what a new run will see. The `cases` must have their identifiers."""
         seen = cls.read(start_from)
         seen._add_cases(cases)
         return seen
@@ -152,7 +152,7 @@ def _cases_of_run(run: Path, source: CaseTable, read_files: bool) -> list[Case]:
         if row["image"] and row["split"] != "test":
             files = ImageFiles(((run / row["image"]).resolve(),))
             listed_cases.append(Case(row.line, (files,), (), row["patient"], row["split"]))
-    found = clustered(data, columns, Table([], []), listed_cases, read_files=read_files)
+    run_cases = clustered(data, columns, Table([], []), listed_cases, read_files=read_files)
     splits: Mapping[Path, str] = {case.paths[0]: case.split for case in listed_cases}
     with suppress(Error):
         table = open_table(data, columns)
@@ -162,8 +162,8 @@ def _cases_of_run(run: Path, source: CaseTable, read_files: bool) -> list[Case]:
             for part in parts
             if part.paths and (split := splits.get(part.paths[0].resolve()))
         ]
-        found += clustered(data, columns, table, used, read_files=read_files)
-    return found
+        run_cases += clustered(data, columns, table, used, read_files=read_files)
+    return run_cases
 
 
 def check_held_out(

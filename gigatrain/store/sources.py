@@ -18,7 +18,7 @@ log = logging.getLogger("gigatrain")
 
 
 class Sources:
-    """Files are named from the table's folder, since the run and its data may move."""
+    """The state of a run's files, named from the table's folder since run and data may move."""
 
     def __init__(self, run: Path, model: Model, dataset: Dataset) -> None:
         self._run, self._folder = run, dataset.problems.table.parent
@@ -37,13 +37,13 @@ class Sources:
         return relative(path, self._folder)
 
     def _stamps(self, case: Case) -> dict[str, Stamp]:
-        known, found = self._before["files"] if self._before else {}, {}
+        known, stamps = self._before["files"] if self._before else {}, {}
         for image in case.images:
             for role, path in image.by_role():
                 name = self._name(path)
                 # A corrected mask may differ in a few bytes, which a sample would miss.
-                found[name] = stamp(path, known.get(name), exact=role in ("mask", "foreground"))
-        return found
+                stamps[name] = stamp(path, known.get(name), exact=role in ("mask", "foreground"))
+        return stamps
 
     def check(self) -> None:
         """Refuse to resume from the checkpoint with other pixels. Warn where that is uncertain."""
@@ -79,5 +79,5 @@ class Sources:
             seen = self._before["seen"] if self._before else None
         else:
             seen = Seen.of_new_run(self._start_from, self._cases).digests
-        found = {"files": self._files, "images": self._images, "code": self._code, "seen": seen}
-        write_text(self._run / SOURCES, json.dumps(found) + "\n")
+        content = {"files": self._files, "images": self._images, "code": self._code, "seen": seen}
+        write_text(self._run / SOURCES, json.dumps(content) + "\n")
