@@ -14,7 +14,7 @@ class Chart(Protocol):
     title: str
 
     def draw(self, axes: "Axes") -> None:
-        """Lines with a label are listed in the chart's key. Empty axes are left out."""
+        """Draw the chart. Lines with a label go in the legend. Empty axes are left out."""
 
 
 @dataclass
@@ -41,7 +41,7 @@ class LineChart:
 
 @dataclass
 class AgreementChart:
-    """Points that should lie on the diagonal."""
+    """A scatter plot whose points should lie on the diagonal."""
 
     title: str
     x_label: str
@@ -61,7 +61,7 @@ class AgreementChart:
 
 @dataclass
 class ConfusionMatrix:
-    """Shown as a table."""
+    """A confusion matrix, which is shown as a table."""
 
     names: Sequence[str]
     counts: np.ndarray  # a row for each label, a column for each prediction

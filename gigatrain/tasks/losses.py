@@ -86,7 +86,7 @@ def focused(log_likelihood: Tensor, gamma: float) -> Tensor:
 
 
 def _cross_entropy(logits: Tensor, target: Tensor, smoothing: float = 0) -> Tensor:
-    """A target of class numbers means a softmax, and one of floats a sigmoid for each output."""
+    """The cross-entropy: softmax for class numbers, or a sigmoid per output for float targets."""
     if not target.is_floating_point():
         return F.cross_entropy(logits, target, reduction="none", label_smoothing=smoothing)
     target = torch.lerp(target, torch.full_like(target, 0.5), smoothing)

@@ -41,7 +41,7 @@ def table_cells(result: Prediction, exact: bool = False) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Inference:
-    """How a mask is predicted and scored. The commands have a flag for each."""
+    """The options for predicting and scoring a mask. The commands have a flag for each."""
 
     probabilities: bool = False  # whether they are written too
     mirror: tuple[int, ...] = ()  # the axes, all of whose mirror images are averaged
@@ -60,7 +60,7 @@ class Result:
 
 
 class Predictor(Protocol):
-    """Each task makes one for a trained network."""
+    """The interface for predicting cases. Each task makes one for a trained network."""
 
     has_values: ClassVar[bool]  # whether predictions.csv is of use without the files
 

@@ -9,7 +9,7 @@ import numpy as np
 
 @dataclass(frozen=True, eq=False)
 class Record:
-    """Each task has a subclass, whose fields are arrays."""
+    """The stored result of a scored case. Each task has a subclass, whose fields are arrays."""
 
     def as_json(self) -> dict[str, Any]:
         return {name: np.asarray(value).tolist() for name, value in vars(self).items()}
@@ -28,7 +28,7 @@ class Record:
 
 
 class SumOfGaps(float):
-    """A metric that adds up the sizes of some `gaps`, so that noise in them only raises it."""
+    """A metric that sums the absolute values of `gaps`, so that noise only raises it."""
 
     gaps: np.ndarray
 

@@ -27,7 +27,7 @@ R = TypeVar("R", bound=Record)
 
 
 class Task(pydantic.BaseModel, Generic[R]):
-    """What is learnt, and how it is scored. The fields are stored with a model."""
+    """The base of all tasks: what is learnt and how it is scored. Its fields are stored."""
 
     record_type: ClassVar[type[Record]]
 
@@ -39,7 +39,7 @@ class Task(pydantic.BaseModel, Generic[R]):
     @classmethod
     @abstractmethod
     def columns(cls, name: str, data: Data, translation: Translation) -> TaskColumns:
-        """What the task of that name reads from each row."""
+        """The columns that the task of that name reads from each row."""
 
     @classmethod
     @abstractmethod
@@ -82,7 +82,7 @@ class Task(pydantic.BaseModel, Generic[R]):
         """Warn of labels that look like a mistake. All ranks call it."""
 
     def label_counts(self, cases: Sequence[Case]) -> dict[str, int]:
-        """How many cases have each class, if cases have classes."""
+        """The number of cases in each class, if cases have classes."""
         return {}
 
     # The network
@@ -90,7 +90,7 @@ class Task(pydantic.BaseModel, Generic[R]):
     @property
     @abstractmethod
     def outputs(self) -> Outputs:
-        """What the network must give."""
+        """The outputs that the network must have."""
 
     @property
     def pools_bags(self) -> bool:
@@ -115,7 +115,7 @@ class Task(pydantic.BaseModel, Generic[R]):
 
     @abstractmethod
     def predictor(self, network: Network, caches_features: bool = False) -> Predictor:
-        """With `caches_features`, the features of a frozen backbone go through the disk cache."""
+        """The network's predictor. With `caches_features`, frozen features use the disk cache."""
 
     # Scoring
 
@@ -158,7 +158,7 @@ class Task(pydantic.BaseModel, Generic[R]):
 
     @abstractmethod
     def traits(self) -> dict[str, Any]:
-        """What the models of an ensemble must have in common."""
+        """The properties that the models of an ensemble must share."""
 
     @abstractmethod
     def merge(self, tasks: Sequence[Self]) -> Self:

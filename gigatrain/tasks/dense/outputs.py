@@ -51,11 +51,11 @@ def all_scales(output: Any, x: Tensor, channels: int, deep: bool) -> list[Tensor
 def shrunk_to(labels: Tensor, extent: Sequence[int]) -> Tensor:
     """The labels under the pixels of a coarser output: every second, fourth and so on."""
     picks: list[Any] = []
-    for size, own in zip(labels.shape[2:], extent, strict=True):
-        steps = (2**k for k in range(size.bit_length()) if abs(size / 2**k - own) < 1)
+    for size, coarse in zip(labels.shape[2:], extent, strict=True):
+        steps = (2**k for k in range(size.bit_length()) if abs(size / 2**k - coarse) < 1)
         if (step := next(steps, None)) is None:
             return F.interpolate(labels, tuple(extent), mode="nearest-exact")
-        picks.append(slice(0, min(own * step, size), step))
+        picks.append(slice(0, min(coarse * step, size), step))
     return labels[..., *picks]
 
 

@@ -51,9 +51,10 @@ class Dense(Task[R]):
 
 
 class DenseObjective(Objective):
-    """Its module takes an image and its truth, and returns the loss and the totals for a record.
+    """The objective of a dense task.
 
-    It has the network as `module`, and does the same for a finished output in `of_mean_output`.
+    Its module takes an image and its truth, and returns the loss and the totals for a record. It
+    has the network as `module`, and does the same for a finished output in `of_mean_output`.
     """
 
     def __init__(
@@ -86,7 +87,7 @@ class DenseObjective(Objective):
         ]
 
     def losses(self, batch: Batch, session: Session, following: Batch | None) -> Tensor:
-        """The cases of a batch share one loss."""
+        """The batch's one loss, repeated for each of its cases."""
         images, ahead = self._arguments(batch), self._arguments(following)
         output = session.run(self.module, images, backward_samples=self._samples, upcoming=ahead)
         require_finite(*output)

@@ -58,7 +58,7 @@ def _sum(vectors: Vectors) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Baseline:
-    """Every field is a result of all cases together, so it can be stored with the model."""
+    """A linear model on mean features. No field is of a single case, so it can be stored."""
 
     centre: np.ndarray  # the mean over the training cases' mean vectors
     weights: np.ndarray  # (features and covariates, logits), with the standardisation folded in
@@ -116,6 +116,6 @@ class Baseline:
 
 
 def _inputs(task: Pooled, case: Case, mean: Mean, centre: np.ndarray) -> np.ndarray:
-    """A case that is all background counts as an average one."""
+    """A case's features and covariates. One that is all background gets the average features."""
     features = centre if mean is None else mean
     return np.concatenate([features, encode(task.covariates, case.covariates)], dtype=np.float64)

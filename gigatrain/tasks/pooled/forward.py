@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class Forward:
-    """Each image is summarised by a call of the engine, and the summaries then give the logits.
+    """The forward pass: the engine summarises each image, and the summaries give the logits.
 
     A factory's own network is a black box, whose output is its summary and its logits.
     """

@@ -60,7 +60,7 @@ def is_frozen(network: Network) -> bool:
 
 
 class FrozenBackbone:
-    """Without a `cache`, an image's vectors are kept only for as long as the image is."""
+    """A frozen feature extractor. Without a `cache`, vectors live only as long as their image."""
 
     def __init__(self, network: Network, cache: FeatureCache | None) -> None:
         assert isinstance(network.module, Classifier)

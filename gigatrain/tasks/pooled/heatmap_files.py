@@ -42,7 +42,7 @@ class Layer:
 
 @dataclass
 class Heatmap:
-    """The layers lie as the network saw the image, which may be mirrored. The files never do."""
+    """An image's heatmap. Layers may be mirrored, as the network saw it; files never are."""
 
     opened: PreparedImage
     title: str
@@ -111,7 +111,7 @@ class Heatmap:
             write_volume(folder / f"{stem}.nii.gz", restored, self.opened.pyramid)
 
     def _write_geojson(self, path: Path) -> None:
-        """The cells that the preview does not leave clear."""
+        """Write the cells that are not transparent in the preview."""
         main, preprocessing, pyramid = self.main, self.opened.preprocessing, self.opened.pyramid
         cells = np.argwhere(main.known > main.scale.clear)
         cells = cells[np.argsort(-main.values[tuple(cells.T)], kind="stable")[:_BOXES]]
@@ -126,17 +126,17 @@ class Heatmap:
         extent, left = np.array(self.opened.scaled.image.shape[1:]), self.main.known
         size = np.minimum(np.maximum(self._cell.round(), _PATCH[len(extent)]), extent).astype(int)
         reach = np.ceil(size / self._cell - 0.01).astype(int) - 1
-        found: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
-        while len(found) < _PATCHES and left.max() > -np.inf:
+        patches: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
+        while len(patches) < _PATCHES and left.max() > -np.inf:
             cell = np.array(np.unravel_index(left.argmax(), left.shape))
             centre = np.mean(self._boxes(cell[None]), (0, 1))
             low = (centre - size / 2).round().clip(0, extent - size).astype(int)
-            found.append((cell, low, low + size))
+            patches.append((cell, low, low + size))
             left[tuple(map(slice, (cell - reach).clip(0), cell + reach + 1))] = -np.inf
-        return found
+        return patches
 
     def _place(self, low: np.ndarray, high: np.ndarray) -> dict[str, int]:
-        """In the file's own pixels: a patch's box, or the voxel at the centre of its cell."""
+        """A patch's box, or the voxel at the centre of its cell, in the file's own pixels."""
         pyramid = self.opened.pyramid
         steps = pyramid.grid(self.opened.preprocessing.spacing)[1]
         if len(low) == 2:
@@ -166,7 +166,7 @@ class Heatmap:
                 preview.contact_sheet(pictures, _SHOWN, min(len(rows), 4), ()).save(partial)
 
     def _backdrop(self, **size: Any) -> preview.Backdrop:
-        """Of a volume, the plane with the highest value."""
+        """The picture under the heatmap. For a volume, it is the plane with the highest value."""
         known, scaled = self.main.known, self.opened.scaled
         hottest = np.unravel_index(known.argmax(), known.shape)[0]
         depth = min((hottest + 0.5) / self.covered[0], 1 - 1e-9)

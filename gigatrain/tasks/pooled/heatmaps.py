@@ -43,7 +43,7 @@ def from_maps(
     maps: Sequence[Maps],
     record: PooledRecord,
 ) -> list[Heatmap | None]:
-    """The images of a bag share their averages and their scales, so that they can be compared."""
+    """A heatmap for each image. Those of a bag share averages and scales, to be comparable."""
     totals = torch.cat([one.summary[:, network.width :] for one in maps])
     average = totals.sum(0) / sum(one.foreground for one in maps)
     each = [network.relative(one, average) for one in maps]

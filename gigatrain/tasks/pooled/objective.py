@@ -68,7 +68,7 @@ class PooledObjective(Objective):
 
     @property
     def unaugmented(self) -> Forward:
-        """The route of images as they are stored, whose features are cached."""
+        """The forward pass for unaugmented images, whose features are cached."""
         return self._validation
 
     def _calls(

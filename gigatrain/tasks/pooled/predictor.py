@@ -69,6 +69,6 @@ class PooledPredictor:
 
 
 def _maps(classifier: Classifier, image: PreparedImage, session: Session) -> Maps:
-    """They are moved to the host, so that a bag's earlier images take none of the GPU's budget."""
+    """An image's maps, on the host so that a bag's earlier images use no GPU memory."""
     maps = session.run(classifier.maps, [image.normalized, heatmaps.cells_of(classifier, image)])
     return Maps._make(part.cpu() if isinstance(part, Tensor) else part for part in maps)

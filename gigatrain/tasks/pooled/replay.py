@@ -39,7 +39,7 @@ class _RandomState:
 
 
 class _Replayed(torch.autograd.Function):
-    """Its result is on the CPU, so that backward runs on the thread that asked for it."""
+    """The replay of a bag. Its result is on the CPU, so backward runs on the calling thread."""
 
     @staticmethod
     def forward(

@@ -103,7 +103,7 @@ def _sum(weights: dict[str, Weight] | None = None) -> _WeightedSum:
 
 
 class Pooled(Task[PooledRecord]):
-    """In a mixed task, a case adds nothing to a target whose cell is empty."""
+    """A task with pooled targets. A case adds nothing to a target whose cell is empty."""
 
     record_type: ClassVar = PooledRecord
 
@@ -185,7 +185,7 @@ class Pooled(Task[PooledRecord]):
         return cls(classes=classes, targets=targets, **shared)
 
     def stored(self) -> dict[str, Any]:
-        """The fields of an only target stand beside those of the task."""
+        """The fields to store. Those of a single target stand beside those of the task."""
         shared = self.model_dump(mode="json", include={"bags", "covariates"})
         if only := self.only_target:
             return shared | only.model_dump(mode="json", exclude={"classes"})
@@ -318,7 +318,7 @@ class Pooled(Task[PooledRecord]):
         return {name: value for metrics in each for name, value in metrics.items()}
 
     def selection_score(self, row: dict[str, float]) -> float:
-        """The metrics of several targets have no common unit, so there the loss decides."""
+        """The single target's score, or NaN: several have no common unit, so the loss decides."""
         return self.only_target.selection_score(row) if self.only_target else np.nan
 
     def cells(self, cases: Sequence[Case], records: Records) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""A class for each pixel."""
+"""Segmentation: predicts a class for each pixel."""

@@ -19,7 +19,7 @@ class Exclusive:
     first_scored = 1
 
     def truth(self, labels: Tensor) -> Tensor:
-        """From class numbers (N, 1, ...) to a mask for each channel."""
+        """A mask for each channel, from class numbers (N, 1, ...)."""
         numbers = torch.arange(self.count, device=labels.device)
         return labels == numbers.view(1, -1, *[1] * (labels.ndim - 2))
 
@@ -45,7 +45,7 @@ class Overlapping:
         return len(self.members)
 
     def truth(self, labels: Tensor) -> Tensor:
-        masks = [reduce(operator.or_, (labels == n for n in own)) for own in self.members]
+        masks = [reduce(operator.or_, (labels == n for n in region)) for region in self.members]
         return torch.cat(masks, 1)
 
     def probabilities(self, logits: Tensor) -> Tensor:
@@ -58,7 +58,7 @@ class Overlapping:
         """The class whose regions are likeliest: that with the highest sum of their logits."""
         scores = [
             sum(
-                (logits[:, k : k + 1] for k, own in enumerate(self.members) if n in own),
+                (logits[:, k : k + 1] for k, region in enumerate(self.members) if n in region),
                 logits[:, :1] * 0,
             )
             for n in range(max(map(max, self.members)) + 1)

@@ -26,7 +26,7 @@ class DiceAndCrossEntropy:
     def __call__(
         self, logits: Tensor, truth: Tensor, known: Tensor, weights: Tensor, channels: Channels
     ) -> Tensor:
-        """`truth` has a mask, and `weights` a number, for each channel."""
+        """The loss. `truth` has a mask, and `weights` a number, for each channel."""
         space, first = (0, *range(2, logits.ndim)), channels.first_scored
         volumes = truth.sum(space)
         if isinstance(channels, Overlapping):
@@ -50,7 +50,7 @@ class DiceAndCrossEntropy:
 def own_loss(
     loss: Loss, logits: Tensor, truth: Tensor, known: Tensor, channels: Channels
 ) -> Tensor:
-    """The user's loss gets an ignored pixel as background that is predicted with certainty."""
+    """Call the user's loss, with ignored pixels as background that is predicted with certainty."""
     background = channels.truth(torch.zeros([1] * logits.ndim, device=logits.device)).to(logits)
     certain = _CERTAIN * (background - 1 if isinstance(channels, Overlapping) else background)
     target = torch.where(known, truth.to(logits.dtype), background)
@@ -58,7 +58,7 @@ def own_loss(
 
 
 def monai_arguments(given: dict[str, Any], channels: Channels) -> dict[str, Any]:
-    """What to offer a loss of MONAI's, which by default would take logits for probabilities."""
+    """Activation arguments for a MONAI loss, which by default takes logits for probabilities."""
     if given.keys() & {"sigmoid", "softmax", "other_act"}:
         return {}
     return {"sigmoid" if isinstance(channels, Overlapping) else "softmax": True}

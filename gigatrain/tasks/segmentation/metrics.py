@@ -22,14 +22,14 @@ def _ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class MaskRecord(Record):
-    """Counts of pixels."""
+    """The counts of correct, predicted and labelled pixels."""
 
     correct: np.ndarray
     predicted: np.ndarray
     labelled: np.ndarray
 
     def metrics(self) -> dict[str, np.ndarray]:
-        """They are NaN for a class that is neither labelled nor predicted."""
+        """Dice and IoU, which are NaN for a class that is neither labelled nor predicted."""
         correct, both = self.correct, self.predicted + self.labelled
         return {"dice": _ratio(2 * correct, both), "iou": _ratio(correct, both - correct)}
 

@@ -74,7 +74,7 @@ class Segmentation(Dense[MaskRecord]):
 
     @property
     def scored(self) -> list[str]:
-        """The names of what has metrics."""
+        """The names of the regions or classes that have metrics."""
         return list(self.regions) or self.classes[1:]
 
     @classmethod
@@ -167,7 +167,7 @@ class Segmentation(Dense[MaskRecord]):
         return open_mask(*where, self.numbers, self.outside, preprocessing.masks, self.classes)
 
     def sample(self, case: Case, opened: Input, preprocessing: Preprocessing) -> Sample:
-        """Labels keep foreground from being skipped only in training, as `predict` has none."""
+        """The image with its mask. Labels stop skipping only in training, as `predict` has none."""
         opened.view(preprocessing)  # report errors in the image before those in the mask
         labels = self._mask(opened, preprocessing, preprocessing.spacing)
         blind = self.blind_validation and case.split != "train"
@@ -197,7 +197,7 @@ class Segmentation(Dense[MaskRecord]):
         return MappedOutput(network, self.channels.count, self.channels.probabilities)
 
     def validation_record(self, sample: Sample, totals: np.ndarray) -> MaskRecord:
-        """Labelled pixels in skipped background count as missed."""
+        """A case's pixel counts. Labelled pixels in skipped background count as missed."""
         correct, predicted, labelled = totals[:, self.channels.first_scored :].astype(float)
         if sample.label_counts is not None:
             counts = [sample.label_counts.get(number, 0) for number in range(IGNORED)]
@@ -207,7 +207,7 @@ class Segmentation(Dense[MaskRecord]):
     def scorer(
         self, case: Case, images: Sequence[PreparedImage]
     ) -> Callable[[Result, Inference], MaskRecord]:
-        """It compares with the whole mask, at the image's stored resolution."""
+        """A function that scores a result against the whole mask, at the stored resolution."""
         (image,), mask = images, case.only_image.mask
         pyramid, preprocessing = image.pyramid, image.preprocessing
         check_legend(self.legend, self.numbers, mask, pyramid, preprocessing.masks)

@@ -1,1 +1,1 @@
-"""An image for each image."""
+"""Translation: predicts an image from an image."""

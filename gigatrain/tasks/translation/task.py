@@ -120,7 +120,7 @@ class Translation(Dense[PixelErrors]):
 
     @property
     def validates_in_windows(self) -> bool:
-        """Without pairs, validation has only the cycle, which chooses no epoch."""
+        """Whether validation uses windows. Unpaired never does: its cycle chooses no epoch."""
         return bool(self.windows) and self.kind != "unpaired"
 
     def _target(self, opened: Input, preprocessing: Preprocessing) -> Image | None:
@@ -132,7 +132,7 @@ class Translation(Dense[PixelErrors]):
         return pyramid.view(preprocessing.spacing) if pyramid else None
 
     def sample(self, case: Case, opened: Input, preprocessing: Preprocessing) -> Sample:
-        """In a row without an image, the target stands in for the source, which is never used."""
+        """The image with its target. Without an image, the target stands in as an unused source."""
         image = self._target(opened, preprocessing)
         if image is None:
             return super().sample(case, opened, preprocessing)
@@ -220,7 +220,7 @@ class Translation(Dense[PixelErrors]):
         return ("cycle_mae", "cycle_psnr") if self.kind == "unpaired" else ("mae", "psnr")
 
     def selection_score(self, row: dict[str, float]) -> float:
-        """Unpaired training keeps the last epoch: a low cycle error proves no good translation."""
+        """Minus the MAE, or if unpaired the epoch: a low cycle error proves no good translation."""
         return row["epoch"] if self.kind == "unpaired" else -row["val_mae"]
 
     def cells(self, cases: Sequence[Case], records: Sequence[PixelErrors]) -> dict[str, Any]:
@@ -254,7 +254,7 @@ class Translation(Dense[PixelErrors]):
 def _measure(
     limits: tuple[float, float], target: Image, result: Result, options: Inference
 ) -> PixelErrors:
-    """`target` has the `limits` at 0 and 1."""
+    """The mean absolute and squared error. `target` has the `limits` at 0 and 1."""
     assert result.prediction.image is not None
     (low, high), sums = limits, np.zeros(2)
     for region, wanted in pieces(target):

@@ -97,7 +97,7 @@ def _of_decisions(truth: np.ndarray, chosen: np.ndarray, classes: int) -> tuple[
 
 
 def _of_scores(truth: np.ndarray, scores: np.ndarray, called: np.ndarray) -> dict[str, float]:
-    """One class against the rest."""
+    """The metrics of one class against the rest."""
     from sklearn.metrics import average_precision_score
 
     truth, scores, called = known(truth, scores, called)

@@ -1,4 +1,4 @@
-"""One class for each image, or any number of findings."""
+"""The classification target: one class for each image, or any number of labels."""
 
 import re
 from collections import Counter, defaultdict
@@ -163,7 +163,7 @@ class Classification(Target):
         return torch.stack(terms).mean()
 
     def baseline_loss(self, outputs: Tensor, truth: Tensor) -> Tensor:
-        """Logistic regression."""
+        """The loss of logistic regression."""
         if not self.multilabel:
             return F.cross_entropy(outputs, truth, reduction="sum")
         known = truth.isfinite()
@@ -184,7 +184,7 @@ class Classification(Target):
         return range(1, 2) if self.is_binary else range(0)
 
     def decide(self, scores: np.ndarray, cutoffs: np.ndarray) -> np.ndarray:
-        """Which classes are predicted, as booleans (cases, classes). All decisions are made here.
+        """The predicted classes, as booleans (cases, classes). All decisions are made here.
 
         Of two classes, the second one's threshold decides. Of more, the likeliest is taken.
         """
@@ -209,7 +209,10 @@ class Classification(Target):
         return Shown(best, f"Probability of '{self.classes[best]}'", (0, 1))
 
     def contrasts(self) -> dict[str, np.ndarray]:
-        """A softmax sees only differences, so each class stands against the mean of the others."""
+        """The logit weights to draw.
+
+        Under a softmax, each class is set against the others' mean.
+        """
         rows, count = super().contrasts(), self.logit_count
         if not self.multilabel:
             rows = {name: (count * row - 1) / (count - 1) for name, row in rows.items()}
@@ -239,7 +242,7 @@ class Classification(Target):
         return range(int(known), self.logit_count)
 
     def metrics(self, scored: Scored, full: bool) -> dict[str, float]:
-        """AUC is the mean, over the classes both present and absent, of each against the rest."""
+        """The metrics. AUC is the one-vs-rest mean over classes both present and absent."""
         truth, scores, called = scored.truth, scored.scores, self.decide(*scored[1:])
         if self.multilabel:
             right = np.where(np.isnan(truth), np.nan, called == truth).ravel()
@@ -305,7 +308,7 @@ class Classification(Target):
         return {"multilabel": self.multilabel}
 
     def merge(self, targets: Sequence[Self]) -> Self:
-        """It has the mean of each threshold that all the models have."""
+        """The ensemble's target, with the mean of each threshold that all the models have."""
         names = [name for name in self.thresholds if all(name in t.thresholds for t in targets)]
         means = {name: float(np.mean([t.thresholds[name] for t in targets])) for name in names}
         return self.model_copy(update={"thresholds": means})

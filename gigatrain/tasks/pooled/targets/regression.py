@@ -1,4 +1,4 @@
-"""A number or a grade for each image, or several."""
+"""The regression target: one or more numbers or grades for each image."""
 
 from collections.abc import Sequence
 from typing import ClassVar, Self
@@ -29,7 +29,7 @@ def _are_grades(values: np.ndarray) -> bool:
 
 
 class Regression(Target):
-    """`classes` are the names of the columns. The network gives (value − mean) / std."""
+    """A regression target. `classes` names the columns; the network gives (value − mean) / std."""
 
     built_in_losses: ClassVar = {
         "smooth_l1": built_in.smooth_l1,
@@ -75,7 +75,7 @@ class Regression(Target):
         )
 
     def baseline_loss(self, outputs: Tensor, truth: Tensor) -> Tensor:
-        """Ridge regression."""
+        """The squared error of ridge regression."""
         wanted = (truth - truth.new_tensor(self.mean)) / truth.new_tensor(self.std)
         return (outputs - wanted)[truth.isfinite()].square().sum() / 2
 
@@ -92,7 +92,7 @@ class Regression(Target):
         return Shown(0, f"'{self.classes[0]}'", self.grades)
 
     def contrasts(self) -> dict[str, np.ndarray]:
-        """They are in the units of the labels."""
+        """The logit weights to draw, scaled to the units of the labels."""
         return {name: row * self.std for name, row in super().contrasts().items()}
 
     def metrics(self, scored: Scored, full: bool) -> dict[str, float]:

@@ -39,10 +39,10 @@ def _likelihood() -> built_in.Loss:
 
 
 class Survival(Target):
-    """A case's labels are time and event. The network gives each hazard's logit, less `baseline`.
+    """A survival target, whose labels are time and event.
 
-    Its scores are the risk, and then the chance to have no event by the end of each interval. The
-    risk is 1 less the mean of those.
+    The network gives each hazard's logit, less `baseline`. Its scores are the risk, and then the
+    chance to have no event by the end of each interval. The risk is 1 less the mean of those.
     """
 
     built_in_losses: ClassVar = {
@@ -133,8 +133,8 @@ class Survival(Target):
 
     def _hazards(self, logits: Tensor) -> Tensor:
         """The hazards' logits. The intervals are the last dimension."""
-        own = logits.mean(-1, keepdim=True) if self.proportional else logits
-        return own + logits.new_tensor(self.baseline)
+        offsets = logits.mean(-1, keepdim=True) if self.proportional else logits
+        return offsets + logits.new_tensor(self.baseline)
 
     def scores(self, logits: Tensor) -> Tensor:
         log_survival = F.logsigmoid(-self._hazards(logits.movedim(0, -1)).movedim(-1, 0)).cumsum(0)
@@ -146,7 +146,7 @@ class Survival(Target):
             raise Error("train.loss: cox compares the cases of a batch. Set train.batch_size.")
 
     def losses(self, logits: Tensor, truth: np.ndarray, chosen: built_in.Loss | None) -> Tensor:
-        """Cox's loss only ranks a batch's cases, so the likelihood sets their common level."""
+        """Each case's loss. Cox's only ranks a batch, so the likelihood sets the common level."""
         if not self.proportional or len(logits) == 1:
             return super().losses(logits, truth, chosen)
         risks, (times, events) = logits.mean(1), logits.new_tensor(truth).T
@@ -192,6 +192,6 @@ class Survival(Target):
         return [kaplan_meier(scored.truth, scored.scores[:, 0])]
 
     def convert(self, other: Self, record: PooledRecord) -> PooledRecord:
-        """Each model has its own intervals. The curve is interpolated, and the risk kept."""
+        """A record of `other` on this model's intervals: the curve interpolated, the risk kept."""
         curve = np.interp(self.ends, [0, *other.ends], [1, *record.scores[1:]])
         return PooledRecord(np.r_[record.scores[0], curve], self.cutoffs)

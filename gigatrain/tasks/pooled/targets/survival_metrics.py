@@ -75,7 +75,7 @@ class KaplanMeier:
         self._draw_at_risk(axes, colours)
 
     def _draw_at_risk(self, axes: "Axes", colours: dict[str, Any]) -> None:
-        """Below each tick, the number of each group's cases that are followed at least so long."""
+        """Draw the number at risk in each group below each tick."""
         from matplotlib.figure import Figure
 
         figure, box = axes.get_figure(), axes.get_position()

@@ -40,7 +40,7 @@ class Shown(NamedTuple):
 
 
 class Target(pydantic.BaseModel):
-    """Its methods get cases that have only its own labels. Its fields are stored with a model."""
+    """The base of all targets. Methods get cases with only its labels; its fields are stored."""
 
     built_in_losses: ClassVar[Losses] = {}
     names_columns: ClassVar[bool] = True  # whether `classes` are distinct from other targets' own
@@ -147,7 +147,7 @@ class Target(pydantic.BaseModel):
 
     @property
     def baseline_outputs(self) -> int:
-        """One for each logit, or a single one that stands for them all."""
+        """The number of baseline outputs: one for each logit, or one that stands for them all."""
         return self.logit_count
 
     @abstractmethod
@@ -157,7 +157,7 @@ class Target(pydantic.BaseModel):
     # Scoring
 
     def scored(self, cases: Sequence[Case], records: Sequence[PooledRecord]) -> Scored:
-        """Each group has the highest truth and the mean scores of its cases."""
+        """The arrays to score. Each group has the highest truth and its cases' mean scores."""
         groups = defaultdict(list)
         for number, case in enumerate(cases):
             groups[case.group or number].append(number)
@@ -190,7 +190,7 @@ class Target(pydantic.BaseModel):
     # Ensembles and folds
 
     def traits(self) -> dict[str, Any]:
-        """What the models of an ensemble must have in common, besides the classes."""
+        """The properties, besides the classes, that the models of an ensemble must share."""
         return {}
 
     def merge(self, targets: Sequence[Self]) -> Self:
