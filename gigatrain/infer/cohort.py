@@ -36,7 +36,7 @@ def config_for(run: Run, table: Path | None, overrides: Sequence[str]) -> Config
 
 
 def _key(path: Path, table: Path) -> str:
-    """Names an image as `Run.splits` does, wherever its table and its files move together."""
+    """An image's name as in `Run.splits`. It holds if the table and files move together."""
     return printable(relative(path, table.parent))
 
 
@@ -44,7 +44,7 @@ def _cases_of_split(run: Run, table: CaseTable, split: str | None) -> tuple[list
     """The cases of one of the run's splits, and that split's name."""
     splits, path = run.splits(), table.data.table
     split = split or ("test" if "test" in splits.values() else "val")
-    wanted = [image for image, own in splits.items() if own == split]
+    wanted = [image for image, side in splits.items() if side == split]
     present = {_key(image, path): case for case in table.cases() for image in case.paths}
     if gone := [image for image in wanted if image not in present]:
         raise Error(
@@ -65,7 +65,7 @@ def _folds_of_images(run: Run, cases: Sequence[Case], table: Path) -> dict[str, 
             tested[image].add(number)
     published = isinstance(run.members[0].config().data.folds, Path)
     wanted = {_key(path, table) for case in cases for path in case.paths} if published else ()
-    return {i: own for i, own in tested.items() if len(own) < len(run.members) or i in wanted}
+    return {i: folds for i, folds in tested.items() if len(folds) < len(run.members) or i in wanted}
 
 
 def _folds_of_case(case: Case, held: dict[str, set[int]], table: Path) -> list[int]:
@@ -80,8 +80,8 @@ def holders(run: Run, cases: Sequence[Case], table: Path) -> tuple[list[int | No
     """
     held, turns, folds = _folds_of_images(run, cases, table), Counter[int](), list[int | None]()
     for case in cases:
-        own = _folds_of_case(case, held, table)
-        folds.append(own[turns[case.line] % len(own)] if own else None)
+        case_folds = _folds_of_case(case, held, table)
+        folds.append(case_folds[turns[case.line] % len(case_folds)] if case_folds else None)
         turns[case.line] += 1
     return folds, sum(map(len, held.values()))
 
@@ -125,8 +125,8 @@ class Cohort:
     def as_read_by(self, run: Run) -> tuple[Config, list[Case]]:
         """The same rows with another run's config, which may take other columns from them."""
         table = self.table.data.table
-        own = not self.outside and config_for(run, None, self.overrides).data.table == table
-        config = config_for(run, None if own else table, self.overrides)
+        same_table = not self.outside and config_for(run, None, self.overrides).data.table == table
+        config = config_for(run, None if same_table else table, self.overrides)
         if config.data.model_copy(update={"fold": self.table.data.fold}) == self.table.data:
             return config, self.cases
         by_line = {case.line: case for case in case_table(config).cases()}
@@ -142,7 +142,7 @@ class Cohort:
 
 
 def _leak_notes(run: Run, source: CaseTable, held_out: Sequence[Case]) -> list[str]:
-    """What a reader must know if published folds have patients on two sides."""
+    """Notes for the reader if published folds have patients on both sides of a split."""
     data = source.data
     if data.patient is not False:
         moved = "A patient whom the published folds have on two sides is held out with all cases."
@@ -168,7 +168,7 @@ def _leak_notes(run: Run, source: CaseTable, held_out: Sequence[Case]) -> list[s
 def choose(
     runs: Sequence[Run], table: Path | None, split: str | None, overrides: Sequence[str]
 ) -> Cohort:
-    """The first run decides. Of a run of folds, `val` is each case in the fold that held it out."""
+    """The cohort to score, which the first run decides. With folds, `val` means out of fold."""
     config = config_for(first := runs[0].members[0], table, overrides)
     source, notes = case_table(config), list[str]()
     if table:
@@ -195,13 +195,13 @@ def choose(
 def without_seen(cohort: Cohort, runs: Sequence[Run], against: Sequence[Run]) -> Cohort:
     """The cohort without the cases that any of the models has seen, with clusters and notes."""
     cohort = replace(cohort, cases=cohort.table.with_clusters(cohort.cases))
-    notes, own = [], members_of(runs)
+    notes, members = [], members_of(runs)
     if cohort.out_of_fold:
         which = "a" if isinstance(cohort.table.data.folds, Path) else "the one"
         notes.append(f"Each case is scored by {which} fold that held it out, not by the ensemble.")
         notes += cohort.notes
-    elif len(own) > 1:
-        notes.append(f"The scores are those of an ensemble of {len(own)} models.")
+    elif len(members) > 1:
+        notes.append(f"The scores are those of an ensemble of {len(members)} models.")
     if cohort.name == "train" and not cohort.outside:
         return replace(cohort, notes=[*notes, "These cases were trained on, and are not held out."])
     barred = ["train", "val"]

@@ -80,7 +80,7 @@ def _spacing_of_folder(cases: Sequence[Case], output: Path) -> Approximate | Non
 
 
 class _NamedEmbedder:
-    """Takes each whole patch that touches the foreground, with its pixels as the file has them."""
+    """An embedder for a named encoder. It takes each whole foreground patch, as stored."""
 
     def __init__(self, settings: Settings, cases: Sequence[Case], output: Path, job: Job) -> None:
         factory = parse_code(settings.model)
@@ -156,7 +156,7 @@ def _whole_patches(view: Image, masked: Image, size: int) -> tuple[Image, np.nda
 
 
 class _RunEmbedder:
-    """Reads images as the run does, so the features are those that its pooling takes."""
+    """An embedder that reads images as a run does, and so gives the features that it pools."""
 
     def __init__(self, run: Run, settings: Settings, job: Job) -> None:
         if settings.patch or settings.mpp:

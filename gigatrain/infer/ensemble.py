@@ -57,8 +57,8 @@ def merged_task(runs: Sequence[Run]) -> Task:
         return runs[0].task
     each = [{"task": run.card.task} | traits(run.task, run.card.preprocessing) for run in runs]
     by_weights: dict[str, Run] = {}
-    for run, own in zip(runs, each, strict=True):
-        if how := difference(each[0], own):
+    for run, run_traits in zip(runs, each, strict=True):
+        if how := difference(each[0], run_traits):
             raise Error(f"{runs[0]} and {run} make no ensemble: {how}. Use each on its own.")
         if run.fingerprint in by_weights:
             raise Error(
@@ -70,7 +70,7 @@ def merged_task(runs: Sequence[Run]) -> Task:
 
 
 def traits(task: Task, preprocessing: Preprocessing) -> dict[str, Any]:
-    """What the models of an ensemble have in common."""
+    """The properties that the models of an ensemble must share."""
     reading = _READ_ALIKE + _SAME_INPUT if task.outputs.dense else _READ_ALIKE
     return task.traits() | {name: getattr(preprocessing, name) for name in reading}
 
@@ -116,7 +116,7 @@ class _OpenForEach(OpenCase):
 
 
 class PooledEnsemble(Model):
-    """Each member reads a case as it was trained to. A shared frozen backbone runs once."""
+    """A pooled ensemble. Members read cases as trained; a shared frozen backbone runs once."""
 
     def __init__(self, task: Pooled, members: Sequence[Model]) -> None:
         modules = nn.ModuleList(member.network.module for member in members).eval()
@@ -150,11 +150,11 @@ class PooledEnsemble(Model):
         return opened
 
     def predict(self, opened: OpenCase, session: Session, files: bool = False) -> Result:
-        """The files are those of the member whose result is closest to the mean."""
+        """The members' mean prediction, with the files of the member that is closest to it."""
         assert isinstance(opened, _OpenForEach)
         records = []
-        for member, own in zip(self.members, opened.each, strict=True):
-            record = member.predict(own, session).record
+        for member, member_case in zip(self.members, opened.each, strict=True):
+            record = member.predict(member_case, session).record
             assert isinstance(record, PooledRecord) and isinstance(member.task, Pooled)
             records.append(self._pooled.convert(member.task, record))
         mean = PooledRecord.mean(records)

@@ -22,7 +22,7 @@ from gigatrain.text import natural
 
 @dataclass(frozen=True)
 class Stated:
-    """What the user says of all the images, in place of what their files or their table say."""
+    """The user's overrides for all images, in place of what their files or table say."""
 
     source_mpp: float | None = None
     source_spacing: Spacing | None = None
@@ -61,7 +61,7 @@ def images_in(folder: Path, skipped: Path | None = None) -> Iterator[Path]:
 
 
 def find_cases(paths: Sequence[Path], run: Run | None, output: Path, stated: Stated) -> list[Case]:
-    """A table names its images as the run's own table did, or in a column `image`."""
+    """The cases in files, folders and tables. A table uses the run's columns, or `image`."""
     images: list[tuple[Case, Path | None]] = []  # each as a case of its own, with its table
     channels = run.card.preprocessing.channel_files if run else ()
     source = SOURCES[run.card.preprocessing.source if run else "pixels"]

@@ -24,7 +24,7 @@ class MaskFlags:
         return {flag.name: value for flag, value in values.items() if value != flag.default}
 
     def for_model(self, model: Model) -> Inference:
-        """The axes to mirror and the size of the windows are those of its training."""
+        """The inference options. Mirror axes and window size come from the model's training."""
         taken, run = model.task.options if isinstance(model.task, Dense) else (), model.runs[0]
         if refused := [name for name in self.given() if name not in taken]:
             raise Error(

@@ -45,7 +45,7 @@ def write(predictions: Predictions, members: Members, task: Pooled) -> None:
 
 
 def _cells(predictions: Predictions, task: Pooled, images: Sequence[str]) -> dict[str, Any]:
-    """A mean of some of a group's images would pass for the group's, so it needs them all."""
+    """A group's cells. It fails if any image lacks a result, as a partial mean would mislead."""
     done = (predictions.entries.get(k) for k in images if predictions.rows[k]["status"] == "ok")
     records = [(e.case or e.row["image"], e.record) for e in done if e and e.record]
     if lacking := len(images) - len(records):

@@ -33,7 +33,7 @@ class Model:
     def __init__(
         self, task: Task, network: Network, runs: Sequence[Run] = (), caches_features: bool = False
     ) -> None:
-        """`runs` are where it is stored, and `caches_features` is as in `Task.predictor`."""
+        """Wrap a network stored in `runs`. `caches_features` is as in `Task.predictor`."""
         self.task, self.network, self.runs = task, network, runs
         self.preprocessing = network.preprocessing
         self.predictor = task.predictor(network, caches_features)
@@ -87,12 +87,12 @@ class Model:
         return OpenCase(case, [PreparedImage.of(opened, preprocessing) for opened in inputs])
 
     def first_input(self, opened: OpenCase) -> list[Image]:
-        """What to decode ahead for a case. Its features may be in the cache, and then nothing."""
+        """The images to decode ahead for a case: none, if its features may be in the cache."""
         return [] if self._caches_features else [opened.images[0].normalized]
 
     @torch.no_grad()
     def predict(self, opened: OpenCase, session: Session, files: bool = False) -> Result:
-        """With `files`, the result can also be written and drawn, which can take more work."""
+        """Predict a case. With `files`, which can take more work, it can be written and drawn."""
         case, images = opened
         with errors_naming(", ".join(str(image.path) for image in case.images)):
             return self.predictor.predict(images, case.covariates, session, self.options, files)

@@ -45,7 +45,7 @@ class Entry:
 
 
 def staging_folder(output: Path, name: str) -> Path:
-    """Where an image's files wait until all of them are written."""
+    """The folder where an image's files wait until all of them are written."""
     return output / _STAGING / name
 
 
@@ -71,7 +71,7 @@ def written_files(output: Path) -> set[Path]:
 
 @contextmanager
 def opened(output: Path, weights: str, model: str) -> Iterator["Predictions"]:
-    """The folder, for this process alone."""
+    """Open the prediction folder, locked for this process."""
     folder = OutputFolder(output, "predict")
     if (output / TABLE).exists() and not any("weights" in note for note in folder.notes):
         raise Error(
@@ -88,7 +88,7 @@ def opened(output: Path, weights: str, model: str) -> Iterator["Predictions"]:
 
 class Predictions:
     def __init__(self, folder: OutputFolder, weights: str, model: str) -> None:
-        """`weights` and `model` are digests: of the weights alone, and of all that predicts."""
+        """Read the folder. `weights` is a digest of the weights, `model` of all that predicts."""
         self.folder, self.output, self.model = folder, folder.path, model
         self._table, self._table_time = folder.path / TABLE, 0
         self.entries, self._unsaved = _entries(folder)
@@ -120,7 +120,7 @@ class Predictions:
         self.folder.note({"saved": True, "weights": weights})
 
     def _read_table(self) -> dict[str, Row]:
-        """The table is read back, so that the user's own columns and order are kept."""
+        """Read the table back, so that the user's own columns and order are kept."""
         if not self._table.exists():
             return {}
         self._table_time = self._table.stat().st_mtime_ns

@@ -23,7 +23,10 @@ def digest(value: object) -> str:
 def source_of(
     files: ImageFiles, options: Inference | None = None, before: Source | None = None
 ) -> Source:
-    """Files whose status is as it was `before` are not read."""
+    """The stamps of an image's files, and its options.
+
+    Files unchanged since `before` are not read.
+    """
     given = [astuple(options)] if options and options != Inference() else []
     source: Source = {"resolution": json.dumps([None, files.source_spacing, *given])}
     paths = {"image": files.path, "foreground": files.foreground, "slide": files.slide}
@@ -36,7 +39,7 @@ def source_of(
 
 
 def is_unchanged(before: Source, files: ImageFiles, options: Inference | None = None) -> bool:
-    """The slide of a feature file counts only while it is named."""
+    """Whether files and options are as `before`. A feature file's slide counts only if named."""
     now = source_of(files, options, before)
     return (
         now.keys() | ({"slide"} & before.keys()) == before.keys()
@@ -67,7 +70,7 @@ def model_digest(runs: Sequence[Run]) -> str:
 
 
 def cost_of(case: Case) -> float:
-    """Background compresses to next to nothing, so a file's size grows with its tissue."""
+    """A case's cost, by file size. Background compresses well, so size grows with the tissue."""
     try:
         return 1 + sum(file.stat().st_size for path in case.paths for file in files_of(path))
     except OSError:  # reported when it is opened

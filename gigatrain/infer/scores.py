@@ -43,7 +43,7 @@ class Scores:
         return self.task.metrics(self.cases, self.records, full=True)
 
     def baseline_metrics(self) -> dict[str, float]:
-        """Empty if there is no baseline."""
+        """The baseline's metrics. Empty if there is no baseline."""
         return replace(self, records=self.baseline).metrics() if self.baseline else {}
 
     def of_draw(self, picks: _Picks) -> dict[str, float]:
@@ -72,8 +72,8 @@ class Scores:
             | self._cells([number])
             for number, case in enumerate(self.cases)
         ]
-        own = _key_cells(keys, self.cases, rows)
-        return [row | cells for row, cells in zip(rows, own, strict=True)]
+        key_cells = _key_cells(keys, self.cases, rows)
+        return [row | cells for row, cells in zip(rows, key_cells, strict=True)]
 
     def group_rows(self, keys: Sequence[str]) -> list[Row]:
         rows, firsts = [], []
@@ -106,8 +106,8 @@ def _key_cells(keys: Sequence[str], cases: Sequence[Case], rows: Sequence[Row]) 
     for place, key in enumerate(keys):
         values = [case.group[place] for case in cases]
         free = all(row.get(key, value) == value for row, value in zip(rows, values, strict=True))
-        for own, value in zip(cells, values, strict=True):
-            own[key if free else f"group_{key}"] = value
+        for case_cells, value in zip(cells, values, strict=True):
+            case_cells[key if free else f"group_{key}"] = value
     return cells
 
 

@@ -37,7 +37,7 @@ class Pending:
     failed: bool = False
 
     def attempt(self, stage: Callable[["Pending"], None]) -> None:
-        """An error in its files ends only this case."""
+        """Run a stage. An error in the case's files fails only this case."""
         try:
             if not self.failed:
                 stage(self)
@@ -52,7 +52,10 @@ class Pending:
 
 
 def case_digest(case: Case, entries: Sequence[Entry]) -> str:
-    """A bag's result is stale once any of its images is predicted again, added or left out."""
+    """A digest of a case's bag, covariates and sources.
+
+    A bag's result is stale once any of its images is predicted again, added or left out.
+    """
     if not case.bag and not case.covariates:
         return ""
     sources = sorted(provenance.digest([entry.row["image"], entry.source]) for entry in entries)
@@ -60,7 +63,7 @@ def case_digest(case: Case, entries: Sequence[Entry]) -> str:
 
 
 def overlaps(job: Job) -> bool:
-    """A CPU's cores are busy already, and ranks that share an image must keep in step."""
+    """Whether stages may overlap: not on a busy CPU, nor if ranks share an image in lockstep."""
     return job.device.type != "cpu" and job.team.size == 1
 
 
@@ -101,7 +104,7 @@ class Stages:
             self.job.map(work, cases, costs, progress.counting(label, len(cases)))
 
     def _first_input(self, pending: Pending) -> Iterator[Image]:
-        """Waits for the case to be opened, but only once its image is asked for."""
+        """Yield the case's first input, waiting for it to be opened only when it is asked for."""
         wait([pending.opening] if pending.opening else [])
         yield from self.model.first_input(pending.opened) if pending.opened else ()
 

@@ -20,7 +20,7 @@ from gigatrain.tasks.prediction import Prediction
 
 
 class Trained:
-    """What `load` returns.
+    """A trained model, as `load` returns it.
 
     Attributes:
         module: the plain trained network, in eval mode. It takes normalised images. Of an
@@ -65,7 +65,7 @@ class Trained:
         return model.predict(model.open(case), self._session).prediction
 
     def _current_model(self) -> Model:
-        """The caller may have replaced `module`, or moved it to another device."""
+        """The model, rebuilt if the caller has replaced `module` or moved it to another device."""
         model = self._model.with_module(self.module)
         device = next(self.module.parameters(), torch.empty(0)).device
         if model is not self._model or device != self._session.device:
