@@ -32,7 +32,7 @@ class Drawing(NamedTuple):
 
 
 def draw(chart: Chart) -> Drawing | None:
-    """None if the chart has nothing to show."""
+    """Draw the chart as SVG. Returns None if it has nothing to show."""
     # Imported here, so that only commands that draw wait for matplotlib.
     from matplotlib import style
     from matplotlib.colors import to_hex

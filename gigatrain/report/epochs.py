@@ -16,12 +16,12 @@ _SMALLEST_GAIN = 0.01  # of the score
 
 
 def _rank(task: Task, row: Row) -> tuple:
-    """By the task's score, and among equals by the validation loss."""
+    """A sort key for epochs: the task's score, and then the validation loss."""
     return tuple(np.nan_to_num((task.selection_score(row), -row["val_loss"]), nan=-np.inf))
 
 
 def best_epoch(task: Task, history: Sequence[Row]) -> Row:
-    """The latest among equals. Without validation, that is the last epoch."""
+    """The best epoch's row, the latest among equals. Without validation, the last epoch's."""
     return max(reversed(history), key=partial(_rank, task))
 
 

@@ -31,7 +31,7 @@ def _flops(step: Sequence[PlannedCall]) -> int | None:
 
 
 def step_report(step: Sequence[PlannedCall]) -> Report:
-    """The calls run one after the other, so their work adds up and their memory does not."""
+    """The report of a step. Its calls run in turn, so their work adds up and memory does not."""
     (call, main), forecasts = main_call(step), [forecast for _, forecast in step]
     peak, budget, need = max(forecasts, key=lambda one: one.device_bytes), main.budget, main.untiled
     plans = [forecast.plan for forecast in forecasts if forecast.plan]

@@ -1,4 +1,4 @@
-"""The figures of a plan as text tables, for `estimate-memory` and for the report."""
+"""The numbers of a plan as text tables, for `estimate-memory` and for the report."""
 
 import re
 import textwrap

@@ -78,7 +78,7 @@ class Reporter:
         plan: Report,
         device: torch.device,
     ) -> None:
-        """`counts` has the number of images in each split, as text."""
+        """Set up the report. `counts` has the number of images in each split, as text."""
         self._task, self._cases, self._plan, self._device = task, validation, plan, device
         self._path = spec.output / "report.html"
         self._thumbnail = cache(lambda case: _encoded(thumbnail(case, SIDE)))
@@ -115,13 +115,16 @@ class Reporter:
         baseline: Row,
         notes: Sequence[str],
     ) -> None:
-        """`validated` has the results of the `best` epoch, and `baseline` is a row of metrics."""
+        """Write the page.
+
+        `validated` has the `best` epoch's results; `baseline` is a metrics row.
+        """
         curves = _training_curves(history, best) if best else []
         records: Sequence[Record] = [record for _, record in validated]
         if records:  # at the thresholds that the kept model predicts at
             records = self._task.calibrated(self._cases, records)[1]
-        own = self._task.charts(self._cases, records, full=False) if records else []
-        charts = [chart for chart in own if not isinstance(chart, ConfusionMatrix)]
+        task_charts = self._task.charts(self._cases, records, full=False) if records else []
+        charts = [chart for chart in task_charts if not isinstance(chart, ConfusionMatrix)]
         self._content |= {
             "done": len(history),
             "notes": notes,
@@ -129,7 +132,7 @@ class Reporter:
             "best": {key: value for key, value in (best or {}).items() if not math.isnan(value)},
             "curves": list(filter(None, map(draw, curves))),
             "charts": list(filter(None, map(draw, charts))),
-            "matrices": [chart for chart in own if isinstance(chart, ConfusionMatrix)],
+            "matrices": [chart for chart in task_charts if isinstance(chart, ConfusionMatrix)],
             "previews": self._previews(validated, records),
             "memory": self._memory(),
             "plan": "\n".join(plan_lines(self._plan)[1:]),
