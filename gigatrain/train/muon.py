@@ -19,7 +19,7 @@ _NARROW = 4  # channels. A stem, a head or a depthwise kernel has too few direct
 
 
 def orthogonalised(matrix: Tensor) -> Tensor:
-    """With its singular values near 1, by Newton-Schulz iteration."""
+    """The matrix with its singular values brought near 1, by Newton-Schulz iteration."""
     if len(matrix) > matrix.shape[1]:  # the Gram matrix is smaller that way round
         return orthogonalised(matrix.T).T
     first, third, fifth = _POLYNOMIAL
@@ -34,7 +34,7 @@ class Muon(torch.optim.Optimizer):
     def __init__(
         self, groups: Iterable[Any], lr: float, betas: tuple[float, float], weight_decay: float
     ) -> None:
-        """`betas` are AdamW's."""
+        """Set up the optimizer. `betas` apply to the parameters that AdamW updates."""
         super().__init__(groups, {"lr": lr, "betas": betas, "weight_decay": weight_decay})
 
     @torch.no_grad()

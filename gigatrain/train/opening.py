@@ -125,7 +125,7 @@ def _with_splits(
 
 
 def _training_inputs(in_folds: Sequence[Case], dataset: Dataset) -> list[Input]:
-    """Of folds, these are the inputs that any fold trains on, so that all folds read them alike."""
+    """The training inputs. With folds, those of any fold, so that all folds read them alike."""
     if not in_folds:
         return dataset.inputs(dataset.of_split("train"))
     pool = {case.line for case in in_folds if case.split != "test" and case.paths}

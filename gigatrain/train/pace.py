@@ -33,7 +33,7 @@ class Workload(NamedTuple):
 
 
 def workload(step: Step, has_folds: bool) -> Workload:
-    """Cases that this run does not open are taken to be of the average size."""
+    """The run's workload. Cases that it does not open are taken to be of average size."""
     study, sampler = step.study, step.sampler
     training, validation = sampler.cases, study.dataset.of_split("val")
     costs, every = list(map(study.cost, training + validation)), len(study.dataset.all_cases)
@@ -61,7 +61,7 @@ def measure_pooling(step: Step) -> tuple[float, float]:
 
 
 class Pace:
-    """One serves all folds of a command, since they take about equally long.
+    """An estimate of training speed, shared by all folds since they take about equally long.
 
     Only the first rank's measurements are used, so that all ranks follow one decision.
     """
@@ -78,7 +78,7 @@ class Pace:
         self.begin_fold(0)
 
     def begin_fold(self, to_come: int) -> None:
-        """`to_come` folds are still to be trained after this one."""
+        """Start timing a fold. `to_come` folds are still to be trained after it."""
         self._to_come, self._overhead, self._warm = to_come, 0.0, False
         self._began = self._measured = time.monotonic()
 
@@ -105,7 +105,7 @@ class Pace:
         self._unseen = 0 if self._steps else self._encoding * self._workload.unseen
 
     def stepped(self, seconds: float, pixels: float) -> None:
-        """A fold's first step also plans and warms up, so it counts only until there is another."""
+        """Record a step's time. A fold's first also warms up, so it counts only until the next."""
         if self._warm or not self._steps:
             kept = self._steps > 1
             self._seconds, self._pixels = (
@@ -115,7 +115,10 @@ class Pace:
         self._steps, self._warm, self._measured = self._steps + 1, True, time.monotonic()
 
     def closed_epoch(self, seconds: float) -> None:
-        """Earlier epochs count less and less, since the speed can change."""
+        """Record the time to close an epoch.
+
+        Earlier epochs count ever less, as speed can change.
+        """
         self._closings = [*self._closings[-2:], seconds]
         self._seconds, self._pixels = self._seconds / 2, self._pixels / 2
         self._measured = time.monotonic()

@@ -95,7 +95,7 @@ class Step:
 
     @cached_property
     def sampler(self) -> Sampler:
-        """With cached features, `data.patches` draws vectors, and so cuts no patches."""
+        """The sampler. With cached features, `data.patches` draws vectors and cuts no patches."""
         spec = self.study.spec
         patch = None if self.objective.caches_features else spec.model.patch
         return Sampler(self.study, Augmenter(spec.data, self.study.preprocessing, patch))

@@ -35,7 +35,7 @@ class Study:
         return self._samples[case]
 
     def whole(self, *cases: Case) -> Batch:
-        """Cases as they are validated: not cropped, and not augmented."""
+        """A batch of cases as they are validated: not cropped, and not augmented."""
         return Batch(cases, tuple(self.task.with_target(self.sample(c), (), None) for c in cases))
 
     def cost(self, case: Case) -> float:
@@ -68,12 +68,12 @@ class Study:
                 return None
             return LabelPlaces.of(unmasked(sample.labels))
 
-        for case, found in self.dataset.for_each("Finding labels", places).items():
-            if found:
-                self._samples[case] = replace(self.sample(case), places=found)
+        for case, label_places in self.dataset.for_each("Finding labels", places).items():
+            if label_places:
+                self._samples[case] = replace(self.sample(case), places=label_places)
 
     def pixels(self, case: Case) -> int:
-        """The number of pixels in its largest image."""
+        """The number of pixels in the case's largest image."""
         views = (opened.view(self.preprocessing) for opened in self.dataset.inputs([case]))
         return max(math.prod(view.shape[1:]) for view in views)
 

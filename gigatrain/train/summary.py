@@ -64,7 +64,7 @@ def log_summary(step: Step, largest: Report, job: Job) -> None:
 
 
 def closing_notes(task: Task, position: Position) -> list[str]:
-    """What a reader must know of a finished run's length."""
+    """Notes on a finished run's length: whether it was shortened, or was still improving."""
     notes, short = [], position.shortening
     if short and short.end < short.epochs:
         notes.append(

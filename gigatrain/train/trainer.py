@@ -243,7 +243,7 @@ class Trainer:
             )
 
     def report_heatmaps(self) -> None:
-        """The last thing to do, as it gives the network the weights of the best epoch."""
+        """Add heatmaps to the report. Call it last, as it loads the best epoch's weights."""
         job, study, network, path = self.job, self.study, self.step.network, self.run / WEIGHTS
         cases = job.world.from_first(lambda: self.reporter.shown_cases(self._best))
         if not cases or study.task.outputs.dense or not study.dataset.inputs(cases)[0].has_pixels:

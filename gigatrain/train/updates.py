@@ -45,7 +45,10 @@ class Updater:
         self.snapshot()
 
     def _groups(self) -> list[dict[str, Any]]:
-        """One group, unless the backbone has its own rate. Checkpoints depend on the order."""
+        """The parameter groups: two if the backbone has its own rate.
+
+        Checkpoints need this order.
+        """
         rate = self.settings.backbone_lr
         inside = {p for part in backbones_in(self.objective) for p in part.parameters() if rate}
         groups: list[dict[str, Any]] = [
@@ -76,7 +79,7 @@ class Updater:
         self.snapshot()
 
     def gradients(self, loss: Tensor) -> dict[nn.Parameter, Tensor | None]:
-        """Leaves `.grad` alone, so that a failed backward pass can be tried again."""
+        """The loss's gradients. `.grad` is untouched, so a failed backward pass can be retried."""
         trained = [p for p in self.parameters if p.requires_grad]
         gradients = torch.autograd.grad(self.scaler.scale(loss), trained, allow_unused=True)
         return dict(zip(trained, gradients, strict=True))
@@ -98,7 +101,7 @@ class Updater:
                 parameter.grad = before.add_(gradient)
 
     def step(self, factor: float, batches: int) -> None:
-        """`factor` is the share of the highest learning rate."""
+        """Take an optimizer step at `factor` times the peak learning rate."""
         if self.job.teams > 1:
             self._combine(min(batches, self.job.teams))
         for group, peak in zip(self.optimizer.param_groups, self._peak_rates, strict=True):
