@@ -34,7 +34,7 @@ _FLAT = 8  # grey levels
 
 
 def check(config: Config, output: Path, quick: bool) -> None:
-    """Raises with the list of problems, if there are any."""
+    """Check a config's data. Raises with the list of problems, if there are any."""
     with counted_warnings() as warnings:
         _check(config, output, quick)
     print(warnings.summary())

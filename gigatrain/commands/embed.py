@@ -35,7 +35,7 @@ class _FeatureFolder:
         return relative(case.paths[0].absolute(), self.path.absolute())
 
     def _record(self, file: Path) -> dict[str, Any] | None:
-        """What the file was made from, if it exists. Raises if it is not of this encoder."""
+        """The file's provenance record, if it exists. Raises if it is from another encoder."""
         if not os.path.lexists(file):
             return None
         record = read_record(file)

@@ -160,7 +160,10 @@ def _reads_literally(run: Path) -> bool:
 
 
 def _configs_of_folds(config: Config, count: int) -> list[Config]:
-    """Each fold starts from the same fold of `model.start_from`: the others have seen its cases."""
+    """A config for each fold. It starts from the same fold of `model.start_from`.
+
+    The other folds of that run have seen its cases.
+    """
     starts = [start := config.model.start_from] * count
     if start and Run(start).has_folds:
         starts = [member.path for member in Run.open(start).members]
@@ -182,7 +185,7 @@ def _configs_of_folds(config: Config, count: int) -> list[Config]:
 
 
 def _check_folds(configs: Sequence[Config], given: Sequence[Case], job: Job) -> list[int]:
-    """How many cases each fold scores. Raises, before anything is changed, if one would stop."""
+    """The number of cases that each fold scores. Raises, before any change, if one would stop."""
     first, tests = None, []
     for number, config in enumerate(configs):
         run, world = config.output, job.world
@@ -195,8 +198,8 @@ def _check_folds(configs: Sequence[Config], given: Sequence[Case], job: Job) -> 
             study.task.for_table(config.data, config.translation)
         except Error as error:
             raise Error(f"data.fold: all cannot score fold{number}. {error}") from error
-        own = traits(study.task, study.preprocessing)
-        if how := difference(first := first or own, own):
+        fold_traits = traits(study.task, study.preprocessing)
+        if how := difference(first := first or fold_traits, fold_traits):
             raise Error(
                 f"fold0 and fold{number} would make no ensemble: {how}. Settle it in the "
                 "config, such as with data.labels, or add cases of what is rare."
@@ -220,7 +223,10 @@ def _check_folds(configs: Sequence[Config], given: Sequence[Case], job: Job) -> 
 def _summarize(
     run: Run, scores: Scores, notes: Sequence[str], names: Sequence[str], keys: Sequence[str]
 ) -> None:
-    """`names` are those of the folds, unless they are drawn. `keys` are `data.score_by`."""
+    """Write and print the results of a cross-validation.
+
+    `names` are those of the folds, unless they are drawn. `keys` are `data.score_by`.
+    """
     evaluation = Evaluation.of(scores, run.path.name, cohorts.OUT_OF_FOLD, notes)
     parts = dict(sorted(scores.split_by(scores.folds).items()))
     each = {number: part.metrics() for number, part in parts.items()}

@@ -64,7 +64,7 @@ _DEMOS = {
 
 
 def demo(folder: Path, task: str, overrides: Sequence[str] = ()) -> None:
-    """A second demo in one folder uses the same slides, and gets a run folder of its own."""
+    """Run the demo. A second one in a folder reuses the slides, with a run folder of its own."""
     ours = any(path.read_text(errors="replace").startswith(_MARK) for path in folder.glob("*.yaml"))
     if not ours and (folder.is_file() or any(folder.glob("*"))):
         raise Error(f"{folder} is in use. Name a new or empty folder for the demo.")

@@ -63,7 +63,7 @@ def draw_slide(
 
 
 def recoloured(picture: np.ndarray) -> np.ndarray:
-    """From pink and purple to browns, by mixing optical densities. White stays white."""
+    """The picture in browns, not pink and purple, by mixing optical densities. White is kept."""
     mixing = np.array([(0.5, 0.1, 0.0), (0.3, 0.5, 0.1), (0.1, 0.9, 0.3)])
     return (
         (256 * np.exp(np.log((picture + 1.0) / 256) @ mixing.T) - 1)

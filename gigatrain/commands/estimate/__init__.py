@@ -1,1 +1,1 @@
-"""`estimate-memory`."""
+"""The `estimate-memory` command."""

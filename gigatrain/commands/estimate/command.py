@@ -36,7 +36,7 @@ _QUICK_CASES = 4  # of each split, whose background a quick estimate finds
 
 
 def estimate(request: Request, study: Study | None = None) -> Report:
-    """`study` is that of the request's config, if it is open already."""
+    """The estimate for a request. `study` is that of its config, if it is open already."""
     report: Report = {"machine": describe_machine()}
     if gpu := request.gpu:
         report |= {"card": gpu.name}

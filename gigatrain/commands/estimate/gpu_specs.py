@@ -1,4 +1,4 @@
-"""The cards that `estimate-memory --card` knows, from their data sheets."""
+"""The GPUs that `estimate-memory --card` knows, from their data sheets."""
 
 import re
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from gigatrain.errors import Error
 
 
 class GpuSpec(NamedTuple):
-    """Rates are peaks without sparsity. Those of half precision accumulate in float32."""
+    """A GPU's data sheet. Rates are peaks without sparsity; half precision sums in float32."""
 
     name: str
     gigabytes: int
@@ -23,7 +23,7 @@ class GpuSpec(NamedTuple):
         return self.tf32_tflops is not None
 
     def flops_per_second(self, dtype: torch.dtype | None) -> float:
-        """Under autocast to `dtype`. The commands do not use TF32 for float32."""
+        """The peak FLOP/s under autocast to `dtype`. The commands do not use TF32 for float32."""
         if dtype == torch.float16 or (dtype == torch.bfloat16 and self.has_bf16):
             return 1e12 * self.half_tflops
         return 1e12 * self.fp32_tflops
@@ -62,7 +62,7 @@ def gpu_named(device_name: str) -> GpuSpec | None:
 
 
 def find_gpu(name: str) -> GpuSpec:
-    """Case, spaces and hyphens do not matter."""
+    """The GPU of that name, ignoring case, spaces and hyphens. Raises if it is unknown."""
 
     def plain(text: str) -> str:
         return re.sub(r"[\s_-]", "", text.lower())

@@ -102,7 +102,7 @@ def _without_cases(spec: RunSpec, task: Task, preprocessing: Preprocessing, job:
 
 def examples(step: Step, request: Request) -> dict[str, Example]:
     """The steps of the largest and the median training case, or else one of `--size`."""
-    study, preprocessing, found = step.study, step.study.preprocessing, {}
+    study, preprocessing, by_name = step.study, step.study.preprocessing, {}
     cases, tissue = study.by_size("train"), request.tissue or 1
     per_pixel = 2.0 if "target" in case_table(study.spec).columns.files else 1.0
     if not (extent := request.extent):
@@ -110,8 +110,8 @@ def examples(step: Step, request: Request) -> dict[str, Example]:
             batch = step.example(case)
             load = Load.of([one.image for sample in batch.samples for one in sample.sources])
             decoded = load.computed * per_pixel * _stored_per_pixel(study, case)
-            found[name] = Example(step.calls(batch, training=True), load, decoded)
-        return found
+            by_name[name] = Example(step.calls(batch, training=True), load, decoded)
+        return by_name
     if len(extent) != preprocessing.rank:
         raise Error(f"The model takes images with {preprocessing.rank} axes. Correct --size.")
     if tissue < 1 and not (preprocessing.background or preprocessing.own_masks):

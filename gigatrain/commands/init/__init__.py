@@ -1,1 +1,1 @@
-"""`init`."""
+"""The `init` command."""

@@ -58,8 +58,8 @@ def config_text(settings: Mapping[str, Any], chosen: Chosen) -> str:
     lines.append(f"task: {settings['task']}")
     lines += _lines({"output": settings["output"]} if "output" in settings else {}, "")
     for section in _SECTIONS:
-        own = [*_lines(settings.get(section, {}), "  "), *_lines(chosen.get(section, {}), "  # ")]
-        lines += [f"{section}:", *own] if own else []
+        body = [*_lines(settings.get(section, {}), "  "), *_lines(chosen.get(section, {}), "  # ")]
+        lines += [f"{section}:", *body] if body else []
     return "\n".join(lines) + "\n"
 
 

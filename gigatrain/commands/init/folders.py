@@ -29,7 +29,7 @@ from gigatrain.text import as_csv, read_text, relative, write_text
 
 @dataclass
 class Tabulated:
-    """What a folder says besides its table."""
+    """The facts that a folder gives besides its table."""
 
     keys: dict[str, Any] = field(default_factory=dict)  # under `data`, of a known layout
     mask_kinds: list[str] = field(default_factory=list)  # the columns, if there are several
@@ -47,7 +47,7 @@ def tabulate(folder: Path, path: Path, wants_labels: bool) -> Tabulated:
 
 
 def check_name(path: Path) -> None:
-    """Tables and configs are text, which cannot hold a name that is in no known encoding."""
+    """Raise if a name is not UTF-8, since tables and configs are text and cannot hold it."""
     try:
         str(path).encode()
     except UnicodeEncodeError:
@@ -59,7 +59,7 @@ def check_name(path: Path) -> None:
 
 
 def _write(path: Path, rows: Sequence[Cells], remark: str) -> None:
-    """A table that is there already must be the same, as when `init` is run again with a key."""
+    """Write the table. One that exists must be the same, as when `init` is run again."""
 
     def text_of(cell: str | Path) -> str:
         if isinstance(cell, Path):
@@ -79,7 +79,7 @@ def _write(path: Path, rows: Sequence[Cells], remark: str) -> None:
 
 
 def _from_layout(layout: Layout, folder: Path, path: Path) -> dict[str, Any]:
-    """Write its table, and return its keys."""
+    """Write a layout's table, and return its config keys."""
     if not layout.scans:
         raise Error(f"{folder} is laid out as for {layout.name}, but has no image to train on.")
     columns = [re.sub(r"\W+", "_", name) for name in layout.channels]

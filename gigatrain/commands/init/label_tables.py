@@ -43,7 +43,7 @@ class _Images:
         return [image for image in named if shared[image] == max(shared.values())]
 
     def find(self, cell: str, split: str) -> list[Path]:
-        """Those in the row's split. Validation is often listed from the training folder."""
+        """The images that a cell names in its split. Validation may be in the training folder."""
         named = self.candidates(cell)
         allowed = ("", "train") if split == "val" else ("",)
         exact = [image for image in named if not split or self.splits[image] == split]
@@ -136,7 +136,7 @@ def _names_files(table: Path, cells: Sequence[str]) -> bool:
 
 
 def is_file(path: Path) -> bool:
-    """False also for a cell of free text that is too long to be a path."""
+    """Whether the path is a file. False also for free text that is too long to be a path."""
     try:
         return path.is_file()
     except OSError:

@@ -89,7 +89,7 @@ def find_images(folder: Path) -> list[Path]:
 
 
 def _is_mask(path: Path) -> bool:
-    """By its name, or else by the innermost folder that says masks or images."""
+    """Whether a file is a mask, by its name or the innermost folder that says masks or images."""
     if says_mask(bare_name(path)):
         return True
     for name in reversed(path.parts[:-1]):
@@ -104,7 +104,10 @@ def _own_words(name: str) -> list[str]:
 
 
 def _key(path: Path) -> Key:
-    """Equal for `volume-1.nii` and `segmentation-1.nii`, and for `a_0000.png` and `a_mask.png`."""
+    """A key that is equal for an image and its mask, as for `a_0000.png` and `a_mask.png`.
+
+    It is also equal for `volume-1.nii` and `segmentation-1.nii`.
+    """
     return tuple(_own_words(re.sub(r"(?<=\d)_0000$", "", bare_name(path))))
 
 
@@ -187,14 +190,14 @@ def _is_flat(path: Path) -> bool:
 def _kind(path: Path, image: Path) -> list[str]:
     """The words in a file's path that its image's lacks, such as `hard exudates ex`."""
     folders = (name for name in path.parts[:-1] if name not in image.parts)
-    own = [
+    extra_words = [
         word
         for name in folders
         if not split_in(name)
         for word in _own_words(re.sub(r"^\w\. ", "", name))
     ]
-    own += _key(path)[len(_key(image)) :]
-    return [word for word in own if not split_of(word)]
+    extra_words += _key(path)[len(_key(image)) :]
+    return [word for word in extra_words if not split_of(word)]
 
 
 def _by_kind(folder: Path, owners: Mapping[Path, Path]) -> Columns:

@@ -129,7 +129,7 @@ def _cells(module: nn.Module, inputs: Sequence[Crop], tile: int, job: Job) -> in
 
 
 def _tiles(plan: Any) -> tuple[int, int]:
-    """How many tiles are computed, and how many blank ones are skipped."""
+    """The number of tiles that are computed, and of blank ones that are skipped."""
     if plan is None:
         return 1, 0
     computed = sum(sweep.tiles for sweep in plan.sweeps)
