@@ -10,7 +10,7 @@ class UnsupportedModel(Error):
 
 
 class UnsupportedBackward(UnsupportedModel, RuntimeError):
-    """Also a `RuntimeError`, as autograd's own complaints are."""
+    """An unsupported backward pass. It is also a `RuntimeError`, as autograd's own errors are."""
 
 
 def causes(error: BaseException) -> list[BaseException]:

@@ -133,7 +133,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def _cell(value: Any) -> Any:
-    """Text that a spreadsheet would run as a formula gets an apostrophe, which marks it as text.
+    """A value as a CSV cell. Text that a spreadsheet would run as a formula gets an apostrophe.
 
     NaN is left blank.
     """
