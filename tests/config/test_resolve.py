@@ -12,6 +12,7 @@ from tests.support.studies import spec_of
 SEGMENT, TRANSLATE = "task=segmentation", "task=translation"
 UNPAIRED = f"{TRANSLATE} translation.kind=unpaired"
 AUTOENCODER = f"{TRANSLATE} translation.kind=reconstruction"
+SCANNERS = {"noise": 0.1, "blur": 1, "brightness": 0.25, "contrast": 0.25, "low_resolution": 0.5}
 RANKS = {"slide": 2, "picture": 2, "xray": 2, "features": 2, "ct": 3, "volume": 3}
 
 
@@ -65,14 +66,18 @@ def test_the_optimizers_settings(overrides, lr, weight_decay, beta1):
         ("", "slide", {"flip": True, "turn": True, "stain": 0.1, "colour": 0.1}),
         ("", "picture", {"rotate": 5, "scale": 0.1, "gamma": 0.1}),
         ("", "xray", {"rotate": 5, "scale": 0.1, "gamma": 0.2}),
-        (SEGMENT, "ct", {"rotate": 10, "scale": 0.1}),
-        (SEGMENT, "volume", {"rotate": 10, "scale": 0.1, "gamma": 0.2}),
+        (SEGMENT, "ct", {"rotate": 10, "scale": 0.1} | SCANNERS),
+        (SEGMENT, "volume", {"rotate": 10, "scale": 0.1, "gamma": 0.2} | SCANNERS),
         (TRANSLATE, "slide", {"flip": True, "turn": True}),
         (TRANSLATE, "xray", {}),
         (f"{TRANSLATE} data.augment.gamma=0.3", "xray", {"gamma": 0.3}),
         ("data.augment.rotate=0 data.augment.flip=[2]", "ct", {"flip": (2,), "scale": 0.1}),
         ("model.tune=none data.augment=true", "ct", {"rotate": 10, "scale": 0.1}),
-        (f"{SEGMENT} model=resnet18 model.tune=none", "ct", {"rotate": 10, "scale": 0.1}),
+        (
+            f"{SEGMENT} model=resnet18 model.tune=none",
+            "ct",
+            {"rotate": 10, "scale": 0.1} | SCANNERS,
+        ),
     ],
 )
 def test_augmentation_suits_the_kind_of_image(overrides, kind, on):

@@ -6,11 +6,13 @@ import numpy as np
 import PIL.Image
 import pytest
 
+from gigatrain.commands.estimate.workload import epoch_loads
 from gigatrain.config.files import load_config
 from gigatrain.distributed.job import Job
 from gigatrain.images.intensity import Intensity
 from gigatrain.store.run import Run
 from gigatrain.train.opening import open_study
+from gigatrain.train.step import build_step
 from tests.support.slides import write_nifti
 
 
@@ -71,6 +73,13 @@ def test_pictures_of_stained_tissue_are_augmented_as_slides(run, colour, around,
     Path("slides.csv").write_text(Path("slides.csv").read_text().replace(".tiff", ".png"))
     augment = study("data.patient=false").spec.data.augment
     assert (augment.flip, augment.turn, bool(augment.stain)) == (is_stained,) * 3
+
+
+def test_an_estimate_counts_the_overlap_of_validation_windows(run):
+    write_scans()
+    opened = study("data.crop=8")
+    loads = epoch_loads(build_step(opened, Job().session(opened.spec.memory, None)))
+    assert [load.pixels for load in loads.validation] == [3**3 * 8**3]
 
 
 @pytest.mark.slow

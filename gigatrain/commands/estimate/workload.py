@@ -29,6 +29,8 @@ from gigatrain.images.views.masked import Masked, masked_like
 from gigatrain.store.run import Run
 from gigatrain.tasks import TASKS as TASK_TYPES
 from gigatrain.tasks import Task, case_table
+from gigatrain.tasks.dense.averaging import times_covered
+from gigatrain.tasks.dense.task import Dense
 from gigatrain.tasks.network import Network
 from gigatrain.tasks.objective import Call
 from gigatrain.train.opening import open_study
@@ -160,11 +162,18 @@ def epoch_loads(step: Step, measured: int | None = None) -> EpochLoads:
             return Load(*(most * n / load.pixels for n in load))
         return Load(most, most) if augmenter.patch and load.computed > most else load
 
+    def validated(load: Load, case: Case) -> Load:
+        if not (isinstance(study.task, Dense) and study.task.windows):
+            return load
+        extent = study.dataset.input(case).view(study.preprocessing).shape[1:]
+        return Load(*(times_covered(extent, study.task.windows) * n for n in load))
+
     training, validation = whole("train"), [load for load, _ in whole("val")]
+    computed = list(map(validated, validation, study.by_size("val")))
     size = spec.train.batch_size
     return EpochLoads(
         _in_batches([drawn(*case) for case in training] * spec.data.crops, size),
-        _in_batches(validation, size if trains_on_vectors(spec) else 1),
+        _in_batches(computed, size if trains_on_vectors(spec) else 1),
         [load for load, _ in training] + validation,
     )
 

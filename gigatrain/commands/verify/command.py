@@ -31,17 +31,17 @@ _WIDENINGS = 2, 3, 4, 6  # times a crop's width, tried in turn until it has equa
 def verify(config: Config) -> None:
     """Print the errors in float64, in training and in prediction. Raise if any is too large."""
     study, device = open_study(config, job := Job()), job.device
-    dtype = autocast_dtype(config.train.precision, device.type)
+    dtype = autocast_dtype(study.spec.train.precision, device.type)
     step = build_step(study, job.session(config.memory, dtype))
     _plan_at_real_size(step)
     case = _image_to_compare(step)
     module, images = step.objective.as_module(_uncropped(step, case))
-    set_training(module.to(torch.float64), config.model)
+    set_training(module.to(torch.float64), study.spec.model)
     with errors_naming(case.name):
         inputs, tile = _choose_crops(module, images, job)
     tensors = tuple(torch.from_numpy(crop.values)[None].to(device) for crop in inputs)
     size = format_shape(inputs[0].shape[1:])
-    print(f"{config.model.name} on a {size} crop of {case.name}, in float64 on {device}")
+    print(f"{study.spec.model.name} on a {size} crop of {case.name}, in float64 on {device}")
     worst = 0.0
     modes: dict[str, int | None] = {"training": None}
     if config.train.backward_samples and (cells := _cells(module, inputs, tile, job)):

@@ -29,6 +29,12 @@ def _windows(size: int, side: int) -> Iterator[tuple[int, np.ndarray]]:
     return ((start, bell / total[start : start + side]) for start in starts)
 
 
+def times_covered(extent: Sequence[int], windows: Sequence[int]) -> float:
+    """The mean number of windows that a pixel lies in."""
+    axes = map(_windows, extent, windows)
+    return math.prod(sum(len(weights) for _, weights in axis) for axis in axes) / math.prod(extent)
+
+
 def _subsets(axes: Sequence[int]) -> list[tuple[int, ...]]:
     return [some for n in range(len(axes) + 1) for some in itertools.combinations(axes, n)]
 
