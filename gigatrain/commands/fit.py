@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from gigatrain.config.files import as_yaml
+from gigatrain.config.files import as_yaml, load_config
 from gigatrain.config.schema import Config
 from gigatrain.config.spec import portable_settings
 from gigatrain.data import published, splits
@@ -41,6 +41,8 @@ from gigatrain.train.trainer import Outcome, Trainer
 
 log = logging.getLogger("gigatrain")
 
+_SET_BY_NETWORK = "channels", "mean", "std", "windows"  # so only folds that have begun know them
+
 
 def fit(config: Config, job: Job) -> None:
     if config.data.fold == "all":
@@ -56,8 +58,10 @@ def _resumed(run: Path, saved: checkpoint.Checkpoint | None) -> Resumed | None:
     return Resumed(run, saved.notes) if saved else None
 
 
-def fit_run(config: Config, job: Job, pace: Pace | None = None) -> Outcome:
-    """Train one model, or resume its training."""
+def fit_run(
+    config: Config, job: Job, pace: Pace | None = None, begun: Resumed | None = None
+) -> Outcome:
+    """Train one model, or resume its training. `begun` is as in `open_study`."""
     run, world = config.output, job.world
     world.from_first(lambda: saving.check_usable(run))
     if config.train.tensorboard:
@@ -72,9 +76,8 @@ def fit_run(config: Config, job: Job, pace: Pace | None = None) -> Outcome:
         # after its checks, so that a mistake in the config leaves no folder behind.
         resuming = world.from_first((run / checkpoint.LAST).exists)
         saved = world.from_first(lock_and_read) if resuming else None
-        study = open_study(
-            config, job, None, "some", world.from_first(lambda: _resumed(run, saved))
-        )
+        resumed = world.from_first(lambda: _resumed(run, saved))
+        study = open_study(config, job, None, "some", resumed, begun=begun)
         dtype = autocast_dtype(study.spec.train.precision, job.device.type)
         trainer = Trainer(build_step(study, job.session(study.spec.memory, dtype)), job, pace)
         stack.enter_context(without_tf32())
@@ -93,13 +96,14 @@ def cross_validate(config: Config, job: Job) -> None:
     """Train, or resume, one fold after the other. All devices work on each."""
     path, column, world = config.output, config.data.folds, job.world
     world.from_first(lambda: saving.check_usable(path, for_folds=True))
-    config = config.with_literal_table(world.from_first(lambda: _reads_literally(path)))
+    begun = world.from_first(lambda: _first_begun(path))
+    config = config.with_literal_table(bool(begun and begun.literal_table))
     with _quiet():
         table = case_table(config)
         cases = table.cases(by_split=not isinstance(column, int))
         names = splits.fold_names(table.data, table.open(), cases)
         configs = _configs_of_folds(config, len(names))
-        held_out = _check_folds(configs, cases, job)
+        held_out = _check_folds(configs, cases, job, begun)
     pace, remarks = Pace(config.train.hours, has_folds=True), list[str]()
     new = world.from_first(lambda: [not (c.output / checkpoint.LAST).exists() for c in configs])
     for number, (name, fold) in enumerate(zip(names, configs, strict=True)):
@@ -107,11 +111,11 @@ def cross_validate(config: Config, job: Job) -> None:
         counts = number, len(names), held_out[number]
         log.info("fold%d, of %d folds, holds out %d cases%s", *counts, which)
         pace.begin_fold(to_come=sum(new[number + 1 :]))
-        remarks += [f"fold{number}: {note}" for note in fit_run(fold, job, pace).notes]
+        remarks += [f"fold{number}: {note}" for note in fit_run(fold, job, pace, begun).notes]
         if job.leads and not number:
             if not (path / FOLDS).exists():
                 saving.mark_folds(path, len(names), finished=False)
-            write_text(path / CONFIG, as_yaml(portable_settings(config, path)))
+            _write_config(config, load_config(fold.output / CONFIG))
         gc.collect()  # automatic budgets are a share of what is free
         torch.cuda.empty_cache()
     world.from_first(lambda: saving.mark_folds(path, len(names), finished=True))
@@ -153,10 +157,22 @@ def _quiet() -> Iterator[None]:
         log.setLevel(level)
 
 
-def _reads_literally(run: Path) -> bool:
-    """Whether the folds that were begun have `Data.literal`. The others must read alike."""
-    begun = (_resumed(fold, checkpoint.read(fold)) for fold in sorted(run.glob("fold*/")))
-    return next((resumed.literal_table for resumed in begun if resumed), False)
+def _first_begun(run: Path) -> Resumed | None:
+    """The first fold that has a checkpoint."""
+    folds = (_resumed(fold, checkpoint.read(fold)) for fold in sorted(run.glob("fold*/")))
+    return next(filter(None, folds), None)
+
+
+def _write_config(config: Config, of_fold: Config) -> None:
+    """Write the config of a cross-validation, with the values that its folds use."""
+    whole = _with_fold(of_fold, "all", config.model.start_from, config.output)
+    write_text(config.output / CONFIG, as_yaml(portable_settings(whole, config.output)))
+
+
+def _with_fold(config: Config, fold: int | str, start_from: Path | None, output: Path) -> Config:
+    data = config.data.model_copy(update={"fold": fold})
+    model = config.model.model_copy(update={"start_from": start_from})
+    return config.model_copy(update={"data": data, "model": model, "output": output})
 
 
 def _configs_of_folds(config: Config, count: int) -> list[Config]:
@@ -173,18 +189,14 @@ def _configs_of_folds(config: Config, count: int) -> list[Config]:
             "Set data.folds as in that run."
         )
     return [
-        config.model_copy(
-            update={
-                "data": config.data.model_copy(update={"fold": number}),
-                "model": config.model.model_copy(update={"start_from": start}),
-                "output": fold_folder(config.output, number),
-            }
-        )
+        _with_fold(config, number, start, fold_folder(config.output, number))
         for number, start in enumerate(starts)
     ]
 
 
-def _check_folds(configs: Sequence[Config], given: Sequence[Case], job: Job) -> list[int]:
+def _check_folds(
+    configs: Sequence[Config], given: Sequence[Case], job: Job, begun: Resumed | None
+) -> list[int]:
     """The number of cases that each fold scores. Raises, before any change, if one would stop."""
     first, tests = None, []
     for number, config in enumerate(configs):
@@ -192,13 +204,13 @@ def _check_folds(configs: Sequence[Config], given: Sequence[Case], job: Job) -> 
         try:
             world.from_first(partial(saving.check_usable, run))
             resumed = world.from_first(lambda: _resumed(run, checkpoint.read(run)))  # noqa: B023
-            study = open_study(config, job, resumed=resumed)
+            study = open_study(config, job, resumed=resumed, begun=begun)
             if resumed:
                 world.from_first(Sources(run, study.spec.model, study.dataset).check)
             study.task.for_table(config.data, config.translation)
         except Error as error:
             raise Error(f"data.fold: all cannot score fold{number}. {error}") from error
-        fold_traits = traits(study.task, study.preprocessing)
+        fold_traits = traits(study.task, study.preprocessing) | dict.fromkeys(_SET_BY_NETWORK)
         if how := difference(first := first or fold_traits, fold_traits):
             raise Error(
                 f"fold0 and fold{number} would make no ensemble: {how}. Settle it in the "

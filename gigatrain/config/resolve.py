@@ -40,10 +40,12 @@ def with_defaults(config: Config) -> Config:
     return config.model_copy(update={"data": data, "model": model}).with_given(given)
 
 
-def resolve(config: Config, summary: DataSummary) -> RunSpec:
-    """The config with the defaults that suit such data."""
+def resolve(
+    config: Config, summary: DataSummary, inherited: dict[str, Any] | None = None
+) -> RunSpec:
+    """The config with the defaults that suit such data, unless they are `inherited` from a run."""
     recipe = pooled.recipe if config.task in POOLED_TASKS else dense.recipe
-    config = _filled(config, recipe(config, summary))
+    config = _filled(config, recipe(config, summary) | (inherited or {}))
     translation = _translation(config)
     train = _train(config, has_critic=translation.adversarial > 0)
     is_new_translator = config.task == "translation" and not config.model.pretrained

@@ -1,6 +1,6 @@
 """What a run decided when it began, and takes from its checkpoint when it is resumed."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -81,8 +81,11 @@ class Resumed:
                 + f"\nUndo that to go on with it, or start another, as in output={self.run}-2."
             )
 
-    def spec(self, config: Config) -> RunSpec:
-        """The config's spec. A key that was never given keeps the default that it got at first."""
+    def spec(self, config: Config, free: Collection[str] = ()) -> RunSpec:
+        """The config's spec. A key that was never given keeps the default that it got at first.
+
+        The keys in `free` may differ from the stored ones.
+        """
         spec = resolve(config.with_literal_table(self.literal_table), self.preprocessing.summary)
         stored, kept, changes = self._notes["spec"], {}, []
         for key, value in _fixed_values(spec).items():
@@ -90,7 +93,7 @@ class Resumed:
                 continue  # augmentation was off, which `data.augment` itself shows
             # A key that is newer than the run had its fixed default.
             before = stored[key] if key in stored else to_jsonable_python(keys()[key].default)
-            if before == value or (key == "train.epochs" and key in config.given):
+            if before == value or key in free or (key == "train.epochs" and key in config.given):
                 continue
             if key not in config.given and (
                 key in self.defaults | {"train.epochs"} or key not in stored or _is_idle(key, spec)

@@ -8,7 +8,7 @@ from typing import Literal
 
 from gigatrain.config import keys
 from gigatrain.config.resolve import resolve
-from gigatrain.config.schema import Config
+from gigatrain.config.schema import Config, Data
 from gigatrain.data import clusters, published, splits
 from gigatrain.data.case_table import CaseTable
 from gigatrain.data.cases import Case
@@ -24,10 +24,12 @@ from gigatrain.store.resuming import Resumed
 from gigatrain.store.seen import Seen, check_held_out
 from gigatrain.tasks import TASKS, case_table
 from gigatrain.tasks.network import warn_of_scale
-from gigatrain.train.start import with_earlier_network
+from gigatrain.train.start import earlier_network
 from gigatrain.train.study import Study
 
 log = logging.getLogger("gigatrain")
+
+_OF_EACH_FOLD = "data.fold", "model.start_from"
 
 
 def open_study(
@@ -37,17 +39,17 @@ def open_study(
     decode: Literal["none", "some", "all"] = "none",
     resumed: Resumed | None = None,
     exact_split: bool = True,
+    begun: Resumed | None = None,
 ) -> Study:
     """Read the table, open the cases that are used, and resolve the config for them.
 
     With tolerant `problems`, the test set is opened too. With `decode`, it also warns of what is
     suspicious. A `resumed` run decides nothing again. Without `exact_split`, no file is read to
-    decide the split, which will do for an estimate.
+    decide the split, which will do for an estimate. `begun` is a fold of the same cross-validation
+    that an earlier command began. A new fold takes its defaults, even if today's are others.
     """
-    problems, spec = (
-        problems or Problems(config.data.table),
-        resumed.spec(config) if resumed else None,
-    )
+    problems, stored = problems or Problems(config.data.table), resumed or begun
+    spec = stored.spec(config, () if resumed else _OF_EACH_FOLD) if stored else None
     source = case_table(spec or config)
     data, columns = source.data, source.columns
     table, given = splits.read_given(data, columns, problems)
@@ -60,21 +62,21 @@ def open_study(
         start = config.model.start_from
         cases = _with_splits(source, table, given, config.train.seed, start, problems, job)
     used = [case for case in cases if case.split != "test" or problems.tolerant]
-    dataset = Dataset(used, problems, job, resumed.preprocessing.orientation if resumed else "auto")
+    dataset = Dataset(used, problems, job, stored.preprocessing.orientation if stored else "auto")
     dataset.all_cases = cases
     if decode != "none":
         dataset.decode(data, everything=decode == "all")
     if not dataset.of_split("train"):
         raise Error(f"{data.table} has no usable row for training. Add some.")
-    if resumed and spec:
-        preprocessing = resumed.preprocessing
-    else:
+    if not resumed:
         check_coverage(data, columns, cases)
+    if stored and spec:
+        preprocessing = stored.preprocessing
+    else:
         inputs, kind = _training_inputs(given if data.folds else (), dataset), SOURCES[data.source]
-        spec = resolve(
-            with_earlier_network(config),
-            replace(kind.summarize(config.data, inputs), cases=len(dataset.of_split("train"))),
-        )
+        count = _cases_in_fold(data, table, given) if data.folds else len(dataset.of_split("train"))
+        summary = replace(kind.summarize(config.data, inputs), cases=count)
+        spec = resolve(config, summary, earlier_network(config))
         masks = [image.mask for case in dataset.cases for image in case.images]
         by_names = not data.labels and can_go_by_names(masks, spec.train.class_weights)
         preprocessing = kind.measure(spec.data, inputs, spec.summary, by_names)
@@ -122,6 +124,13 @@ def _with_splits(
     check_held_out(data, start_from, start, cases, problems)
     problems.stop_if_any()
     return cases
+
+
+def _cases_in_fold(data: Data, table: Table, given: Sequence[Case]) -> int:
+    """About how many cases a fold trains on. It is the same for all, and so is their recipe."""
+    folds = max(len(splits.fold_names(data, table, given)), 2)
+    share = (1 - 1 / folds) * (1 - data.val_fraction)
+    return max(round(share * sum(case.split != "test" for case in given)), 1)
 
 
 def _training_inputs(in_folds: Sequence[Case], dataset: Dataset) -> list[Input]:

@@ -1,7 +1,9 @@
 """`model.start_from`: the first weights of a network, from another run."""
 
 import logging
+from typing import Any
 
+from gigatrain.config.conditions import POOLED_TASKS
 from gigatrain.config.schema import Config, Model
 from gigatrain.errors import Error
 from gigatrain.models.tuning import transfer
@@ -13,19 +15,21 @@ from gigatrain.tasks.network import Network
 log = logging.getLogger("gigatrain")
 
 
-def with_earlier_network(config: Config) -> Config:
-    """The config with the U-Net of `model.start_from`, unless it names a network.
+def earlier_network(config: Config) -> dict[str, Any]:
+    """The defaults, by their dotted keys, that rebuild the network of `model.start_from`.
 
-    That U-Net was chosen from the earlier run's data, and other data might give another.
+    A recipe chose that network for the earlier run, and might choose another for this one.
     """
-    start, is_named = config.model.start_from, config.given & {"model.name", "model.args"}
-    if not start or is_named or config.task != "segmentation":
-        return config
-    if (card := Run(start).card).task != config.task or card.model.is_factory:
-        return config
-    earlier = card.model
-    same = {"name": earlier.name, "args": earlier.args, "norm": config.model.norm or earlier.norm}
-    return config.model_copy(update={"model": config.model.model_copy(update=same)})
+    if not config.model.start_from:
+        return {}
+    card, names = Run(config.model.start_from).card, list[str]()
+    if {config.task, card.task} <= set(POOLED_TASKS):
+        if not (config.model.is_whole_network or card.model.is_whole_network):
+            names = ["heads", "standardize"]
+    elif config.task == card.task == "segmentation":
+        if not (card.model.is_factory or config.given & {"model.name", "model.args"}):
+            names = ["name", "args", "norm"]
+    return {f"model.{name}": getattr(card.model, name) for name in names}
 
 
 def start_from_run(model: Model, task: Task, network: Network) -> None:

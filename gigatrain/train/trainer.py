@@ -47,7 +47,7 @@ from gigatrain.train.updates import Updater
 
 log = logging.getLogger("gigatrain")
 
-_FEWEST_STEPS = 20  # of a shortened run, unless an epoch has fewer
+_FEWEST_STEPS = 20  # of a shortened run after train.freeze_epochs, unless an epoch has fewer
 _WORTH_CHANGING = 0.03  # of the rest of a run, by which its end must move
 _REPORT_SHARE = 0.05  # of the time, at most, goes into the report of epochs before the last
 
@@ -221,7 +221,8 @@ class Trainer:
         """Move the run's end so that it comes within `train.hours`. The first rank decides."""
         schedule, now, count = self.schedule, self._now, self.sampler.count
         draws = self.settings.batch_size * self.settings.images_per_step  # of a step
-        least = max(now + 1 / count, min(_FEWEST_STEPS * draws / count, 1))
+        fewest = self.settings.freeze_epochs + min(_FEWEST_STEPS * draws / count, 1)
+        least = max(now + 1 / count, min(fewest, schedule.longest))
 
         def decide() -> float:
             if not self.pace.is_reliable:

@@ -12,8 +12,10 @@ from torch.testing import assert_close
 import gigatrain
 from gigatrain.commands import fit
 from gigatrain.config.files import load_config
+from gigatrain.store.run import Run
 from tests.support.cohorts import column
 from tests.support.project import rows, weights
+from tests.support.segmentation import write_masks
 from tests.support.stored import copy_stored
 
 FOLDS = "cohort.yaml data.folds=3 data.fold=all"
@@ -98,8 +100,8 @@ def test_stopped_or_trained_by_separate_jobs_it_gives_the_same_files(cohort, tra
     cohort("fit cohort.yaml data.folds=3 data.fold=2 data.nested=true output=cv/fold2")
     fit_run = fit.fit_run
 
-    def stop(config, job, pace):
-        outcome = fit_run(config, job, pace)
+    def stop(config, *rest):
+        outcome = fit_run(config, *rest)
         if config.output.name == "fold1":
             raise gigatrain.Error("stopped")
         return outcome
@@ -208,3 +210,15 @@ def test_stored_folds_that_leak_score_only_what_they_have_not_seen(cohort):
     assert {Path(r["image"]).name for r in rows("folds/evaluation/out_of_fold/cases.csv")} == unseen
     shutil.rmtree("folds/fold1")
     assert "Start another run" in cohort("fit folds/config.yaml", fails=True)
+
+
+def test_the_remaining_folds_take_the_defaults_of_those_that_have_begun(run, monkeypatch):
+    line = f"fit run.yaml task=segmentation model=unet {write_masks()} data.folds=2"
+    line += " data.val_fraction=0 data.mpp=2"
+    run(f"{line} data.fold=0 data.nested=true output=cv/fold0")
+    monkeypatch.setattr("gigatrain.config.recipes.schedule._WARM_UP", 0.5)  # a later release
+    run(f"{line} data.fold=all output=cv")
+    assert [member.spec().train.warmup for member in Run.open(Path("cv")).members] == [0.1, 0.1]
+    stored = load_config(Path("cv/config.yaml"))
+    assert (stored.train.warmup, stored.train.schedule, stored.data.fold) == (0.1, "cosine", "all")
+    assert "This run is finished" in run("fit cv/config.yaml")

@@ -88,7 +88,7 @@ def test_starting_from_another_run(run):
     save_timm(Path("encoder"))
     run(f"{FIT} model=encoder model.tune=lora model.standardize=true train.lr=0.01 output=first")
     before = probabilities("first")
-    line = f"{FIT} model=encoder model.tune=none model.standardize=true model.start_from=first"
+    line = f"{FIT} model=encoder model.start_from=first model.tune=none"
     run(line := f"{line} train.lr=1e-12")
     shutil.rmtree("first")
     run(f"{line} train.epochs=2")
