@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 import pydantic
@@ -33,7 +33,7 @@ class Preprocessing(pydantic.BaseModel):
 
     model_config = pydantic.ConfigDict(frozen=True)
 
-    kind: Kind
+    kind: str  # the `Kind` of most training images, or else the name of their source
     rank: int
     channels: int
     usual_channels: int | None = None  # of most training images, before grey is repeated
@@ -83,7 +83,7 @@ class Preprocessing(pydantic.BaseModel):
     @property
     def source(self) -> str:
         """What the inputs are read from; a key of `data.inputs.SOURCES`."""
-        return "features" if self.kind == "features" else "pixels"
+        return "pixels" if self.kind in get_args(Kind) else self.kind
 
     @property
     def summary(self) -> DataSummary:

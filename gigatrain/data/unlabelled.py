@@ -33,9 +33,9 @@ def read_inputs(data: Data) -> list[Case]:
     if isinstance(data.image, tuple):  # so that a missing channel is named
         kept["image"] = data.image
     columns = TaskColumns(merge_repeats=False)
-    if data.features:
-        kept["features"] = data.features if has_columns(data.features) else "features"
-        if has_columns(slide := kept.get("image", "image")) and slide != kept["features"]:
+    if (source := data.source) != "pixels":
+        kept[source] = data.inputs if has_columns(data.inputs) else source
+        if has_columns(slide := kept.get("image", "image")) and slide != kept[source]:
             columns = replace(columns, files={"slide": slide}, optional_files=("slide",))
     where = {column: wanted for column, wanted in data.where.items() if has_columns(column)}
     bag = data.bag if has_columns(data.bag) else None

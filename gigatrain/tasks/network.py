@@ -13,6 +13,7 @@ from gigatrain.config.conditions import trains_on_vectors
 from gigatrain.config.presets import find_preset
 from gigatrain.config.schema import Model
 from gigatrain.config.spec import RunSpec
+from gigatrain.data.inputs import SOURCES
 from gigatrain.data.preprocessing import Preprocessing
 from gigatrain.models.build import Frozen, NetworkRequirements, build
 from gigatrain.models.encoders import CNN_PATCH
@@ -65,7 +66,7 @@ def make_network(
     spec: RunSpec, outputs: Outputs, preprocessing: Preprocessing, weights: bool
 ) -> Network:
     """A network to train. Without `weights`, no pretrained weights are read."""
-    model, has_pixels = spec.model, preprocessing.source == "pixels"
+    model, has_pixels = spec.model, SOURCES[preprocessing.source].has_pixels
     required = replace(
         requirements(outputs, preprocessing),
         patch=CNN_PATCH if spec.data.patches and has_pixels else None,

@@ -19,7 +19,7 @@ from gigatrain.images.storage.stored import ArrayLevel, derived
 from gigatrain.images.tones import Tones
 from gigatrain.images.views.spatial import Resampled, inverse_turn
 
-Kind = Literal["slide", "xray", "ct", "volume", "picture", "features"]
+Kind = Literal["slide", "xray", "ct", "volume", "picture"]
 Orientation = Literal["auto", "exif", "stored", "sform", "qform"]
 
 # Plausible spacings in mm. This excludes wrong units, and defaults of 72 to 600 dpi.
