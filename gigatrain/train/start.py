@@ -22,13 +22,13 @@ def earlier_network(config: Config) -> dict[str, Any]:
     """
     if not config.model.start_from:
         return {}
-    card, names = Run(config.model.start_from).card, list[str]()
-    if {config.task, card.task} <= set(POOLED_TASKS):
-        if not (config.model.is_whole_network or card.model.is_whole_network):
-            names = ["heads", "standardize"]
-    elif config.task == card.task == "segmentation":
-        if not (card.model.is_factory or config.given & {"model.name", "model.args"}):
-            names = ["name", "args", "norm"]
+    model, card, names = config.model, Run(config.model.start_from).card, list[str]()
+    is_named = card.model.is_factory or config.given & {"model.name", "model.args"}
+    has_pooling = not (model.is_whole_network or card.model.is_whole_network)
+    if {config.task, card.task} <= set(POOLED_TASKS) and has_pooling:
+        names = ["heads", "standardize"]
+    elif config.task == card.task == "segmentation" and not is_named:
+        names = ["name", "args", "norm"]
     return {f"model.{name}": getattr(card.model, name) for name in names}
 
 

@@ -59,7 +59,7 @@ def test_a_batch_gives_what_its_cases_give_alone(cases, settings):
 
 def test_images_of_several_sizes_make_no_batch(cases):
     PIL.Image.new("RGB", (80, 64), "red").save("0.png")
-    with pytest.raises(Error, match="needs images of one size, but .*0.png is 64×80"):
+    with pytest.raises(Error, match=r"needs images of one size, but .*0\.png is 64×80"):
         step_of(f"train.batch_size=2 {PIXELS}").check_extremes()
 
 
