@@ -72,7 +72,7 @@ def test_devices_do_not_change_muon_on_batches_of_crops_or_the_surface_metrics(r
     Path("seg.yaml").write_text(
         "task: segmentation\ndata: {table: volumes.csv, crop: 8, crops: 3, val_fraction: 0.4}\n"
         "model: {args: {widths: [6, 6], deep_supervision: true}}\n"
-        "train: {epochs: 2, optimizer: muon, images_per_step: 2}\n"
+        "train: {epochs: 2, optimizer: muon, images_per_step: 2, schedule: constant, warmup: 0}\n"
     )
     run("fit seg.yaml output=one")
     run("evaluate one")

@@ -21,7 +21,8 @@ from tests.support.studies import opened_by
 @pytest.mark.slow
 def test_a_run_on_crops_resumes_and_predicts_in_windows(run):
     configure(
-        data="crop: 12, crops: 2, regions: {any: [1, 2], dark: [2]}", train="images_per_step: 2"
+        data="crop: 12, crops: 2, regions: {any: [1, 2], dark: [2]}",
+        train="images_per_step: 2, schedule: constant, warmup: 0",
     )
     run("fit seg.yaml")
     run("fit seg.yaml train.epochs=2")

@@ -58,7 +58,8 @@ def test_slides_are_segmented_alike_at_any_tile_size(run):
 @pytest.mark.slow
 def test_volumes_come_back_on_their_own_grid(spacing, run):
     write_volumes(Path())
-    run(f"fit run.yaml {UNET} data.table=volumes.csv train.epochs=12 data.augment=false {spacing}")
+    settings = "train.epochs=12 train.schedule=constant train.warmup=0 data.augment=false"
+    run(f"fit run.yaml {UNET} data.table=volumes.csv {settings} {spacing}")
     run("predict v1.nii.gz")
     found, truth = (nibabel.load(path) for path in ("predictions/v1/mask.nii.gz", "m1.nii.gz"))
     assert np.allclose(found.affine, OBLIQUE, atol=1e-5)
