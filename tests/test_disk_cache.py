@@ -11,7 +11,7 @@ import pytest
 from gigatrain.disk_cache import DiskCache, NoRoom, cache_settings, user_cache
 from gigatrain.features.cache import FeatureCache
 from gigatrain.features.spool import Spool
-from gigatrain.features.vectors import RawBag
+from gigatrain.features.vectors import RawVectors
 
 both_policies = pytest.mark.parametrize("required", [False, True])
 
@@ -153,7 +153,7 @@ def test_features_are_found_unless_they_are_cut(tmp_path, monkeypatch, features)
     monkeypatch.setenv("GIGATRAIN_CACHE", str(tmp_path))
     (spool, vectors), cache = features, FeatureCache()
     for entry in cache.add("a", spool), cache.find("a", 3):
-        np.testing.assert_array_equal(RawBag("a", *entry, 3, 2)[:, :, 0], vectors)
+        np.testing.assert_array_equal(RawVectors("a", *entry, 3, 2)[:, :, 0], vectors)
     os.truncate(cache.folder / "a.f32", 12 * 5 + 8)
     assert cache.find("a", 3) is None
 
@@ -172,7 +172,7 @@ def test_features_without_room_are_returned_with_one_warning(
     (spool, vectors), cache = features, FeatureCache()
     for key in "ab":
         with cache.locked(key):
-            bag = RawBag(key, *cache.add(key, spool), 3, 2)
+            bag = RawVectors(key, *cache.add(key, spool), 3, 2)
         np.testing.assert_array_equal(bag[:, :, 0], vectors)
         assert cache.find(key, 3) is None
     assert len(caplog.messages) == 1 and cause in caplog.text

@@ -151,7 +151,8 @@ def test_features_of_another_encoder_patch_or_magnification_are_refused(tmp_path
         return FeatureInput(ImageFiles((tmp_path / "a.h5",), source="features"), "auto")
 
     first = [features("uni", patch_size=256, target_magnification=20)]
-    study = FeatureInput.measure(Data(table="t.csv"), first, FeatureInput.summarize(first), False)
+    data = Data(table="t.csv")
+    study = FeatureInput.measure(data, first, FeatureInput.summarize(data, first), False)
     assert features("UNI").scaled(study).image.shape == (4, 2, 1)
     for encoder, attributes, message in [
         ("phikon", {}, "is from phikon, and the model is for uni"),

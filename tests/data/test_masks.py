@@ -53,11 +53,12 @@ def test_a_run_goes_on_and_predicts_with_its_own_detector(run, monkeypatch):
         picture[40:80, 40:80] = 150 + 9 * i, 100, 170
         write_slide(f"{i}.tiff", picture)
     run("fit run.yaml output=new")
+    fit = "fit run.yaml train.schedule=constant train.warmup=0"  # rates that ignore the length
     with monkeypatch.context() as patch:
         as_in_the_first_release(patch)
-        run("fit run.yaml output=old")
-        run("fit run.yaml output=whole train.epochs=2")
-    run("fit run.yaml output=old train.epochs=2")
+        run(f"{fit} output=old")
+        run(f"{fit} output=whole train.epochs=2")
+    run(f"{fit} output=old train.epochs=2")
     old, whole = (
         safetensors.torch.load_file(f"{name}/checkpoints/last.safetensors")
         for name in ("old", "whole")

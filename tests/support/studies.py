@@ -26,8 +26,9 @@ def spec_of(overrides, kind="slide", rank=2):
 
 def settled(pyramids, **data):
     """The preprocessing of a study of these images, as it is read back from the model."""
-    spec = resolve(config_of("", **data), measuring.summarize(pyramids))
-    preprocessing = measuring.measure(spec.data, pyramids, spec.summary, by_names=False)
+    config = config_of("", **data)
+    spec = resolve(config, measuring.summarize(config.data, pyramids, {}))
+    preprocessing = measuring.measure(spec.data, pyramids, {}, spec.summary, by_names=False)
     return Preprocessing.model_validate_json(preprocessing.model_dump_json())
 
 

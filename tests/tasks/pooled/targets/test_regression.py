@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 from sklearn.metrics import cohen_kappa_score
 
-from gigatrain.tasks.pooled.targets.regression import _quadratic_kappa
+from gigatrain.tasks.pooled.targets.class_metrics import quadratic_kappa
 from tests.support.project import rows
 
 
 def test_kappa_is_quadratic():
     truth, grades = np.random.default_rng(0).integers(5, size=(2, 40)) // [[1], [2]] * [[1], [2]]
     expected = cohen_kappa_score(truth, grades, labels=range(5), weights="quadratic")
-    assert _quadratic_kappa(truth * 1.0, grades * 1.0) == pytest.approx(expected)
+    assert quadratic_kappa(truth * 1.0, grades * 1.0) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(
@@ -25,7 +25,7 @@ def test_kappa_is_quadratic():
     ],
 )
 def test_kappa_with_absent_fractional_and_constant_grades(truth, grades, kappa):
-    found = _quadratic_kappa(np.array(truth, float), np.array(grades, float))
+    found = quadratic_kappa(np.array(truth, float), np.array(grades, float))
     assert found == pytest.approx(kappa, nan_ok=True)
 
 
