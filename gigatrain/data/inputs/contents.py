@@ -87,7 +87,7 @@ def _labelled_values(
     view, generator = scan.view(None), np.random.default_rng(0)
     kept, count = np.zeros(0), 0
     for region, (labels,) in pieces(open_mask(mask, scan, None, numbers, 0, options)):
-        if new := np.count_nonzero(labels):
+        if new := int(np.count_nonzero(labels)):
             drawn = generator.choice(view._read(region)[channel][labels > 0], _VOXELS)
             count += new
             replaced = generator.random(_VOXELS) * count < new
