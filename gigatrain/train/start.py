@@ -26,7 +26,8 @@ def earlier_network(config: Config) -> dict[str, Any]:
     is_named = card.model.is_factory or config.given & {"model.name", "model.args"}
     has_pooling = not (model.is_whole_network or card.model.is_whole_network)
     if {config.task, card.task} <= set(POOLED_TASKS) and has_pooling:
-        names = ["heads", "standardize"]
+        has_heads = model.pooling == card.model.pooling == "attention"
+        names = ["heads", "standardize"] if has_heads else ["standardize"]
     elif config.task == card.task == "segmentation" and not is_named:
         names = ["name", "args", "norm"]
     return {f"model.{name}": getattr(card.model, name) for name in names}

@@ -43,7 +43,7 @@ def test_keys_of_geometry_are_idle_only_for_other_images(setting, rank, idle, tm
         ("data.patches=2 data.crop=8", "either data.patches or data.crop"),
         ("data.patches=2 model=nets.py:make", "data.patches is for a backbone"),
         ("data.bag=exam model=nets.py:make", "need the built-in pooling"),
-        ("task=segmentation train.batch_size=2", "train.batch_size needs data.crop"),
+        ("task=translation train.batch_size=2", "train.batch_size would do nothing in translation"),
     ],
 )
 def test_keys_that_do_not_go_together_are_refused(setting, message):

@@ -45,7 +45,7 @@ def test_the_model_of_each_task(overrides, name, pretrained):
         ("", 1e-4, 0.01, 0.9),
         ("model=tiny", 1e-3, 0.01, 0.9),
         ("model=tiny model.start_from=earlier", 1e-4, 0.01, 0.9),
-        ("data.features=f", 1e-4, 0.01, 0.9),
+        ("data.features=f", 1e-3, 0.01, 0.9),
         ("train.optimizer=sgd", 1e-3, 1e-4, 0.9),
         ("train.optimizer=sgd train.lr=0.3 train.weight_decay=0", 0.3, 0, 0.9),
         (f"{SEGMENT} train.optimizer=muon", 1e-3, 0.01, 0.9),

@@ -14,7 +14,12 @@ from tests.support.studies import config_of, spec_of
 
 CONFIGS = sorted((Path(__file__).parents[2] / "configs").glob("*.yaml"))
 PLANAR = [DataSummary("slide", 2), DataSummary("xray", 2, skips_background=False)]
-ALL = [*PLANAR, DataSummary("ct", 3, table_names_validation=True)]
+VOLUMES = [
+    DataSummary("ct", 3, table_names_validation=True),
+    DataSummary("ct", 3, cases=80, size=(600, 512, 512), spacing=(1, 1, 1)),
+]
+# The dense recipe chooses only for images that have a size.
+ALL = [*PLANAR, DataSummary("picture", 2, cases=50, size=(3000, 4000)), *VOLUMES]
 SEGMENT, TRANSLATE = "task=segmentation", "task=translation"
 
 
@@ -31,7 +36,7 @@ def assert_reads_back(config, spec, folder):
 @pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.stem)
 def test_the_example_configs(path, tmp_path):
     config = load_config(path)
-    for summary in ALL[2:] if path.stem == "hippocampus" else ALL:
+    for summary in VOLUMES if path.stem == "hippocampus" else ALL:
         assert_reads_back(config, resolve(config, summary), tmp_path)
 
 
@@ -59,6 +64,7 @@ def test_the_example_configs(path, tmp_path):
         "task=survival data.time=t data.censored=c",
         "task=mixed data.targets.a=regression data.time=t data.event=e",
         SEGMENT,
+        f"{SEGMENT} train.batch_size=2",
         f"{SEGMENT} data.crop=8",
         f"{SEGMENT} data.crop=8 data.crops=1",
         f"{SEGMENT} data.crop=8 train.batch_size=4",

@@ -32,7 +32,7 @@ def recipe(config: Config, summary: DataSummary) -> dict[str, Any]:
         pixels, usual_batch = _CROPS[summary.rank]
         if crop is None and math.prod(size) > pixels * usual_batch:
             crop = values["data.crop"] = _crop(size, spacing, pixels)
-            if summary.rank == 3:
+            if summary.rank == 3 and not config.model.is_factory:
                 values["model.norm"] = config.model.norm or "instance"
         seen = (crop,) * summary.rank if isinstance(crop, int) and crop else crop or size
         if len(seen) != summary.rank:

@@ -19,7 +19,8 @@ def recipe(config: Config, summary: DataSummary) -> dict[str, Any]:
     if not model.is_whole_network:
         # Only weights that are trained can adapt to the scale of a pretrained network's features.
         fixed = bool(config.data.features) or model.tune in ("none", "lora")
-        values |= {"model.standardize": fixed, "model.heads": _HEADS}
+        heads = _HEADS if model.pooling == "attention" else 1
+        values |= {"model.standardize": fixed, "model.heads": heads}
     if not trains_on_vectors(config):
         return values | schedule(train, config.given, draws // batch, _STEPS_ON_PIXELS, (5, 30))
     if not train.batch_size and train.images_per_step == 1:
