@@ -9,6 +9,7 @@ from gigatrain.config.model_names import POOLING
 
 TargetKind = Literal["classification", "regression", "survival"]
 POOLED_TASKS = *get_args(TargetKind), "mixed"
+TIMED_TASKS = "survival", "mixed"  # those that take data.time
 DENSE_TASKS = "segmentation", "translation"
 TASKS = *POOLED_TASKS, *DENSE_TASKS
 
@@ -70,7 +71,7 @@ def _has_no_critic(config: Any) -> bool:
 
 POOLED, DENSE = for_tasks(*POOLED_TASKS), for_tasks(*DENSE_TASKS)
 LABELS = for_tasks(*(kind for kind in get_args(TargetKind) if kind != "survival"))
-SURVIVAL = for_tasks("survival", "mixed")
+SURVIVAL = for_tasks(*TIMED_TASKS)
 SEGMENTATION, TRANSLATION = for_tasks("segmentation"), for_tasks("translation")
 LABELLED = for_tasks(*POOLED_TASKS, "segmentation")
 CROPS = Idle("without data.crop", lambda c: not c.data.crop, is_error=True)

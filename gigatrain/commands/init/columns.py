@@ -16,6 +16,7 @@ from gigatrain.commands.init.names import (
 )
 from gigatrain.commands.init.outcome import Columns, Keys, find_outcome
 from gigatrain.commands.init.pairing import find_images
+from gigatrain.config.conditions import TIMED_TASKS
 from gigatrain.data.guessing import find_patients, find_splits
 from gigatrain.data.inputs import SOURCES
 from gigatrain.data.rows import as_tuple, columns_in, filled_in
@@ -55,7 +56,7 @@ def guess_keys(
     }
     if dense := _dense_keys(path, task, given, [] if key == "features" else files, rest):
         return dense[0], {key: inputs} | dense[1]
-    if is_download and not (task == "survival" or given.keys() & _OUTCOMES):
+    if is_download and not (task in TIMED_TASKS or given.keys() & _OUTCOMES):
         # A data set's own table of labels is named for them, as "Retinopathy grade" is.
         named = [name for name in rest if LABEL_WORDS.search(name)]
         given = given | ({"label": named[0]} if len(named) == 1 and any(rest[named[0]]) else {})

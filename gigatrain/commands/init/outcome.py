@@ -12,6 +12,7 @@ from gigatrain.commands.init.names import (
     are_mostly_single,
     listed,
 )
+from gigatrain.config.conditions import TIMED_TASKS
 from gigatrain.data.cases import canonical_label
 from gigatrain.data.cells import is_missing
 from gigatrain.data.rows import split_of
@@ -59,7 +60,7 @@ def find_outcome(
     measured = [name for name in numeric if name in times or _are_measurements(known[name])]
     usable = [n for n in known if LABEL_WORDS.search(n) or n in measured or are_classes(known[n])]
     named = [n for n in known if column_key(n) == "label"] or list(filter(_is_the_label, known))
-    is_survival = task == "survival" or given.keys() & {"time", "event", "censored"}
+    is_survival = task in TIMED_TASKS or given.keys() & {"time", "event", "censored"}
     has_follow_up = (times and events) or any(_FOLLOW_UP.search(column_key(n)) for n in times)
     if not is_survival and has_follow_up and not (named or task):
         if others := [name for name in usable if name not in times + events]:
