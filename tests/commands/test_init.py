@@ -168,6 +168,33 @@ def test_init_guesses_no_outcome_among_several(columns, task, keys, asked, run):
     assert ("The files in other are not used" in printed) == ("other" in names)
 
 
+@pytest.mark.parametrize(
+    ("header", "keys", "image", "unused"),
+    [
+        ("thumbnail,slide,label", "", None, None),
+        ("ihc,he,label", "task=translation", None, None),
+        ("thumbnail,slide,label", "data.image=slide", "slide", "thumbnail"),
+        ("thumbnail,Image,label", "", "Image", "thumbnail"),
+        ("target,source,site", "", "source", None),
+        ("ihc,he,site", "data.target=ihc", "he", None),
+    ],
+)
+def test_init_takes_no_column_for_the_images_by_its_place(header, keys, image, unused, run):
+    lines = (f"{5 - i}.tiff,{i}.tiff,{i % 2}" for i in range(6))
+    Path("t.csv").write_text("\n".join([header, *lines]))
+    printed = run(f"init t.csv {keys}", fails=not image)
+    if not image:
+        assert "data.image=COLUMN" in printed and not Path("config.yaml").exists()
+        return
+    assert load_config(Path("config.yaml")).data.image == image
+    assert re.findall("The files in (.*) are not used", printed) == ([unused] if unused else [])
+
+
+def test_init_names_the_files_that_a_dense_task_leaves_out(run):
+    _, printed = guessed(run, "image,other,target", lambda i: ",".join([f"{i}.tiff"] * 3))
+    assert "The files in other are not used" in printed
+
+
 def test_init_knows_a_column_of_numbers_with_a_missing_one(run):
     cells = ["310", "45", "'--", "77", "45", "980"]
     Path("t.csv").write_text("image,ki67\n" + "".join(f"{i}.tiff,{cells[i]}\n" for i in range(6)))

@@ -55,6 +55,7 @@ def guess_keys(
         n: cells for n, cells in columns.items() if column_key(n) not in used and n not in files
     }
     if dense := _dense_keys(path, task, given, [] if key == "features" else files, rest):
+        _note_unused(files, given | dense[1])
         return dense[0], {key: inputs} | dense[1]
     if is_download and not (task in TIMED_TASKS or given.keys() & _OUTCOMES):
         # A data set's own table of labels is named for them, as "Retinopathy grade" is.
@@ -69,9 +70,15 @@ def guess_keys(
             f"{error} There are also files in {listed(files)}. If they are masks, add "
             f"data.mask={files[0]}; if they are to be translated into, data.target={files[0]}."
         ) from None
-    if files:
-        print(f"The files in {listed(files)} are not used. For channels, list them in data.image.")
+    _note_unused(files, given)
     return task, {key: inputs} | outcome
+
+
+def _note_unused(files: Sequence[str], keys: Keys) -> None:
+    """Say which columns of files none of the `keys` names."""
+    named = {column_key(value) for value in keys.values() if isinstance(value, str)}
+    if unused := [name for name in files if column_key(name) not in named]:
+        print(f"The files in {listed(unused)} are not used. For channels, list them in data.image.")
 
 
 def _holds_paths(table: Path, column: str, cells: Sequence[str]) -> bool:
@@ -94,7 +101,7 @@ def _inputs(
             f"No column of {table} names the files in {features}, such as {files[0].name}. Give "
             "the folder of this table's features, or add a column with those names."
         )
-    if column := next((name for name in paths if not says_mask(name)), None):
+    if column := _input_column(table, paths, given):
         first = table.parent / as_path(next(filter(None, columns[column])))
         return "features" if first.suffix.lower() in SUFFIXES else "image", column
     if template := _template(table, columns, cache(lambda: _by_name(_nearby(table)))):
@@ -104,6 +111,19 @@ def _inputs(
         "the table and the images; or add 'data.image=FOLDER/{COLUMN}.png' to the command, or for "
         "feature files --features FOLDER."
     )
+
+
+def _input_column(table: Path, paths: Sequence[str], given: Keys) -> str | None:
+    """The column of inputs among those of `paths`, if any. Raises if several could be meant."""
+    outputs = {"target", *(column_key(str(given[k])) for k in ("mask", "target") if k in given)}
+    free = [name for name in paths if not says_mask(name) and column_key(name) not in outputs]
+    candidates = [name for name in free if column_key(name) in ("image", "features")] or free
+    if len(candidates) > 1:
+        raise Error(
+            f"{table} has several columns that could hold the inputs. Add data.image=COLUMN to the "
+            f"command, or data.features=COLUMN for feature files, with one of {listed(candidates)}."
+        )
+    return next(iter(candidates), None)
 
 
 def _nearby(table: Path) -> set[Path]:
