@@ -10,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from gigatrain.engine import tensors_in
 from gigatrain.engine.backend.tracker import Tracker
+from gigatrain.tasks.pooled import frozen
 from gigatrain.train.trainer import Trainer
 from tests.support.marks import slow
 from tests.support.slides import noise
@@ -46,23 +47,30 @@ def write_pictures(shape):
 def compared(run, monkeypatch):
     """Returns the estimate, and the FLOPs and peak bytes of each step of `fit`, by epoch."""
     Path("pictures.yaml").write_text(CONFIG)
-    counts, accumulate = {}, Trainer.accumulate
+    counts, accumulate, encode = {}, Trainer.accumulate, frozen.encode
+
+    def counted(epoch, held, work):
+        with FlopCounterMode(display=False) as counter, Tracker() as tracker:
+            result = work()
+        peak = tracker.peak + sum(tensor.nbytes for tensor in held)
+        counts.setdefault(epoch, []).append((counter.get_total_flops(), peak))
+        return result
+
+    def encoding(function, *rest):
+        return counted("features", function.__self__.parameters(), lambda: encode(function, *rest))
 
     def counting(trainer, epoch, *rest):
         module, state = trainer.step.module, trainer.updater.optimizer.state.values()
         held = [*module.parameters(), *module.buffers(), *tensors_in(list(state))]
         held += [p.grad for p in module.parameters() if p.grad is not None]
-        with FlopCounterMode(display=False) as counter, Tracker() as tracker:
-            losses = accumulate(trainer, epoch, *rest)
-        peak = tracker.peak + sum(tensor.nbytes for tensor in held)
-        counts.setdefault(epoch, []).append((counter.get_total_flops(), peak))
-        return losses
+        return counted(epoch, held, lambda: accumulate(trainer, epoch, *rest))
 
     def compare(settings, shape=(384, 384)):
         write_pictures(shape)
         estimate = json.loads(run(f"estimate-memory pictures.yaml {settings} --json"))
         assert bool(estimate["sweeps"]) == ("tile" in settings or "samples" in settings)
         monkeypatch.setattr(Trainer, "accumulate", counting)
+        monkeypatch.setattr(frozen, "encode", encoding)
         run(f"fit pictures.yaml {settings}")
         return estimate, {epoch: np.array(steps) for epoch, steps in counts.items()}
 
@@ -99,7 +107,8 @@ def test_a_frozen_backbone_in_the_first_epoch_and_later(tiles, compared, monkeyp
     estimate, counts = compared(
         f"model.backbone=wide.py:backbone model.tune=none train.epochs=2 {tiles}"
     )
-    assert_matches(estimate, counts[1])
+    first = np.stack([counts["features"], counts[1]])  # an image's features, and its first step
+    assert_matches(estimate, np.stack([first[..., 0].sum(0), first[..., 1].max(0)], 1))
     assert estimate["cached_step_flops"] == pytest.approx(counts[2][:, 0].mean(), rel=0.15)
     assert estimate["cached_step_flops"] < estimate["step_flops"] / 2
 

@@ -41,6 +41,8 @@ def of_classes(cases, names):
     if len(names) == 2:  # what is the same for both has no class in its name, and the rest no mean
         same = "auc", "brier", "ece"
         found = {k: v for k, v in found.items() if k.startswith(same) != k.endswith(("_a", "_b"))}
+    if names == "0123":  # grades
+        found["kappa"] = sk.cohen_kappa_score(labels, called, labels=[*names], weights="quadratic")
     return found | {
         "accuracy": sk.accuracy_score(labels, called),
         "balanced_accuracy": sk.balanced_accuracy_score(labels, called),

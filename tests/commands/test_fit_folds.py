@@ -221,4 +221,6 @@ def test_the_remaining_folds_take_the_defaults_of_those_that_have_begun(run, mon
     assert [member.spec().train.warmup for member in Run.open(Path("cv")).members] == [0.1, 0.1]
     stored = load_config(Path("cv/config.yaml"))
     assert (stored.train.warmup, stored.train.schedule, stored.data.fold) == (0.1, "cosine", "all")
-    assert "This run is finished" in run("fit cv/config.yaml")
+    before = weights("cv/fold1")
+    run("fit cv/config.yaml")
+    assert_close(weights("cv/fold1"), before)

@@ -36,12 +36,12 @@ def test_the_loss_is_compared(setting, run, monkeypatch):
     Path("slides.csv").write_text("image,label,time,event\n0.tiff,0,1,1\n1.tiff,1,2,1\n")
     line = f"verify run.yaml model.name=nets.py:Net model.batchnorm=train data.background=keep {setting}"
     assert "Exact" in run(line)
-    loss = Pooled.loss
+    losses = Pooled.losses
 
-    def unrepeatable(task, logits, case, generator=np.random.default_rng(0)):  # noqa: B008
-        return loss(task, logits, case) * generator.uniform(1, 2)
+    def unrepeatable(task, logits, cases, generator=np.random.default_rng(0)):  # noqa: B008
+        return losses(task, logits, cases) * generator.uniform(1, 2)
 
-    monkeypatch.setattr(Pooled, "loss", unrepeatable)
+    monkeypatch.setattr(Pooled, "losses", unrepeatable)
     assert "is off by" in run(line, fails=True)
 
 

@@ -94,7 +94,7 @@ def test_published_weights_that_fit_only_in_part(hub):
 def test_a_hub_model_predicts_without_the_hub(hub, run):
     run("fit run.yaml model.name=hf-hub:lab/net data.mpp=2")
     online = build(
-        resolved(name="hf-hub:lab/net"), NetworkRequirements(3, 2, background=1)
+        resolved(name="hf-hub:lab/net", heads=4), NetworkRequirements(3, 2, background=1)
     ).module.eval()
     online.load_state_dict(weights("runs/run"))
     hub.rename("gone")

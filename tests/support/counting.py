@@ -26,6 +26,9 @@ class Counting(Target):
     def loss(self, logits, truth, chosen):
         return (logits.exp() - logits.new_tensor(truth) * logits).mean()
 
+    def baseline_loss(self, outputs, truth):
+        return (outputs.exp() - truth * outputs).sum()
+
     def scores(self, logits):
         return logits.exp()
 

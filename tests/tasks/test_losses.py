@@ -100,7 +100,7 @@ def test_the_loss_of_several_targets_is_the_weighted_sum_of_those_with_a_label()
     logits = torch.tensor([0.3, 1.2, 0.75], requires_grad=True)
     of_kind, of_size = -logits[:2].log_softmax(0)[1].item(), 0.5 * (0.75 - (4 - 2) / 4) ** 2
     labels = ("b", "4"), ("b", IGNORE), (IGNORE, "4"), (IGNORE, IGNORE)
-    each = [task.loss(logits, Case(0, (), own)) for own in labels]
+    each = [task.losses(logits[None], [Case(0, (), own)]) for own in labels]
     assert [loss.item() for loss in each] == pytest.approx(
         [of_kind + 3 * of_size, of_kind, 3 * of_size, 0]
     )

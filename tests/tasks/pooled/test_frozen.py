@@ -61,7 +61,7 @@ def test_pooling_kept_features_equals_the_whole_network(settings, encoded):
     (loss,) = step.losses(batch := step.study.whole(case))
     (image,) = step.objective.as_module(batch)[1]
     pixels = torch.from_numpy(image[:])[None].to(loss.device)
-    plain = step.study.task.loss(module(pixels)[0], case)
+    plain = step.study.task.losses(module(pixels), [case])[0]
     trained = [p for p in module.parameters() if p.requires_grad]
     assert_close(
         (loss, *torch.autograd.grad(loss, trained)), (plain, *torch.autograd.grad(plain, trained))
