@@ -19,8 +19,9 @@ def test_the_readme_works_as_written(run):
     for line in (line for line in commands if line.startswith("gigatrain ")):
         run(line.split("#")[0].removeprefix("gigatrain "))
         if " init " in line:  # in place of a download
-            text = Path("config.yaml").read_text()
-            Path("config.yaml").write_text(text.replace("# name: resnet18", "name: tiny"))
+            text, name = Path("config.yaml").read_text(), '# name: "resnet18"'
+            assert name in text
+            Path("config.yaml").write_text(text.replace(name, "name: tiny"))
     assert rows("predictions/predictions.csv")[0]["status"] == "ok"
     (code,), names = [text for kind, text in blocks if kind == "python"], {}
     exec(code, names)
