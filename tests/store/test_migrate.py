@@ -135,7 +135,9 @@ def test_format_1_keeps_its_decisions_once_it_is_saved_in_todays_format(stored, 
     after, count = checkpoint.read(stored), "network.1.num_batches_tracked"
     assert before.notes["format"] == checkpoint.FORMAT and "p0.jpg" not in json.dumps(before.notes)
     assert after.notes["literal_table"] and Run(stored).card.literal_table
-    for key in ("spec", "defaults", "splits", "preprocessing", "task"):
+    assert before.notes["spec"]["train.epochs"] == 3
+    assert after.notes["spec"] == before.notes["spec"] | {"train.epochs": 4}
+    for key in ("defaults", "splits", "preprocessing", "task"):
         assert after.notes[key] == before.notes[key]
     assert after.tensors[count] == before.tensors[count] + 2  # it is still in train mode
 

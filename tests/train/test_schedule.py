@@ -34,8 +34,12 @@ def test_training_stops_when_it_no_longer_helps(cohort):
     assert len(rows("runs/run/metrics.csv")) == 3
 
 
-def test_a_run_goes_on_from_the_middle_of_an_epoch(run, monkeypatch):
-    settings = "run.yaml model.name=nets.py:Net model.batchnorm=train train.checkpoint_minutes=0 train.balance=true"
+@pytest.mark.parametrize(
+    ("schedule", "first_epochs"), [("", 3), ("train.schedule=constant train.warmup=0", 2)]
+)
+def test_a_run_goes_on_from_the_middle_of_an_epoch(schedule, first_epochs, run, monkeypatch):
+    """Only at a constant rate is a run that is made longer the same as one that began so."""
+    settings = f"run.yaml model.name=nets.py:Net model.batchnorm=train train.checkpoint_minutes=0 train.balance=true {schedule}"
     run(f"fit {settings} train.epochs=3 output=calm")
     step, steps = torch.optim.AdamW.step, []
 
@@ -45,7 +49,7 @@ def test_a_run_goes_on_from_the_middle_of_an_epoch(run, monkeypatch):
             raise gigatrain.Error("The power failed.")
 
     monkeypatch.setattr(torch.optim.AdamW, "step", failing)
-    run(f"fit {settings} train.epochs=2", fails=True)
+    run(f"fit {settings} train.epochs={first_epochs}", fails=True)
     run(f"fit {settings} train.epochs=3")
     assert len(steps) == 13 and rows("calm/metrics.csv") == rows("runs/run/metrics.csv")
     assert_close(weights("calm"), weights("runs/run"), rtol=0, atol=0)

@@ -11,20 +11,19 @@ from tests.support.project import weights
 
 def test_a_full_disk_leaves_the_last_checkpoint(cohort, monkeypatch):
     cohort("fit cohort.yaml train.epochs=2 output=calm")
-    cohort("fit cohort.yaml")
-    write = Path.write_bytes
+    write, first_epoch = Path.write_bytes, Path("runs/cohort/metrics.csv")
 
     def full(path, data):
-        if "checkpoints" in path.parts:
+        if "checkpoints" in path.parts and first_epoch.exists():
             write(path, data[:100])
             raise OSError(errno.ENOSPC, "No space left on device")
         return write(path, data)
 
     with monkeypatch.context() as patch:
         patch.setattr(Path, "write_bytes", full)
-        assert "last.safetensors cannot be written: No space" in cohort(
-            "fit cohort.yaml train.epochs=2", fails=True
-        )
+        for _ in ("begun", "resumed"):
+            message = cohort("fit cohort.yaml train.epochs=2", fails=True)
+            assert "last.safetensors cannot be written: No space" in message
     assert cohort("fit cohort.yaml train.epochs=2").startswith("epoch 2")
     assert_close(weights("calm"), weights("runs/cohort"), rtol=0, atol=0)
 
