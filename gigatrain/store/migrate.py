@@ -98,8 +98,9 @@ def left_open(config: Config, stored: ModelCard) -> Fields:
     """The values that a run's config.yaml left open, by their dotted keys."""
     if stored.format > 2:
         return {}
-    settings = flattened(portable_settings(config, config.data.table.parent))
-    return _decided(settings, stored.preprocessing.kind, stored.preprocessing.rank)
+    lacking = {key: value for key, value in _DEFAULTS.items() if key not in config.given}
+    settings = flattened(portable_settings(config, config.data.table.parent)) | lacking
+    return lacking | _decided(settings, stored.preprocessing.kind, stored.preprocessing.rank)
 
 
 def _decided(settings: Fields, kind: str, rank: int) -> Fields:

@@ -1,6 +1,7 @@
 """A run stores every value that it uses, so a later release's defaults never change it."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -8,10 +9,13 @@ from torch.testing import assert_close
 
 from gigatrain.config import resolve
 from gigatrain.config.files import load_config, read_settings
+from gigatrain.config.recipes import augmentation, dense, pooled
 from gigatrain.config.schema import Config, Data, Model, Train, Translation
 from gigatrain.errors import Error
 from gigatrain.store import checkpoint
 from gigatrain.store.run import Run
+from gigatrain.train.trainer import Trainer
+from tests.support.project import rows
 from tests.support.stored import copy_stored, resumed_spec
 
 LINE = "run.yaml data.mpp=4 train.weight_decay=0.5 train.warmup=0.5 data.augment.stain=0.3"
@@ -22,6 +26,11 @@ FIXED = [
     (Model, "pooling", "mean"),
     (Data, "val_fraction", 0.4),
     (Translation, "identity", 0.25),
+]
+CHOSEN = {"train.lr": 0.123, "train.epochs": 41, "train.schedule": "constant", "train.warmup": 0.7}
+RECIPES = [
+    (pooled, CHOSEN | {"train.batch_size": 3, "model.heads": 2, "model.standardize": True}),
+    (dense, CHOSEN | {"train.batch_size": 3, "train.precision": "fastest"}),
 ]
 
 
@@ -37,33 +46,48 @@ def rebuild_schema():
 
 @contextmanager
 def later_defaults():
-    """Other defaults than today's, both in the schema and in `resolve`."""
+    """Other defaults than today's, in the schema, in `resolve` and in the recipes."""
     decide = resolve._train
 
     def train(config, has_critic):
-        lr = config.train.lr or 0.123
-        return decide(config, has_critic).model_copy(update={"lr": lr, "beta1": 0.7})
+        return decide(config, has_critic).model_copy(update={"beta1": 0.7})
+
+    def changed(recipe, values):
+        return lambda config, summary: recipe(config, summary) | values
 
     try:
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(resolve, "_train", train)
             patch.setattr(resolve, "_CROPS_ON_LABELS", 0.9)
-            for kind in resolve._AUGMENTATIONS:
-                patch.setitem(resolve._AUGMENTATIONS, kind, {"turn": True, "noise": 0.3})
+            for module, values in RECIPES:
+                patch.setattr(module, "recipe", changed(module.recipe, values))
+            for kind in augmentation._BY_KIND:
+                patch.setitem(augmentation._BY_KIND, kind, {"turn": True, "noise": 0.3})
             for section, name, value in FIXED:
                 patch.setattr(section.model_fields[name], "default", value)
+            rebuild_schema()
+            for name in ("model", "train"):  # for a config without that section
+                field = Config.model_fields[name]
+                patch.setattr(field, "default", type(field.default)())
             rebuild_schema()
             yield
     finally:
         rebuild_schema()
 
 
-def test_a_new_run_would_get_the_later_defaults(trained):
+@pytest.mark.parametrize(
+    ("task", "chosen"), [("classification", RECIPES[0][1]), ("segmentation", RECIPES[1][1])]
+)
+def test_a_new_run_would_get_the_later_defaults(task, chosen, trained):
     """Without this, the tests below could pass with defaults that had not changed."""
-    summary = Run(trained(LINE)).card.preprocessing.summary
+    summary = replace(Run(trained(LINE)).card.preprocessing.summary, cases=4, size=(200, 200))
+    Path("bare.yaml").write_text(f"task: {task}\ndata: slides.csv\n")
+    today = resolve.resolve(load_config(Path("bare.yaml")), summary).values()
     with later_defaults():
-        spec = resolve.resolve(load_config(Path("run.yaml")), summary)
-    assert (spec.train.lr, spec.train.schedule, spec.model.pooling) == (0.123, "cosine", "mean")
+        spec = resolve.resolve(load_config(Path("bare.yaml")), summary)
+    for key, value in chosen.items():
+        assert today[key] != spec.values()[key] == value
+    assert (spec.train.beta1, spec.train.seed, spec.model.pooling) == (0.7, 7, "mean")
     assert (spec.data.augment.noise, spec.data.augment.flip) == (0.3, False)
     assert load_config(Path("run.yaml")).train.schedule == "constant"
 
@@ -82,11 +106,24 @@ def test_a_run_stores_the_values_that_were_left_open(trained):
     assert notes["spec"].items() <= Run(run).spec().values().items()
 
 
-def test_later_defaults_train_a_run_alike_from_either_config(run, trained):
+def test_later_defaults_train_a_run_alike_from_either_config(run):
     run(f"fit {LINE} train.epochs=3 output=runs/calm")
-    folder = trained(LINE)
+    folder, train = Path("runs/run"), Trainer._train
+
+    def fit_until(last, line):
+        def failing(trainer, epoch, progress):
+            if epoch > last:
+                raise Error("The power failed.")
+            train(trainer, epoch, progress)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(Trainer, "_train", failing)
+            assert "The power failed." in run(f"fit {line}", fails=True)
+        assert len(rows(folder / "metrics.csv")) == last
+
+    fit_until(1, f"{LINE} train.epochs=3")
     with later_defaults():
-        assert run(f"fit {folder}/config.yaml train.epochs=2").startswith("epoch 2")
+        fit_until(2, f"{folder}/config.yaml")
         # That config.yaml gave every key. Those that the user left open still are.
         assert run(f"fit {LINE} train.epochs=3").startswith("epoch 3")
     resumed, calm = checkpoint.read(folder), checkpoint.read(Path("runs/calm"))
@@ -101,7 +138,7 @@ def test_later_defaults_train_a_run_alike_from_either_config(run, trained):
     [
         ("decay=0.5", "decay=0.25", "train.weight_decay was 0.5, and is 0.25"),
         ("train.weight_decay=0.5", "", "train.weight_decay was 0.5, and is 0.01"),
-        ("train.warmup=0.5", "", "train.warmup was 0.5, and is 0"),
+        ("train.warmup=0.5", "", "train.warmup was 0.5, and is 0.1"),
         ("data.mpp=4", "", "data.mpp was 4.0, and is None"),
         ("data.augment.stain=0.3", "", "data.augment.stain was 0.3, and is 0.1"),
         ("data.augment.stain=0.3", "data.augment=false", "data.augment was True, and is False"),
@@ -128,7 +165,7 @@ def test_folds_on_feature_files_go_on_from_the_configs_that_they_wrote(run):
     run("fit new.yaml data.folds=2 data.fold=all data.val_fraction=0 train.epochs=1 output=cv")
     written = read_settings(Path("cv/fold0/config.yaml"))
     with later_defaults():
-        assert resumed_spec("cv/config.yaml data.fold=0 output=cv/fold0").train.lr == 1e-4
+        assert resumed_spec("cv/config.yaml data.fold=0 output=cv/fold0").train.lr == 1e-3
     run("fit cv/fold0/config.yaml")
     assert read_settings(Path("cv/fold0/config.yaml")) == written
 
@@ -151,7 +188,7 @@ def test_earlier_formats_keep_their_defaults(name, lr, config, run):
     assert today["train.lr"] == trained_with["train.lr"] == lr
     with later_defaults():
         assert resumed_spec(line).values() == today
-        assert Run(folder).spec().train.lr == lr
+        assert Run(folder).spec().values() == trained_with
         assert Run(folder).spec().data == resumed_spec(line).data
 
 
@@ -180,3 +217,13 @@ def test_earlier_formats_refuse_a_key_that_is_added_or_removed(name, old, new, m
     config.write_text(config.read_text().replace(old, new))
     with pytest.raises(Error, match=message):
         resumed_spec(f"{config} output={folder}")
+
+
+def test_a_key_that_is_newer_than_a_runs_config_is_not_chosen_by_a_recipe(run):
+    stored = Run(copy_stored("format1/classification"))
+    assert not {"model.heads", "model.standardize"} & stored.config().given
+    trained_with = stored.spec().values()
+    assert (trained_with["model.heads"], trained_with["model.standardize"]) == (1, False)
+    with later_defaults():
+        assert stored.spec().values() == trained_with
+    assert stored.spec(["model.heads=2"]).model.heads == 2
