@@ -28,11 +28,14 @@ data:
 model:
   name: resnet18
   tune: none
+  heads: 1
   standardize: true
 train:
   epochs: 5
+  batch_size: 1
   lr: 1e-3
   schedule: cosine
+  warmup: 0
 """
 
 

@@ -9,8 +9,10 @@ from torch.testing import assert_close
 
 from gigatrain.store import checkpoint
 from tests.support.processes import GIGATRAIN, ranks_once_training, started
+from tests.support.project import STEADY
 
 LONG = "fit run.yaml model.name=nets.py:Net model.batchnorm=train train.images_per_step=2 memory.tile=64"
+LONG += f" {STEADY}"
 
 
 @pytest.mark.slow

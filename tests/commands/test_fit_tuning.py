@@ -14,7 +14,7 @@ from gigatrain.data.cases import Case, ImageFiles
 from gigatrain.infer.ensemble import load_model
 from gigatrain.store.run import Run
 from tests.support.encoders import offline_hub, publish, save_timm, save_transformers
-from tests.support.project import weights
+from tests.support.project import STEADY, weights
 
 FIT = "fit run.yaml data.mpp=2 data.augment=false data.val_fraction=0"
 SMALL = "model.pretrained=false model.args.depth=1 model.args.embed_dim=16 model.args.num_heads=2"
@@ -33,7 +33,7 @@ def probabilities(folder):
 def test_a_lora_run_stores_its_adapters_and_finds_the_rest(run, tmp_path, monkeypatch):
     cache = offline_hub(tmp_path / "hub", monkeypatch)
     save_transformers(first := publish(cache, "lab/net"))
-    line = f"{FIT} model=lab/net model.tune=lora model.heads=2 model.standardize=true"
+    line = f"{FIT} model=lab/net model.tune=lora model.heads=2 {STEADY}"
     run(f"{line} train.epochs=2 output=straight")
     run(line)
     run(f"{line} train.epochs=2")

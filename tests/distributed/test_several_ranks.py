@@ -8,11 +8,12 @@ from torch.testing import assert_close
 
 from tests.support.files import write_volumes
 from tests.support.processes import GIGATRAIN, on_ranks, two_nodes
-from tests.support.project import rows, weights
+from tests.support.project import STEADY, rows, weights
 
 pytestmark = pytest.mark.slow
 
 SETTINGS = "run.yaml model.name=nets.py:Net model.batchnorm=frozen train.images_per_step=3 train.balance=true"
+SETTINGS += f" {STEADY}"
 # Each is appended to the networks' file, and so runs on every rank.
 LISTS_THREADS = """
 import atexit, os, pathlib

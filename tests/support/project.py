@@ -34,6 +34,9 @@ def volumes(in_channels):
     return nn.Sequential(nn.Conv3d(in_channels, 8, 3), nn.AdaptiveAvgPool3d(1), nn.Flatten())
 """
 
+# With these rates, a run that is trained further equals one that was longer from the start.
+STEADY = "train.schedule=constant train.warmup=0"
+
 
 def rows(path):
     return list(csv.DictReader(Path(path).read_text().splitlines()))
