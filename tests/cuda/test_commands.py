@@ -42,7 +42,8 @@ STUDIES = {
     "segmentation": DENSE,
     "volumes": f"{DENSE} model.args.rank=3 data.table=volumes.csv",
     "translation": f"task=translation model.name=generator {GENERATOR} translation.adversarial=0.1",
-    "lora": "model=timm model.tune=lora",
+    # Standardised, a random encoder's gradients overflow in fp16, and the scaler skips both steps.
+    "lora": "model=timm model.tune=lora model.standardize=false",
     "frozen": "model=transformers model.tune=none",
 }
 CONFIG = """task: classification
