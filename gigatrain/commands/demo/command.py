@@ -35,8 +35,8 @@ _DEMOS = {
         "demo",
         80,
         synthetic.with_class,
-        "  val_fraction: 0.3\nmodel: tiny\ntrain: {epochs: 4, lr: 1e-3}\n"
-        + _MEMORY.format("32MiB"),
+        "  val_fraction: 0.3\nmodel: {name: tiny, heads: 1}\n"
+        "train: {epochs: 4, lr: 1e-3, schedule: constant, warmup: 0}\n" + _MEMORY.format("32MiB"),
     ),
     "regression": _Demo(
         "regression",
