@@ -83,6 +83,14 @@ def test_a_frozen_run_has_the_very_weights_of_its_source(source, run, tmp_path, 
         gigatrain.load("runs/run")
 
 
+def test_tuning_a_frozen_run_starts_with_its_pooling(run):
+    run(f"{FIT} model.tune=none model.heads=2 train.lr=0.1 output=frozen")
+    run(f"{FIT} model.start_from=frozen train.lr=1e-12 output=tuned")
+    tuned = Run(Path("tuned")).card.model
+    assert (tuned.tune, tuned.heads, tuned.standardize) == ("all", 2, True)
+    assert probabilities("tuned") == pytest.approx(probabilities("frozen"), abs=1e-5)
+
+
 @pytest.mark.slow
 def test_starting_from_another_run(run):
     save_timm(Path("encoder"))
