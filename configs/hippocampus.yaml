@@ -11,6 +11,8 @@ data:
     gamma: 0.2
     brightness: 0.2
     contrast: 0.2
+    blur: 0
+    low_resolution: 0
 model:
   name: unet
   args: {widths: [16, 32, 64], deep_supervision: true}
