@@ -18,8 +18,8 @@ SETTINGS += f" {STEADY}"
 LISTS_THREADS = """
 import atexit, os, pathlib
 tasks = pathlib.Path("/proc/self/task")
-if "RANK" in os.environ:
-    atexit.register(lambda: print("left", [p.read_text() for p in tasks.glob("*/comm")], flush=True))
+if "RANK" in os.environ:  # one write each, or the ranks' lines could mix
+    atexit.register(lambda: os.write(1, b"left %a\\n" % [p.read_text() for p in tasks.glob("*/comm")]))
 """
 OVERLAPS = """
 import os

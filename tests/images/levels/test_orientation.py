@@ -69,7 +69,7 @@ def test_a_qform_unlike_the_sform_is_named_or_chosen(tmp_path, caplog):
 @pytest.mark.parametrize("unit", ["mm", "micron"])
 @pytest.mark.parametrize("codes", [(1, 2), (1, 0), (0, 4), (0, 0)])
 def test_a_prediction_keeps_both_affines(codes, unit, tmp_path):
-    from gigatrain.tasks.dense import write_volume
+    from gigatrain.tasks.dense.outputs import write_volume
 
     path = write_forms(tmp_path / "a.nii", codes=codes, unit=unit)
     pyramid = read_pyramid(path)

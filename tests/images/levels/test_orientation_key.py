@@ -32,7 +32,7 @@ def test_a_model_keeps_the_orientation_that_it_was_trained_in(tmp_path, monkeypa
         "task: segmentation\ndata: {table: t.csv, orientation: exif}\n"
         "model: {name: unet, args: {widths: [4, 8]}}\ntrain: {epochs: 1}\n"
     )
-    monkeypatch.setattr("gigatrain.commands.evaluate._RESAMPLES", 5)
+    monkeypatch.setattr("gigatrain.infer.scores.RESAMPLES", 5)
     evaluate = "evaluate", "runs/c"
     for words in ("fit", "c.yaml"), ("predict", "0.jpg"), evaluate:
         result = CliRunner().invoke(app, words, catch_exceptions=False)
