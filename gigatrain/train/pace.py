@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from gigatrain.data.inputs import SOURCES
 from gigatrain.distributed.progress import TimeLeft
 from gigatrain.distributed.stopping import seconds_running
 from gigatrain.report.training import SHOWN_CASES
@@ -39,12 +38,11 @@ def workload(step: Step, has_folds: bool) -> Workload:
     training, validation = sampler.cases, study.dataset.of_split("val")
     costs, every = list(map(study.cost, training + validation)), len(study.dataset.all_cases)
     drawn = sum(sampler.pixels(draws) for batches in sampler.steps(1, 0) for draws in batches)
-    has_heatmaps = SOURCES[study.spec.data.source].has_pixels and not study.task.outputs.dense
     average = statistics.fmean(costs)
     return Workload(
         training=drawn,
         validation=sum(costs[len(training) :]),
-        heatmaps=has_heatmaps * min(len(validation), SHOWN_CASES) * average,
+        heatmaps=study.has_heatmaps * min(len(validation), SHOWN_CASES) * average,
         unseen=has_folds * (every - len(costs)) * average,
         scored=has_folds * every * average,
     )

@@ -9,6 +9,7 @@ from gigatrain.config.spec import RunSpec
 from gigatrain.data.cases import Case, parts_of
 from gigatrain.data.crops import LabelPlaces
 from gigatrain.data.dataset import Dataset
+from gigatrain.data.inputs import SOURCES
 from gigatrain.data.preprocessing import Preprocessing
 from gigatrain.data.samples import Batch, Sample, computed_pixels
 from gigatrain.images.views.masked import unmasked
@@ -24,6 +25,11 @@ class Study:
     dataset: Dataset
     resumed: Resumed | None = None
     _samples: dict[Case, Sample] = field(default_factory=dict)
+
+    @property
+    def has_heatmaps(self) -> bool:
+        """Whether the run's report ends with heatmaps of some validation cases."""
+        return SOURCES[self.spec.data.source].has_pixels and not self.task.outputs.dense
 
     def sample(self, case: Case) -> Sample:
         """A case's lazy images. They are kept, since finding the background reads pixels."""

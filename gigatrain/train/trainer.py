@@ -247,7 +247,7 @@ class Trainer:
         """Add heatmaps to the report. Call it last, as it loads the best epoch's weights."""
         job, study, network, path = self.job, self.study, self.step.network, self.run / WEIGHTS
         cases = job.world.from_first(lambda: self.reporter.shown_cases(self._best))
-        if not cases or study.task.outputs.dense or not study.dataset.inputs(cases)[0].has_pixels:
+        if not cases or not study.has_heatmaps:
             return
         state = job.world.from_first(lambda: checkpoint.read_tensors(path)[0])
         checkpoint.put_weights(network.module.eval(), state, path, network.unstored)

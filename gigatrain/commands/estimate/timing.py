@@ -11,7 +11,6 @@ import torch
 from gigatrain.commands.estimate.gpu_specs import GpuSpec
 from gigatrain.commands.estimate.workload import EpochLoads, Load, noise
 from gigatrain.config.conditions import trains_on_vectors
-from gigatrain.data.inputs import SOURCES
 from gigatrain.engine import tensors_in, without_tf32
 from gigatrain.report.plan import PlannedCall, main_call
 from gigatrain.report.training import SHOWN_CASES
@@ -110,8 +109,7 @@ def run_time(
     epoch = (
         repeated(loads.training, 1) / busy + repeated(loads.validation, 1 / TRAINING_WORK) / teams
     )
-    has_heatmaps = SOURCES[study.spec.data.source].has_pixels and not study.task.outputs.dense
-    heatmaps = has_heatmaps * min(len(study.dataset.of_split("val")), SHOWN_CASES)
+    heatmaps = study.has_heatmaps * min(len(study.dataset.of_split("val")), SHOWN_CASES)
     fold = settings.epochs * epoch + heatmaps * (encoding + forward) / teams
     # Each case has its features computed once for all folds, and is scored once at the end.
     once = len(study.dataset.all_cases) * (encoding + forward) if folds > 1 else cases * encoding
