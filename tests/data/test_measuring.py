@@ -45,6 +45,14 @@ def test_ct_is_scaled_by_its_labelled_voxels(run):
     assert study("task=classification").preprocessing.intensity.limits == (-1000, 1000)
 
 
+@pytest.mark.parametrize("rule", ["auto", "ct"])
+def test_no_held_out_mask_chooses_the_window_of_a_fold(rule, run):
+    write_scans((1,) * 6)
+    Path("scans.csv").write_text(Path("scans.csv").read_text().replace(",val,", ",train,"))
+    opened = study(f"data.folds=2 data.fold=0 data.intensity={rule}")
+    assert opened.preprocessing.intensity == Intensity("window", (-1000, 1000))
+
+
 def test_thick_slices_get_the_spacing_of_the_thinner_scans(run):
     write_scans((5, 2.5, 5, 5, 5))
     opened = study()

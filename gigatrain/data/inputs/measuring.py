@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from tqdm import tqdm
 
@@ -19,7 +19,7 @@ from gigatrain.data.resolution import Spacing, wanted_spacing
 from gigatrain.data.unlabelled import stated_resolution
 from gigatrain.errors import Error
 from gigatrain.images.intensity import Intensity, default_intensity
-from gigatrain.images.levels.pyramid import Kind, Pyramid
+from gigatrain.images.levels.pyramid import Pyramid
 from gigatrain.images.masks.background import choose_detector
 from gigatrain.images.masks.options import MaskOptions
 
@@ -93,7 +93,9 @@ def measure(
         spacing = None
     channels = _channels(alike)
     options = MaskOptions.new(data.mask_axes, data.annotation_origin, by_names)
-    intensity = _intensity(data, of_rank, channels, masks if rank == 3 else {}, options)
+    # All folds share one window, and each mask is held out by some fold, so none may choose it.
+    choosing = masks if rank == 3 and not data.folds else {}
+    intensity = _intensity(data, of_rank, channels, choosing, options)
     usual_channels = statistics.mode(p.levels[0].shape[0] for p in alike)
     usual = [p for p in alike if p.levels[0].shape[0] == usual_channels]
     coloured = mostly_coloured(usual)
@@ -105,7 +107,7 @@ def measure(
         resolution.overridden_claims(of_rank),
     )
     return Preprocessing(
-        kind=cast(Kind, summary.kind),
+        kind=summary.kind,
         rank=rank,
         channels=channels,
         usual_channels=usual_channels,
