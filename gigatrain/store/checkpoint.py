@@ -14,7 +14,7 @@ from gigatrain.errors import Error
 from gigatrain.models.tracing import tensor_bytes
 from gigatrain.text import replacing
 
-FORMAT = 3  # of checkpoints and model cards
+FORMAT = 4  # of checkpoints and model cards
 LAST = Path("checkpoints", "last.safetensors")
 _CHECKSUM = "gigatrain_sha256"
 

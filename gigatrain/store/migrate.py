@@ -1,6 +1,7 @@
-"""Reads the model cards and checkpoints of formats 1 and 2 as those of today's format.
+"""Reads the model cards and checkpoints of formats 1 to 3 as those of today's format.
 
 Nothing here may follow a change of the defaults: it says what earlier runs were trained with.
+Format 4 only adds to format 3: where a run lacks a field, its default gives the earlier behaviour.
 """
 
 from collections.abc import Callable, Sequence

@@ -40,7 +40,7 @@ def refusal(rows):
 
 def test_nothing_of_a_single_case_is_in_the_checkpoint(fitted):
     notes, cases = checkpoint.read(RUN).notes, json.loads((RUN / "cases.json").read_text())
-    assert (notes["format"], notes["splits"]) == (3, SIDES) and "best" not in notes
+    assert (notes["format"], notes["splits"]) == (4, SIDES) and "best" not in notes
     assert not notes["literal_table"] and not Run(RUN).card.literal_table
     assert len(cases["best"]) == 2 and len(set(cases["digests"])) == 6
     for path in (checkpoint.LAST, WEIGHTS, CARD):

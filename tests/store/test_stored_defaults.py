@@ -99,7 +99,7 @@ def test_a_run_stores_the_values_that_were_left_open(trained):
     augment = settings["data"]["augment"]
     assert (augment["flip"], augment["stain"], augment["noise"]) == (True, 0.3, 0)
     assert None not in augment.values()
-    assert notes["format"] == Run(run).card.format == 3
+    assert notes["format"] == Run(run).card.format == 4
     assert (notes["spec"]["train.lr"], notes["spec"]["train.beta1"]) == (1e-3, 0.9)
     assert {"train.lr", "data.augment.flip"} <= set(notes["defaults"])
     assert not {"train.weight_decay", "data.augment.stain"} & set(notes["defaults"])
@@ -198,7 +198,7 @@ def test_a_migrated_run_keeps_its_defaults_in_todays_format(name, run):
     today = resumed_spec(line).values()
     with later_defaults():
         run(f"fit {line}")
-        assert checkpoint.read(folder).notes["format"] == 3
+        assert checkpoint.read(folder).notes["format"] == 4
         assert resumed_spec(line).values() == today
 
 

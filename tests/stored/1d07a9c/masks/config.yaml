@@ -1,0 +1,120 @@
+task: segmentation
+data:
+  table: ../pictures.csv
+  image: image
+  features: null
+  label: label
+  time: null
+  event: null
+  censored: null
+  intervals: 4
+  targets: {}
+  bag: null
+  covariates: null
+  mask: mask
+  target: target
+  labels: null
+  regions: null
+  outside: background
+  mask_axes: auto
+  annotation_origin: auto
+  where: {}
+  repeats: refuse
+  patient: null
+  patient_pattern: null
+  score_by: null
+  split: null
+  val_fraction: 0.2
+  folds: null
+  leaks: refuse
+  fold: 0
+  nested: false
+  mpp: null
+  spacing: null
+  scale: null
+  source_mpp: null
+  source_spacing: null
+  orientation: exif
+  alpha: opacity
+  intensity: auto
+  background: keep
+  markers: keep
+  side: null
+  foreground: null
+  crop:
+  - 16
+  - 16
+  crops: 1
+  crop_foreground: 0.0
+  patches: null
+  augment:
+    flip: false
+    turn: false
+    rotate: 5.0
+    scale: 0.1
+    stain: 0.0
+    colour: 0.0
+    gamma: 0.1
+    noise: 0.0
+    blur: 0.0
+    brightness: 0.0
+    contrast: 0.0
+    low_resolution: 0.0
+model:
+  name: unet
+  backbone: null
+  args:
+    widths:
+    - 4
+    - 4
+  pretrained: false
+  start_from: null
+  partial_weights: false
+  patch: null
+  tune: all
+  lora_rank: 8
+  standardize: false
+  pooling: attention
+  heads: 1
+  pool_background: false
+  batchnorm: null
+  norm: none
+  multiple: null
+train:
+  epochs: 4
+  lr: 0.001
+  backbone_lr: null
+  backward_samples: null
+  optimizer: adamw
+  weight_decay: 0.01
+  schedule: cosine
+  warmup: 0.4
+  clip: null
+  patience: null
+  freeze_epochs: 0
+  balance: false
+  class_weights: {}
+  loss: null
+  loss_args: {}
+  deep_supervision: false
+  batch_size: 1
+  images_per_step: 1
+  seed: 0
+  precision: auto
+  hours: null
+  tensorboard: false
+  logger: null
+  logger_args: {}
+  checkpoint_minutes: 15
+translation:
+  kind: paired
+  loss: l1
+  adversarial: null
+  identity: 0.5
+  critic_width: 64
+memory:
+  device: null
+  host: null
+  scratch: null
+  tile: null
+output: .

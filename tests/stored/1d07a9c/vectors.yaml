@@ -1,0 +1,3 @@
+task: classification
+data: {table: features.csv, features: file}
+train: {epochs: 2}
