@@ -40,7 +40,8 @@ def compare(prediction: Image, truth: Image, classes: int, tolerance: float) -> 
     ours, theirs = Components(prediction), Components(truth)
     correct = np.zeros(IGNORED)
     confirmed, detected = np.zeros(len(ours.sizes), bool), np.zeros(len(theirs.sizes), bool)
-    for (_, predicted), (_, labelled) in zip(ours, theirs, strict=True):
+    for region in slabs(truth):
+        predicted, labelled = ours._read(region)[0], theirs._read(region)[0].clip(0)
         same = (predicted > 0) & (ours.classes[predicted] == theirs.classes[labelled])
         correct += np.bincount(ours.classes[predicted[same]], minlength=IGNORED)
         confirmed[predicted[same]] = detected[labelled[same]] = True

@@ -11,8 +11,8 @@ import numpy as np
 
 from gigatrain.errors import Error
 from gigatrain.images.image import Image
+from gigatrain.images.storage.spool import Spool, spool_beside
 from gigatrain.images.storage.stored import working_dtype
-from gigatrain.images.writers.spool import Spool, spool_beside
 from gigatrain.text import replacing
 
 _TYPES = {"float32": "float", "float64": "double"} | {

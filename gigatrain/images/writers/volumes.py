@@ -15,9 +15,9 @@ import numpy as np
 
 from gigatrain.images.image import Image
 from gigatrain.images.regions import blocks_in, corner
+from gigatrain.images.storage.spool import spool_beside
 from gigatrain.images.storage.stored import working_dtype
 from gigatrain.images.writers.colours import class_colour
-from gigatrain.images.writers.spool import spool_beside
 from gigatrain.text import replacing
 
 _SLAB_BYTES = 2**24

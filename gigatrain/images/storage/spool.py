@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import threading
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import IO
 
 class Spool:
     def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
+        self._file, self._reading = file, threading.Lock()
         self._places: dict[Hashable, tuple[int, int]] = {}
         self.size = 0
 
@@ -20,8 +21,9 @@ class Spool:
 
     def __getitem__(self, key: Hashable) -> bytes:
         offset, length = self._places[key]
-        self._file.seek(offset)
-        return self._file.read(length)
+        with self._reading:
+            self._file.seek(offset)
+            return self._file.read(length)
 
 
 @contextmanager
