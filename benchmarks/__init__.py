@@ -8,6 +8,7 @@ BENCHMARKS = {
     "exactness": "the error of tiled networks against plain PyTorch, in float64",
     "memory": "measured memory, beside the budget and the estimate",
     "work": "the FLOPs of large steps, sampled steps, and steps that need scratch",
+    "counts": "the FLOPs, bytes and kernels of real-size steps on a mock GPU, beside plain PyTorch",
     "reading": "the speed and memory of reading slides and volumes",
     "feeding": "the host's work in feeding a GPU",
     "ranks": "two ranks on one image, beside one rank",

@@ -21,9 +21,15 @@ INDEXING = frozenset(("index", "index_put", "index_put_", "_index_put_impl_"))
 _library = torch.library.Library("aten", "IMPL")
 
 
-def install():
+def replaced_names():
+    """The overloads, such as `add.Tensor`, that would launch a kernel on a GPU."""
     registered = torch._C._dispatch_get_registrations_for_dispatch_key("CUDA")
     names = {name.removeprefix("aten::") for name in registered if name.startswith("aten::")}
+    names |= STAND_INS.keys() | {"copy_"}
+    return sorted(name for name in names if name.partition(".")[0] not in NATIVE)
+
+
+def install():
     own_norms = torch.library.get_kernel("aten::_foreach_norm.Scalar", "CUDA")
     fused_norms = Kernel("_foreach_norm.Scalar")
 
@@ -34,9 +40,8 @@ def install():
         return fused_norms(tensors, *args, **kwargs)
 
     with warnings.catch_warnings(action="ignore"):  # PyTorch warns that kernels are overridden
-        for name in sorted(names | STAND_INS.keys() | {"copy_"}):
-            if name.partition(".")[0] not in NATIVE:
-                _library.impl(name, Kernel(name), "CUDA", allow_override=True)
+        for name in replaced_names():
+            _library.impl(name, Kernel(name), "CUDA", allow_override=True)
         _library.impl("_foreach_norm.Scalar", norms, "CUDA", with_keyset=True, allow_override=True)
 
 
