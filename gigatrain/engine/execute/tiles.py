@@ -8,12 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 
+import torch
 from torch import Tensor
 
 from gigatrain.engine.backend.internals import is_view, storage_id
 from gigatrain.engine.execute.feed import Feed, Request
-from gigatrain.engine.ir.graph import FieldOp, Graph
-from gigatrain.engine.ir.layout import Layout, Region, fills_storage
+from gigatrain.engine.execute.forks import find_forks, fork
+from gigatrain.engine.ir.graph import FieldOp, Graph, Node
+from gigatrain.engine.ir.layout import Layout, Region, Steps, fills_storage
 from gigatrain.engine.plan.plan import Sweep
 from gigatrain.engine.plan.subgraph import walk
 
@@ -68,6 +70,7 @@ class TileProgram:
         self._spare = {
             i for i in subgraph.nodes if uses[i] == 1 and not graph.nodes[i].op.cost.saves_output
         }
+        self._forks = find_forks(graph, subgraph)
 
         @cache
         def spans(axis: int, lo: int, hi: int) -> list[dict[int, tuple[int, int]]]:
@@ -107,11 +110,11 @@ class TileProgram:
         self, tile: Tile, values: dict[int, Tensor], smalls: dict[int, Tensor], training: bool
     ) -> dict[int, Tensor]:
         """The tile's share of each target, from `values` of the sources, which it uses up."""
-        nodes, spare = self.graph.nodes, set[int]()
+        nodes, spare, forked = self.graph.nodes, set[int](), dict[int, Tensor]()
         for mode, indices in self._by_mode:
             with mode.applied(self.graph.device, training):
                 for index in indices:
-                    self._compute_node(index, tile, values, smalls, spare)
+                    self._compute_node(index, tile, values, smalls, spare, forked)
         return {
             index: nodes[index].field.crop(values.pop(index), tile.held[index], region)
             for index, region in tile.owned.items()
@@ -123,15 +126,15 @@ class TileProgram:
         """The stored field under autograd, for tiles of one shape along a new first dimension."""
         nodes, first = self.graph.nodes, tiles[0]
 
-        def cropped(field: int, want: Region) -> Tensor:
-            return nodes[field].field.crop_stacked(values[field], first.held[field], want)
+        def cropped(field: int, want: Region, steps: Steps = ()) -> Tensor:
+            return nodes[field].field.crop_stacked(values[field], first.held[field], want, steps)
 
         for mode, indices in self._by_mode:
             with mode.applied(self.graph.device, training=True):
                 for node in map(nodes.__getitem__, indices):
                     assert isinstance(node.op, FieldOp)
                     values[node.index] = node.op.run_stacked(
-                        [cropped(field, first.needed[node.index]) for field in node.fields],
+                        [cropped(f, first.needed[node.index], node.op.steps) for f in node.fields],
                         [smalls[index] for index in node.smalls],
                         [tile.needed[node.index] for tile in tiles],
                         [tile.held[node.index] for tile in tiles],
@@ -148,14 +151,12 @@ class TileProgram:
         values: dict[int, Tensor],
         smalls: dict[int, Tensor],
         spare: set[int],
+        forked: dict[int, Tensor],
     ) -> None:
         """Compute one node into `values`, and add it to `spare` if it may be overwritten."""
-        nodes = self.graph.nodes
-        node, need, region = nodes[index], tile.needed[index], tile.held[index]
+        node, need, region = self.graph.nodes[index], tile.needed[index], tile.held[index]
         assert isinstance(node.op, FieldOp)
-        if node.op.crops_itself:
-            need = tile.held[node.fields[0]]
-        inputs = [nodes[f].field.crop(values[f], tile.held[f], need) for f in node.fields]
+        inputs = [self._input(node, field, tile, values[field], forked) for field in node.fields]
         weights = [smalls[i] for i in node.smalls]
         if node.op.overwrite and node.fields[0] in spare:
             values[index], owns_memory = node.op.overwrite(inputs), True
@@ -168,6 +169,19 @@ class TileProgram:
         for field in self._dying[index]:
             if field not in tile.owned:
                 del values[field]
+
+    def _input(
+        self, node: Node, field: int, tile: Tile, value: Tensor, forked: dict[int, Tensor]
+    ) -> Tensor:
+        """The part of `field` that `node` reads. A fork leaves its second part in `forked`."""
+        if field in forked:
+            return forked.pop(field)
+        layout, held, readers = self.graph.nodes[field].field, tile.held[field], self._forks
+        if field in readers and value.requires_grad and torch.is_grad_enabled():
+            indices = [layout.index(tile.needed[r.index], held, r.op.steps) for r in readers[field]]
+            part, forked[field] = fork(value, indices)
+            return part
+        return layout.crop(value, held, tile.needed[node.index], node.op.steps)
 
 
 def _is_new(value: Tensor, operands: list[Tensor]) -> bool:

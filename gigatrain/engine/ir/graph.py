@@ -19,7 +19,7 @@ from torch import Tensor
 from gigatrain.engine.backend.workspace import Convolved
 from gigatrain.engine.ir.geometry import Reach
 from gigatrain.engine.ir.inputs import Input
-from gigatrain.engine.ir.layout import Layout, Region
+from gigatrain.engine.ir.layout import Layout, Region, Steps
 
 
 @cache
@@ -73,7 +73,9 @@ class Cost(NamedTuple):
 class Op:
     cost = Cost()
     reach: tuple[Reach | None, ...] = ()  # per axis; None or absent means pointwise
+    steps: Steps = ()  # between the pixels of its input that it is given
     positional = False  # whether equal tiles give different results in different places
+    new_gradient = False  # whether backward gives its input a gradient that nothing else refers to
     # Masks over the output. The pixels of a mask are all equal, so a tile computes only one.
     shared: Sequence[np.ndarray] = ()
 
@@ -81,11 +83,6 @@ class Op:
 class FieldOp(Op):
     # An in-place version of `run`, which overwrites its first tile and takes no small values.
     overwrite: Callable[[Sequence[Tensor]], Tensor] | None = None
-
-    @property
-    def crops_itself(self) -> bool:
-        """Whether `run` accepts an input tile that is larger than the region it needs."""
-        return False
 
     def run(
         self, tiles: Sequence[Tensor], smalls: Sequence[Tensor], need: Region, region: Region

@@ -10,6 +10,8 @@ from torch import Tensor
 
 # A half-open interval per spatial axis, in the pixels of one field.
 Region = tuple[tuple[int, int], ...]
+# The distance between the pixels that are taken of a region, for each axis. () takes them all.
+Steps = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -91,9 +93,10 @@ class Layout:
         dims = enumerate(self.dims)
         return tuple((dim, f.number) for dim, group in dims for f in group if isinstance(f, Axis))
 
-    def index(self, region: Region, within: Region) -> tuple[slice, ...]:
+    def index(self, region: Region, within: Region, steps: Steps = ()) -> tuple[slice, ...]:
         """The index that selects `region` from the split form of a tile covering `within`."""
-        slices = [slice(a - o, b - o) for (a, b), (o, _) in zip(region, within, strict=True)]
+        axes = zip(region, within, steps or [None] * len(region), strict=True)
+        slices = [slice(a - o, b - o, step) for (a, b), (o, _), step in axes]
         return tuple(slices[f.number] if isinstance(f, Axis) else slice(None) for f in self.factors)
 
     def split(self, tile: Tensor, region: Region) -> Tensor:
@@ -114,17 +117,25 @@ class Layout:
             inside = tuple((lo - turn, hi - turn) for lo, hi, turn in piece)
             yield inside, self.index(tuple((lo, hi) for lo, hi, _ in piece), region)
 
-    def crop(self, tile: Tensor, have: Region, want: Region) -> Tensor:
-        if have == want:
+    def crop(self, tile: Tensor, have: Region, want: Region, steps: Steps = ()) -> Tensor:
+        if have == want and not steps:
             return tile
-        return self.join(cut(self.split(tile, have), self.index(want, have)), want)
+        part = cut(self.split(tile, have), self.index(want, have, steps))
+        return self.join(part, _thinned(want, steps))
 
-    def crop_stacked(self, tiles: Tensor, have: Region, want: Region) -> Tensor:
+    def crop_stacked(self, tiles: Tensor, have: Region, want: Region, steps: Steps = ()) -> Tensor:
         """Apply `crop` to each tile along the first dimension."""
-        if have == want:
+        if have == want and not steps:
             return tiles
-        tiles = tiles.reshape(-1, *self.split_shape(have))
-        return cut(tiles, self.index(want, have)).reshape(-1, *self.tile_shape(want))
+        parts = cut(tiles.reshape(-1, *self.split_shape(have)), self.index(want, have, steps))
+        return parts.reshape(-1, *self.tile_shape(_thinned(want, steps)))
+
+
+def _thinned(region: Region, steps: Steps) -> Region:
+    """A region with as many pixels as `steps` take of `region`."""
+    if not steps:
+        return region
+    return tuple((0, len(range(*span, step))) for span, step in zip(region, steps, strict=True))
 
 
 def fills_storage(tile: Tensor) -> bool:

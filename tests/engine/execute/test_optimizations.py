@@ -242,3 +242,30 @@ def test_freed_memory_is_kept_only_within_the_plan(monkeypatch):
         sizes.append(grown * 2**20)
         heap.make_room(100 * 2**20)
         assert sizes[-1] == left * 2**20
+
+
+FORKS = {
+    "a residual": lambda m, x: m.b(x) + x,
+    "a strided shortcut": lambda m, x: m.b(x)[..., ::2, ::2] + m.c(x),
+    "the shortcut first": lambda m, x: m.c(x) + m.b(x)[..., ::2, ::2],
+    "a gradient for the shortcut alone": lambda m, x: m.b(x).detach() + x,
+    "a gradient for the convolution alone": lambda m, x: m.b(x) + x.detach(),
+}
+
+
+@pytest.mark.parametrize("name", FORKS)
+def test_two_readers_of_a_tile_add_their_gradients(name):
+    model = convolutions(lambda m, x: FORKS[name](m, m.a(x).tanh()))
+    model.c = nn.Conv2d(3, 3, 1, 2).double()
+    assert_exact(model, picture(1, 3, 37, 41), tile=16, idle=0.6)
+
+
+def test_backward_fills_no_tile_to_undo_the_crop_of_a_residual():
+    def fills(residual):
+        model = convolutions(lambda m, x: m.b(y := m.a(x)) + (y if residual else 0))
+        loss = gigatrain.stream(model, tile=16)(picture(1, 3, 37, 41, grad=False))
+        with Calls() as calls:
+            loss.backward()
+        return sum("zeros" in func.__name__ for func in calls.seen)
+
+    assert fills(residual=True) == fills(residual=False)

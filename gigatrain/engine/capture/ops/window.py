@@ -26,7 +26,7 @@ from gigatrain.engine.capture.ops.table import (
 )
 from gigatrain.engine.ir.geometry import AlignedWindow, Enlarge, Spread, Window
 from gigatrain.engine.ir.graph import Cost, FieldOp
-from gigatrain.engine.ir.layout import Region, cut
+from gigatrain.engine.ir.layout import Region, Steps
 
 
 @dataclass(eq=False)
@@ -37,25 +37,22 @@ class Convolution(FieldOp):
     groups: int
     reach: tuple[Any, ...]
     cost: Cost
+    new_gradient = True
 
     @cached_property
-    def crops_itself(self) -> bool:
-        """Whether this is a strided 1×1 convolution, which copies only the pixels it reads."""
+    def steps(self) -> Steps:  # type: ignore[override]
+        """The strides of a strided 1×1 convolution, which so copies only the pixels it reads."""
         # Along every axis: one that lies in the batch, as a volume's slices do, has no window.
         single = all(type(w) is Window and w.span == 1 and not w.before for w in self.reach)
-        return single and any(window.stride > 1 for window in self.reach)
+        strides = tuple(window.stride for window in self.reach) if single else ()
+        return strides if math.prod(strides) > 1 else ()
 
     def run(
         self, tiles: Sequence[Tensor], smalls: Sequence[Tensor], need: Region, region: Region
     ) -> Tensor:
         weight, bias = laid_out(smalls[0], tiles[0]), (*smalls, None)[1]
-        if self.crops_itself:
-            index = []
-            for axis in self.axes:
-                window, first = self.reach[axis], need[axis][0]
-                start, stop = window.covered(*region[axis])
-                index.append(slice(start - first, stop - first, window.stride))
-            return self.func(cut(tiles[0], index), weight, bias, groups=self.groups)
+        if self.steps:
+            return self.func(tiles[0], weight, bias, groups=self.groups)
         # Inside the image there is no padding. At its edge, the convolution's own padding, which
         # is two-sided, saves a padded copy of the tile; the outputs it spoils are cropped off.
         strides, paddings, starts = [], [], []
