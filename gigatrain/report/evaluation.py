@@ -11,7 +11,7 @@ from gigatrain.infer.scores import Row, Scores, with_intervals
 from gigatrain.report.drawing import Drawing, draw
 from gigatrain.report.templates import environment
 from gigatrain.store.outputs import OutputFolder
-from gigatrain.tasks.charts import Chart, ConfusionMatrix
+from gigatrain.tasks.charts import Chart, ConfusionMatrix, Tabulated
 from gigatrain.text import as_csv, printable
 
 if TYPE_CHECKING:
@@ -127,11 +127,15 @@ def write_files(
     texts = {name: as_csv(rows) for name, rows in tables.items() if rows}
     matrices = [chart for chart in made if isinstance(chart, ConfusionMatrix)]
     texts["report.html"] = _page(evaluation, list(filter(None, map(draw, charts))), matrices)
-    for drawing in filter(None, (draw(_Standalone(chart, chart.title)) for chart in charts)):
+    for chart in charts:
+        if not (drawing := draw(_Standalone(chart, chart.title))):
+            continue
         name = "_".join(re.findall(r"\w+", drawing.title.partition(":")[0].lower()))
         while f"{name}.svg" in texts:
             name += "_"
         texts[f"{name}.svg"] = drawing.svg
+        if isinstance(chart, Tabulated):
+            texts[f"{name}.csv"] = as_csv(chart.rows())
     files.remove_all()
     for name, text in texts.items():
         if files.is_free(name):

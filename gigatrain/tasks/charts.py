@@ -1,8 +1,8 @@
 """What a task can put in the report. A new kind of chart is a class with `title` and `draw`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -15,6 +15,13 @@ class Chart(Protocol):
 
     def draw(self, axes: "Axes") -> None:
         """Draw the chart. Lines with a label go in the legend. Empty axes are left out."""
+
+
+@runtime_checkable
+class Tabulated(Protocol):
+    """A chart whose points an evaluation also writes as a table."""
+
+    def rows(self) -> Iterator[dict[str, Any]]: ...
 
 
 @dataclass

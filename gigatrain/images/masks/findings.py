@@ -102,10 +102,12 @@ class Findings:
         """The stored pixel at the place of each row."""
         return np.floor((rows["place"] + 0.5) * self.steps).astype(np.int64)
 
+    def no_rows(self) -> np.ndarray:
+        return np.zeros(0, _row_type(self.rank))
+
     def table(self) -> np.ndarray:
         """All rows, in the order of their numbers."""
-        parts = [np.zeros(0, _row_type(self.rank)), *(rows for _, rows in self.by_block())]
-        return np.concatenate(parts)
+        return np.concatenate([self.no_rows(), *(rows for _, rows in self.by_block())])
 
     def by_block(self) -> Iterator[tuple[Block, np.ndarray]]:
         """Yield each block with the rows of the findings that end in it."""

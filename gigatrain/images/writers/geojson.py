@@ -1,9 +1,10 @@
-"""GeoJSON for QuPath: a mask as annotations, and the cells of a heatmap as detections."""
+"""GeoJSON for QuPath: a mask as annotations, and findings or a heatmap's cells as detections."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 import numpy as np
 
@@ -36,22 +37,67 @@ def write_geojson(
     step = 1
     while (corners := find_corners(mask, len(classes), step, MAX_VERTICES)) is None:
         step *= 2
+    measurements = {"Outline step": step} if step > 1 else {}
+    with collection(path, mask.shape[1:], scale, bounds, step) as objects:
+        for label in range(1, len(classes)):
+            own = properties("annotation", classes[label], label, measurements)
+            for _, rings in polygons(corners[corners["label"] == label]):
+                objects.add(own, [rings])
+    return step
+
+
+class Collection:
+    """An open FeatureCollection. `ys` and `xs` have the text for each grid line."""
+
+    def __init__(self, file: TextIO, ys: list[str], xs: list[str]) -> None:
+        self._file, self._ys, self._xs, self._separator = file, ys, xs, "\n"
+
+    def add(self, properties: str, parts: Sequence[Iterable[np.ndarray]]) -> None:
+        """Write one object. Each of its `parts` is a polygon, as `outlines.polygons` gives them."""
+        write, several = self._file.write, len(parts) > 1
+        write(f'{self._separator}{{"type":"Feature","properties":{properties},"geometry":')
+        write(f'{{"type":"{"Multi" * several}Polygon","coordinates":{"[" * several}')
+        for number, rings in enumerate(parts):
+            write(",[" if number else "[")
+            self._write_rings(rings)
+            write("]")
+        write("]" * several + "}}")
+        self._separator = ",\n"
+
+    def _write_rings(self, rings: Iterable[np.ndarray]) -> None:
+        write, xs, ys = self._file.write, self._xs, self._ys
+        for position, ring in enumerate(rings):
+            write(",[" if position else "[")
+            for at in range(0, len(ring), _VERTICES_AT_ONCE):
+                part = ring[at : at + _VERTICES_AT_ONCE].tolist()
+                write("".join([f"[{xs[x]},{ys[y]}]," for x, y in part]))
+            write(f"[{xs[ring[0, 0]]},{ys[ring[0, 1]]}]]")
+
+
+@contextmanager
+def collection(
+    path: Path,
+    extent: Sequence[int],
+    scale: Sequence[float],
+    bounds: Sequence[float],
+    step: int = 1,
+) -> Iterator[Collection]:
+    """Open a file for outlines on a grid of `extent`. The rest is as in `write_geojson`."""
     ys, xs = (
         [f"{min(at, size) * factor - offset:.12g}" for at in range(0, size + step, step)]
-        for size, factor, offset in zip(mask.shape[1:], scale, bounds, strict=True)
+        for size, factor, offset in zip(extent, scale, bounds, strict=True)
     )
     with replacing(path) as partial, partial.open("w", encoding="ascii", newline="") as file:
         file.write('{"type":"FeatureCollection","features":[')
-        separator = "\n"
-        for label in range(1, len(classes)):
-            properties = _properties(classes[label], label, step)
-            for rings in polygons(corners[corners["label"] == label]):
-                file.write(f'{separator}{{"type":"Feature","properties":{properties},')
-                _write_geometry(file, rings, xs, ys)
-                file.write("}")
-                separator = ",\n"
+        yield Collection(file, ys, xs)
         file.write("\n]}\n")
-    return step
+
+
+def properties(kind: str, name: str, label: int, measurements: dict[str, float]) -> str:
+    """The JSON that gives an object its kind, its class with that class's colour, and numbers."""
+    fields = {"objectType": kind, "classification": {"name": name, "color": class_colour(label)}}
+    measured = {"measurements": measurements} if measurements else {}
+    return json.dumps(fields | measured, separators=(",", ":"))
 
 
 def write_boxes(
@@ -76,26 +122,3 @@ def write_boxes(
         }
         features.append(json.dumps(feature, separators=(",", ":")))
     write_text(path, '{"type":"FeatureCollection","features":[\n' + ",\n".join(features) + "\n]}\n")
-
-
-def _properties(name: str, label: int, step: int) -> str:
-    properties: dict[str, Any] = {
-        "objectType": "annotation",
-        "classification": {"name": name, "color": class_colour(label)},
-    }
-    if step > 1:
-        properties["measurements"] = {"Outline step": step}
-    return json.dumps(properties, separators=(",", ":"))
-
-
-def _write_geometry(
-    file: TextIO, rings: Iterable[np.ndarray], xs: list[str], ys: list[str]
-) -> None:
-    file.write('"geometry":{"type":"Polygon","coordinates":[')
-    for position, ring in enumerate(rings):
-        file.write(",[" if position else "[")
-        for at in range(0, len(ring), _VERTICES_AT_ONCE):
-            part = ring[at : at + _VERTICES_AT_ONCE].tolist()
-            file.write("".join([f"[{xs[x]},{ys[y]}]," for x, y in part]))
-        file.write(f"[{xs[ring[0, 0]]},{ys[ring[0, 1]]}]]")
-    file.write("]}")

@@ -5,19 +5,19 @@ grid, the corners of a class pair up in order into edges, so blocks leave no sea
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from gigatrain.images.image import Image
-from gigatrain.images.regions import Region, blocks_in
+from gigatrain.images.regions import Region, blocks_in, corner
 
 _BLOCK = 2048
 
 # A corner turns around one of the four pixels that meet at (y, x), which `south` and `east` name.
 # It is convex if that pixel is of its class.
 _CORNER = np.dtype(
-    [("label", "u2"), ("y", "i4"), ("x", "i4"), ("south", "?"), ("east", "?"), ("convex", "?")]
+    [("label", "i4"), ("y", "i4"), ("x", "i4"), ("south", "?"), ("east", "?"), ("convex", "?")]
 )
 
 
@@ -31,25 +31,36 @@ def find_corners(mask: Image, classes: int, step: int, limit: int) -> np.ndarray
     for _, part in blocks_in(grid, [max(_BLOCK // step, 1)] * 2):
         pixels = _around(mask, part, step)
         pixels[(pixels < 0) | (pixels >= classes)] = 0
-        across, down = pixels[:, 1:] != pixels[:, :-1], pixels[1:] != pixels[:-1]
-        turns = (across[1:] | across[:-1]) & (down[:, 1:] | down[:, :-1])
-        if count + np.count_nonzero(turns) > limit:  # each is at least one corner
+        if (own := corners_in(pixels, corner(part), limit - count)) is None:
             return None
-        y, x = np.divmod(np.flatnonzero(turns).astype(np.int32), turns.shape[1])
-        four = {(i, j): pixels[y + i, x + j] for i in (0, 1) for j in (0, 1)}
-        for (south, east), pixel in four.items():
-            beside, over = four[south, 1 - east], four[1 - south, east]
-            apart = (pixel != beside) & (pixel != over)
-            enclosed = apart & (beside == over) & (beside == four[1 - south, 1 - east])
-            for convex, labels, chosen in (True, pixel, apart), (False, beside, enclosed):
-                at = np.flatnonzero(chosen & (labels != 0))
-                count += len(at)
-                if count > limit:
-                    return None
-                fields = labels[at], y[at] + part[0][0], x[at] + part[1][0], south, east, convex
-                corners.append(np.empty(len(at), _CORNER))
-                for name, values in zip(_CORNER.names or (), fields, strict=True):
-                    corners[-1][name] = values
+        corners.append(own)
+        count += len(own)
+    return np.concatenate(corners)
+
+
+def corners_in(pixels: np.ndarray, first: Sequence[int], limit: float) -> np.ndarray | None:
+    """The corners between the `pixels` of one block, whose first grid point is `first`.
+
+    Returns None if there are more than `limit`.
+    """
+    across, down = pixels[:, 1:] != pixels[:, :-1], pixels[1:] != pixels[:-1]
+    turns = (across[1:] | across[:-1]) & (down[:, 1:] | down[:, :-1])
+    if np.count_nonzero(turns) > limit:  # each is at least one corner
+        return None
+    y, x = np.divmod(np.flatnonzero(turns).astype(np.int32), turns.shape[1])
+    four, corners = {(i, j): pixels[y + i, x + j] for i in (0, 1) for j in (0, 1)}, []
+    for (south, east), pixel in four.items():
+        beside, over = four[south, 1 - east], four[1 - south, east]
+        apart = (pixel != beside) & (pixel != over)
+        enclosed = apart & (beside == over) & (beside == four[1 - south, 1 - east])
+        for convex, labels, chosen in (True, pixel, apart), (False, beside, enclosed):
+            at = np.flatnonzero(chosen & (labels != 0))
+            if (limit := limit - len(at)) < 0:
+                return None
+            fields = labels[at], y[at] + first[0], x[at] + first[1], south, east, convex
+            corners.append(np.empty(len(at), _CORNER))
+            for name, values in zip(_CORNER.names or (), fields, strict=True):
+                corners[-1][name] = values
     return np.concatenate(corners)
 
 
@@ -63,10 +74,11 @@ def _around(mask: Image, part: Region, step: int) -> np.ndarray:
     return np.pad(mask._read(tuple(region))[0, ::step, ::step], margins)
 
 
-def polygons(corners: np.ndarray) -> Iterator[Iterator[np.ndarray]]:
-    """Yield one class's valid polygons: a shell, then its holes, each an open ring of (x, y).
+def polygons(corners: np.ndarray) -> Iterator[tuple[int, Iterator[np.ndarray]]]:
+    """Yield valid polygons with their labels, in the order of those. Two labels may not touch.
 
-    Rings come one at a time, as a polygon may have a great many. Take all before the next polygon.
+    A polygon is a shell and then its holes, each an open ring of (x, y). Rings come one at a time,
+    as a polygon may have a great many. Take all before the next polygon.
     """
     if not len(corners):
         return
@@ -89,9 +101,10 @@ def polygons(corners: np.ndarray) -> Iterator[Iterator[np.ndarray]]:
     ring_of_edge = np.where(eastward, ring[1::2], ring[::2])  # the ring of its end corner
     shells = _shells(x[::2].copy(), x[1::2].copy(), ring_of_edge, eastward)
     points = np.column_stack([x[order], y[order]])
-    members = np.lexsort((shells != np.arange(len(shells)), shells))
-    for _, group in itertools.groupby(members, shells.__getitem__):
-        yield (points[starts[i] : starts[i + 1]] for i in group)
+    labels = corners["label"][order[starts[:-1]]]
+    members = np.lexsort((shells != np.arange(len(shells)), shells, labels))
+    for shell, group in itertools.groupby(members, shells.__getitem__):
+        yield int(labels[shell]), (points[starts[i] : starts[i + 1]] for i in group)
 
 
 def _walk(following: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
