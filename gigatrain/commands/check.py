@@ -17,7 +17,8 @@ from gigatrain.data.problems import Problems, counted_warnings
 from gigatrain.distributed.job import Job
 from gigatrain.errors import Error
 from gigatrain.images import preview
-from gigatrain.images.masks.labels import IGNORED, label_counts
+from gigatrain.images.masks.labels import IGNORED
+from gigatrain.images.masks.layers import class_counts
 from gigatrain.models.build import is_stock
 from gigatrain.models.weights import refuse_misfit
 from gigatrain.store.outputs import OutputFolder
@@ -62,7 +63,7 @@ def _check(config: Config, output: Path, quick: bool) -> None:
 
 def _labels(study: Study, case: Case) -> dict[int, int]:
     labels = study.sample(case).labels
-    return label_counts(labels) if labels else {}
+    return class_counts(labels) if labels else {}
 
 
 def _try_network(study: Study) -> None:
@@ -88,9 +89,8 @@ def _print_summary(study: Study, counts: dict[Case, dict[int, int]]) -> None:
         for number, total in sorted(pixels.items()):
             name = "ignored or skipped" if number == IGNORED else study.task.classes[number]
             images = sum(number in counts[case] for case in cases)
-            print(
-                f"  {name}: {100 * total / pixels.total():.3g}% of the pixels, in {images} images"
-            )
+            share = total / sum(map(study.pixels, cases))
+            print(f"  {name}: {100 * share:.3g}% of the pixels, in {images} images")
     prepared = [
         PreparedImage(dataset.input(case), study.sample(case).source, preprocessing)
         for case in parts_of(dataset.cases)

@@ -19,6 +19,7 @@ from gigatrain.text import as_path, read_text
 
 _MOST_VALUES = 100_000
 _LIST = re.compile(r"\[.*,.*\]")
+_MAP = re.compile(r"\{[^{}]+: .*\}")  # unlike a template such as {id:stem}
 # Overrides of these are text, however they look.
 _VERBATIM = (
     "output data.table data.image data.mask data.target data.foreground data.patient_pattern"
@@ -132,6 +133,9 @@ def apply_override(given: dict, override: str) -> None:
         raise Error(f"'{override}' is not an override. Write key=value, as in train.epochs=5.")
     key = {"data": "data.table", "model": "model.name"}.get(key, key)
     verbatim = key in _VERBATIM.split() and not (key == "data.image" and _LIST.fullmatch(text))
+    verbatim = key.startswith("data.mask.") or (
+        verbatim and not (key == "data.mask" and _MAP.fullmatch(text))
+    )
     value = text if verbatim else _parse(text, override)
     is_path = key in (
         "output",

@@ -115,6 +115,15 @@ def _of_one_column(kind: str) -> str:
     return kind
 
 
+def _check_class_masks(masks: dict[str, str], has_regions: bool) -> None:
+    if not masks or not all(masks.values()) or len(set(masks.values())) < len(masks):
+        raise ValueError("In mask, give each class a column or a template of its own.")
+    if taken := [name for name in masks if name.lower() in ("", "0", "background", "ignore")]:
+        raise ValueError(f"In mask, '{taken[0]}' cannot be a class. Give it another name.")
+    if has_regions:
+        raise ValueError("With a mask for each class, classes overlap already. Leave out regions.")
+
+
 class Data(Section):
     table: Location
     """A CSV, TSV or xlsx file with one case a row. It may be in a .zip or .gz file."""
@@ -141,8 +150,8 @@ class Data(Section):
     """Columns whose equal rows are [one case](tables.md#bags), with its images pooled together: a patient's slides, an exam's views."""
     covariates: Annotated[Columns | None, only.POOLED.refused] = None
     """Columns of numbers or categories that join the pooled vector. Cells may be empty."""
-    mask: Annotated[str, only.SEGMENTATION.now_refused] = "mask"
-    """For segmentation: the column or template of label images or annotation files."""
+    mask: Annotated[str | dict[Text, Text], only.SEGMENTATION.now_refused] = "mask"
+    """For segmentation: the column or template of label images or annotation files. Or a map with [one for each class](masks.md#a-file-for-each-class), where classes may overlap and an absent file means an absent class."""
     target: Annotated[str, only.TRANSLATION.now_refused, only.TARGETS] = "target"
     """For translation: the column or template of the images to translate into."""
     labels: Annotated[
@@ -224,6 +233,8 @@ class Data(Section):
     """How many crops are drawn of each image in an epoch. By default one, or in segmentation [chosen from the data](recipes.md#segmentation)."""
     crop_foreground: Annotated[Share | None, only.SEGMENTATION.refused, only.CROPS] = None
     """The share of the crops that are centred on a label. By default a third, unless each image gives a single crop."""
+    crop_shift: Annotated[Share, only.SEGMENTATION.refused, only.CROPS] = 0
+    """How far that label may lie from the crop's centre, as a share of the way to its edge. By default [chosen from the data](recipes.md#segmentation)."""
     patches: Annotated[Count | None, only.POOLED.refused] = None
     """Train on this many [random foreground patches](features.md#random-patches) per image and epoch. Validation takes all."""
     augment: Annotated[bool | Augment, only.PIXELS] = True
@@ -267,6 +278,8 @@ class Data(Section):
             raise ValueError("With background: keep, the foreground masks would do nothing.")
         if isinstance(self.image, tuple) and len(set(self.image)) < len(self.image):
             raise ValueError("image names one file twice. Give each channel its own.")
+        if isinstance(self.mask, dict):
+            _check_class_masks(self.mask, bool(self.regions))
         self.nested = self.nested or self.fold == "all"
         if self.nested and not self.folds:
             raise ValueError("Set folds too: a number, such as 5, or a column.")

@@ -110,7 +110,7 @@ class Augmenter:
         on_label = generator.random() < self.data.crop_foreground
         pixel = sample.places.draw(generator, on_label) if sample.places else None
         for shares in places:
-            start = crop_start(image.shape[1:], crop, shares, pixel)
+            start = crop_start(image.shape[1:], crop, shares, pixel, self.data.crop_shift)
             axes = zip(start, crop, image.shape[1:], strict=True)
             if not _is_blank(image, tuple((max(at, 0), min(at + n, size)) for at, n, size in axes)):
                 break

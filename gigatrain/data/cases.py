@@ -29,6 +29,11 @@ class ImageFiles:
     slide: Path | None = None  # that the features are from, for a heatmap
     line: int = field(default=0, compare=False)  # of its row
     name: str = field(default="", compare=False)  # of its case, if the file's name is not that
+    class_masks: tuple[tuple[str, Path], ...] = ()  # in place of `mask`: each class that has a file
+
+    def masks_of(self, classes: Iterable[str]) -> list[Path | None]:
+        """The file of each class, or None where the class is absent."""
+        return list(map(dict(self.class_masks).get, classes))
 
     @property
     def path(self) -> Path | None:
@@ -39,6 +44,7 @@ class ImageFiles:
         """Every file, as an image, a mask, a target or a foreground mask."""
         others = {"mask": self.mask, "target": self.target, "foreground": self.foreground}
         images = [("image", path) for path in self.paths]
+        images += [("mask", path) for _, path in self.class_masks]
         return images + [(role, path) for role, path in others.items() if path]
 
 

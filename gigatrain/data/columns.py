@@ -52,6 +52,7 @@ class TaskColumns:
     strata: Strata = by_label
     optional_labels: bool = False  # whether an empty cell is an unknown label, and no mistake
     ranked: bool = True  # whether rows with different labels have a highest
+    class_masks: Mapping[str, str] = field(default_factory=dict)  # the template of each class
 
     @property
     def kinds(self) -> tuple[LabelKind, ...]:

@@ -4,8 +4,10 @@ import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from gigatrain.data.cases import Case
+from gigatrain.data.class_masks import has_class
 from gigatrain.data.dataset import Dataset
 from gigatrain.data.masks import labels_in, open_mask
 from gigatrain.data.preprocessing import Preprocessing
@@ -13,11 +15,16 @@ from gigatrain.data.samples import Sample
 from gigatrain.errors import Error
 from gigatrain.images.masks.annotations import is_annotation
 from gigatrain.images.masks.labels import IGNORED, label_counts
+from gigatrain.images.masks.layers import class_counts
 from gigatrain.images.views.masked import unmasked
 
 log = logging.getLogger("gigatrain")
 
 _COUNTED_PIXELS = 2**30  # of masks before training, over all images together
+
+
+def _file(case: Case, name: str) -> Path | None:
+    return case.only_image.mask or case.only_image.masks_of([name])[0]
 
 
 @dataclass
@@ -37,7 +44,7 @@ class MaskCheck:
                 return None
             try:
                 labels = sample_of(case).labels
-                kept = set(label_counts(unmasked(labels))) if labels else set()
+                kept = set(class_counts(unmasked(labels))) if labels else set()
                 return kept, self._lost(case, kept)
             except Error:  # reported when the mask is used
                 return None
@@ -45,7 +52,7 @@ class MaskCheck:
         by_case = dataset.for_each("Counting labels", kept_and_lost)
         dataset.problems.warn(
             [
-                (case.line, f"the class '{name}' of {case.only_image.mask} vanishes in resampling")
+                (case.line, f"the class '{name}' of {_file(case, name)} vanishes in resampling")
                 for case, own in by_case.items()
                 for name in (own[1] if own else ())
             ],
@@ -67,8 +74,12 @@ class MaskCheck:
         """The classes of a case's mask file that resampling loses."""
         path, pyramid = case.only_image.mask, self.dataset.image(case)
         options = self.preprocessing.masks
-        if not path or not self._is_resampled(case):
+        if not self._is_resampled(case):
             return []
+        if not path:
+            files, numbers = case.only_image.class_masks, self.numbers
+            missed = [(name, file) for name, file in files if self.classes.index(name) not in kept]
+            return [name for name, file in missed if has_class(file, pyramid, numbers, options)]
         if is_annotation(path):  # its names tell, and painting a whole slide takes long
             stored = {self.numbers[name] for name in labels_in(path, pyramid, None, options)}
         else:

@@ -38,7 +38,7 @@ def study_labels(
     if preprocessing.masks.version == 1:
         return names
     _check_white(names)
-    _check_background(masks)
+    check_background(masks)
     _check_covered(masks)
     _check_one_kind(masks, names)
     # Slicer's users type each name anew in every file.
@@ -125,7 +125,7 @@ def _check_white(names: Mapping[str, str]) -> None:
         )
 
 
-def _check_background(masks: Masks) -> None:
+def check_background(masks: Masks) -> None:
     """Raise if a palette leaves it unclear which value is the background.
 
     Tools that shrink a PNG order its palette freely, so the background need not be index 0. It is

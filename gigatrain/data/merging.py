@@ -61,7 +61,8 @@ def merged(cases: list[Case], data: Data, columns: TaskColumns, problems: Proble
         first = by_image.setdefault(key := (case.paths, case.split, case.patient, case.bag), case)
         again = f"{case.name} is on line {first.line} too"
         try:
-            if case.only_image.mask != first.only_image.mask:
+            ours, theirs = case.only_image, first.only_image
+            if (ours.mask, ours.class_masks) != (theirs.mask, theirs.class_masks):
                 raise Error(f"{again}, with another mask. Join the two masks into one file.")
             by_image[key] = _joined(first, case, data, columns, again)
         except Error as error:

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -89,6 +90,7 @@ class _RowReader:
             self.patient = self.split = _NO_COLUMN
         self.required: list[str] = [
             *(c for text in (*self.channels, *self.templates.values()) for c in columns_in(text)),
+            *(c for text in columns.class_masks.values() for c in columns_in(text)),
             *columns.labels,
             *data.where,
             *(data.score_by or ()),
@@ -98,6 +100,7 @@ class _RowReader:
             *(name for name in (data.patient, data.split) if name),
         ]
         self.filled: list[str] = []  # columns in which no cell may be empty
+        self.absent: list[tuple[int, str]] = []  # the masks that a cell names in vain
 
     def wanted(self, row: Row) -> bool:
         return all(
@@ -129,6 +132,7 @@ class _RowReader:
             orientation=self.data.orientation,
             alpha=self.data.alpha,
             line=row.line,
+            class_masks=tuple(self._class_masks(row)),
             **paths,
         )
         return Case(
@@ -156,7 +160,19 @@ class _RowReader:
         optional = name in self.columns.optional_files
         if optional and not all(row[column] for column in columns_in(template)):
             return None
-        return Path(os.path.normpath(self.data.table.parent / as_path(self._text(row, template))))
+        return self._located(self._text(row, template))
+
+    def _located(self, text: str) -> Path:
+        return Path(os.path.normpath(self.data.table.parent / as_path(text)))
+
+    def _class_masks(self, row: Row) -> Iterator[tuple[str, Path]]:
+        """Yield each class whose file exists. A broken link is reported when it is opened."""
+        for name, template in self.columns.class_masks.items():
+            if all(row[column] for column in columns_in(template)):
+                if os.path.lexists(path := self._located(filled_in(template, row))):
+                    yield name, path
+                elif _FIELD.fullmatch(_template(template)):
+                    self.absent.append((row.line, f"{path} does not exist"))
 
     def _patient(self, row: Row) -> str:
         if self.data.patient_pattern is None or self.data.patient is False:
@@ -267,6 +283,7 @@ def read_cases(
             cases.append(reader.case(row))
         except Error as error:
             problems.add(row.line, str(error))
+    problems.warn(reader.absent, "Its class counts as absent. Correct the path, or empty the cell.")
     one_label = not isinstance(data.label, tuple)
     if one_label and (ignored := sum(case.labels == (IGNORE,) for case in cases)):
         log.info("data.labels leaves out %d rows", ignored)

@@ -10,7 +10,7 @@ import PIL.ImageFont
 from gigatrain.images import preview
 from gigatrain.images.image import Image, Turned
 from gigatrain.images.levels.pyramid import Pyramid
-from gigatrain.images.masks.labels import label_counts
+from gigatrain.images.masks.layers import class_counts
 from gigatrain.images.tones import Tones
 from gigatrain.images.writers import class_colour
 
@@ -31,7 +31,7 @@ def planes_page(
     Sides are named only if the file says which they are.
     """
     font, step = PIL.ImageFont.load_default(16), _SIDE + 2 * _GAP
-    present = [(n, classes[n].replace("\n", " ")) for n in label_counts(mask) if n]
+    present = [(n, classes[n].replace("\n", " ")) for n in class_counts(mask) if n]
     width = 36 + int(max((font.getlength(name) for _, name in present), default=0))
     columns, top = max(3 * step // (width + _GAP), 1), 2 * _LINE + 2 * step
     height = top + -(-len(present) // columns) * _LINE + _GAP // 2

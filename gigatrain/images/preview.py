@@ -12,6 +12,7 @@ from gigatrain.images.image import Image
 from gigatrain.images.intensity import Intensity, Tones
 from gigatrain.images.levels.pyramid import Pyramid
 from gigatrain.images.masks.labels import IGNORED
+from gigatrain.images.masks.layers import class_numbers
 from gigatrain.images.storage.arrays import InMemory
 from gigatrain.images.views.spatial import Resampled
 from gigatrain.images.writers import class_colour
@@ -61,7 +62,7 @@ def busiest_plane(labels: Image) -> float:
     """The position, from 0 to 1 along a volume's first axis, of the most labelled plane."""
     if len(labels.shape) == 3:
         return 0.5
-    values = shrunk(labels, _PLANES, nearest=True)[0]
+    values = class_numbers(shrunk(labels, _PLANES, nearest=True))[0]
     areas = ((values != 0) & (values != IGNORED)).sum((1, 2))
     return (areas.argmax() + 0.5) / len(areas) if areas.any() else 0.5
 
@@ -123,7 +124,7 @@ class Backdrop:
 
     def with_labels(self, labels: Image, shaded: Image | None = None) -> PIL.Image.Image:
         """Overlay the classes in their colours. Ignored pixels are grey, and `shaded` ones dark."""
-        values = self._plane(labels, nearest=True)[0]
+        values = class_numbers(self._plane(labels, nearest=True))[0]
         palette = np.array([*map(class_colour, range(IGNORED)), (128, 128, 128)])
         rgb, opacity = palette[values], (values != 0) * _OPACITY
         if shaded is not None:

@@ -82,7 +82,7 @@ class Evaluator:
             trained.network, preprocessing=_for_table(trained.preprocessing, config.data)
         )
         model = Model(task, network, runs, caches_features=True)
-        model.options = self.masks.for_model(model)
+        model.options = replace(self.masks.for_model(model), probabilities=True)
         task.check(cases, problems := Problems(config.data.table))
 
         def prepare(case: Case) -> tuple[OpenCase, Callable]:

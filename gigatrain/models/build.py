@@ -39,6 +39,7 @@ class NetworkRequirements:
     statistics: tuple[tuple[float, ...], ...] | None = None  # a stored run's mean and std
     patch: int | None = None  # if set, even a CNN runs on patches; this is their default size
     covariates: int = 0  # how many values are appended to the pooled vector
+    bias: float | None = None  # that a new U-Net's logits start at
     batches: bool = False  # whether several crops go through the network together
     fits_heads: bool = False  # whether to take fewer heads if they do not divide the features
     is_new: bool = False  # false for a stored run, which skips calibration and the padding search
@@ -161,7 +162,8 @@ def _built_in(model: Model, required: NetworkRequirements) -> nn.Module:
     common = required.channels, required.outputs, model.norm or "none"
     try:
         if model.name == "unet":
-            return unet(*common, required.spacing or [1] * required.rank, **model.args)
+            net = unet(*common, required.spacing or [1] * required.rank, **model.args)
+            return net.with_bias(required.bias)
         return Generator(*common, required.rank, **model.args)
     except (TypeError, ValueError, IndexError, RuntimeError) as error:
         known = "width, blocks and bottleneck"
@@ -201,6 +203,7 @@ def _unet(model: Model, required: NetworkRequirements, backbone: Backbone, chann
     steps = itertools.pairwise([1, *net.feature_info.reduction()])
     strides, norm = [[b // a] * 2 for a, b in steps], model.norm or "none"
     module = UNet(net, channels, net.feature_info.channels(), strides, required.outputs, norm)
+    module.with_bias(required.bias)
     return Built(module, channels, backbone.library, backbone.statistics, backbone.offline)
 
 

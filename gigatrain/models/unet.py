@@ -1,7 +1,7 @@
 """A U-Net for images and volumes of any size."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -111,6 +111,13 @@ class UNet(nn.Module):
             if deep_supervision and level:
                 self.coarse_heads.append(layer("Conv", rank)(width, outputs, 1))
         self.head = layer("Conv", rank)(width, outputs, 1)
+
+    def with_bias(self, bias: float | None) -> Self:
+        """Let all logits start near `bias`, if there is one, so that rare classes start as rare."""
+        if bias is not None:
+            for head in (self.head, *self.coarse_heads):
+                nn.init.constant_(head.bias, bias)
+        return self
 
     def forward(self, x: Tensor) -> Tensor | list[Tensor]:
         heads, coarse = iter(self.coarse_heads if self.training else ()), list[Tensor]()

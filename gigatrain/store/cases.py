@@ -34,7 +34,15 @@ def case_digests(cases: Sequence[Case], folder: Path) -> list[str]:
 
     def digest(case: Case) -> str:
         images = [
-            (i.paths, i.mask, i.target, i.foreground, i.source_spacing, i.orientation)
+            (
+                i.paths,
+                i.mask,
+                i.target,
+                i.foreground,
+                i.source_spacing,
+                i.orientation,
+                *i.class_masks,
+            )
             for i in case.images
         ]
         facts = images, case.labels, case.patient, case.group, case.bag, case.covariates

@@ -81,6 +81,7 @@ def begin(spec: RunSpec, cases: Sequence[Case]) -> None:
         for image in case.images:
             further = {f"image_{k}": path for k, path in enumerate(image.paths[1:], start=2)}
             files = {"image": image.path, **further, "mask": image.mask, "target": image.target}
+            files |= {f"mask_{name}": path for name, path in image.class_masks}
             row = {name: relative(path, run) for name, path in files.items() if path}
             rows.append(row | labels | {"patient": case.patient, "split": case.split})
     write_text(run / CONFIG, as_yaml(spec.as_settings(run)))

@@ -28,6 +28,7 @@ class Outputs(NamedTuple):
     channels: int  # or logits
     dense: bool = False  # whether it gives them for each pixel
     covariates: int = 0  # numbers that join the pooled vector
+    bias: float | None = None  # that a new U-Net's logits start at
 
 
 @dataclass
@@ -59,6 +60,7 @@ def requirements(outputs: Outputs, preprocessing: Preprocessing) -> NetworkRequi
         skipped.constant if skipped else None,
         preprocessing.normalisation,
         covariates=outputs.covariates,
+        bias=outputs.bias,
     )
 
 

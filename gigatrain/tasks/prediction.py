@@ -26,7 +26,8 @@ class Prediction:
     prediction: str = ""  # the class; the findings, joined by ";"; or the grade
     probabilities: dict[str, float] = field(default_factory=dict)
     values: dict[str, float] = field(default_factory=dict)  # by column; or pixels by class
-    image: Image | None = None  # class numbers, or the translation, at the model's resolution
+    # At the model's resolution: class numbers, a layer for each class, or the translation.
+    image: Image | None = None
     millilitres: dict[str, float] = field(default_factory=dict)  # of a volume's classes and regions
 
 
@@ -43,7 +44,7 @@ def table_cells(result: Prediction, exact: bool = False) -> dict[str, Any]:
 class Inference:
     """The options for predicting and scoring a mask. The commands have a flag for each."""
 
-    probabilities: bool = False  # whether they are written too
+    probabilities: bool = False  # whether they are kept, and written with the other files
     mirror: tuple[int, ...] = ()  # the axes, all of whose mirror images are averaged
     windows: tuple[int, ...] = ()  # the size of sliding windows, in place of the whole image
     min_size: float = 0  # of a component: in mL, or in mm² for 2D images
@@ -57,6 +58,7 @@ class Result:
     record: Record | None = None  # what groups and ensembles average, if it is a few numbers
     writers: Sequence[Writer | None] = ()  # for each image; none unless files were asked for
     pictures: Callable[[int], Pictures] | None = None  # for a report, with sides of that length
+    probabilities: Image | None = None  # of a segmentation, on the model's grid, if asked for
 
 
 class Predictor(Protocol):

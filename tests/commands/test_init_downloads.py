@@ -123,7 +123,8 @@ def test_a_mask_file_for_each_kind_stops_until_one_is_named():
         picture(f"d/images/eye_{k}.jpg")
         mask(f"d/truth/1. Hard Exudates/eye_{k}_EX.png")
     mask("d/truth/2. Haemorrhages/eye_1_HE.png")
-    stops("a mask file for each of several kinds.*hard_exudates_ex, haemorrhages_he")
+    assert list(written()["data"]["mask"]) == ["hard_exudates_ex", "haemorrhages_he"]
+    Path("config.yaml").unlink()
     assert written("d", "data.mask=haemorrhages_he")["task"] == "segmentation"
     assert list(map(bool, column("haemorrhages_he"))) == [False, True, False, False]
 

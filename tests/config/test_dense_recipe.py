@@ -53,7 +53,7 @@ def test_the_length_is_bounded_for_any_amount_of_data(cases, size):
     [
         ((40, 512, 512), (5, 0.7, 0.7), (32, 256, 256)),
         ((6, 2000, 2000), (1, 1, 1), (6, 592, 592)),
-        ((100, 50_000), None, (96, 2736)),
+        ((100, 50_000), None, (96, 528)),
     ],
 )
 def test_a_crop_is_a_cube_in_millimetres_within_the_image(size, spacing, crop):
@@ -62,8 +62,18 @@ def test_a_crop_is_a_cube_in_millimetres_within_the_image(size, spacing, crop):
 
 def test_pictures_get_a_pretrained_encoder():
     spec = chosen(PHOTOGRAPHS)
-    assert (spec.model.name, spec.model.pretrained, spec.model.norm) == ("resnet18", True, "none")
-    assert (spec.train.lr, spec.train.backbone_lr, spec.data.crop) == (1e-3, 1e-4, (512, 512))
+    assert (spec.model.name, spec.model.pretrained, spec.model.norm) == ("resnet18", True, "batch")
+    assert (spec.train.lr, spec.train.backbone_lr, spec.data.crop) == (2e-3, 1e-3, (224, 224))
+    assert (spec.model.batchnorm, spec.data.crop_foreground) == ("train", 2 / 3)
+    assert chosen(PHOTOGRAPHS, "model=resnet18").values() == spec.values()
+
+
+@pytest.mark.parametrize(
+    "given", ["data.crop=false", "model.batchnorm=frozen", "model=convnext_tiny"]
+)
+def test_an_encoder_that_batches_do_not_normalise_gets_a_tenth_of_the_rate(given):
+    spec = chosen(PHOTOGRAPHS, given)
+    assert spec.train.backbone_lr == spec.train.lr / 10 and spec.model.batchnorm != "train"
 
 
 @pytest.mark.parametrize(

@@ -76,9 +76,17 @@ def guess_keys(
 
 def _note_unused(files: Sequence[str], keys: Keys) -> None:
     """Say which columns of files none of the `keys` names."""
-    named = {column_key(value) for value in keys.values() if isinstance(value, str)}
+    named = _named_columns(keys.values())
     if unused := [name for name in files if column_key(name) not in named]:
         print(f"The files in {listed(unused)} are not used. For channels, list them in data.image.")
+
+
+def _named_columns(values: Iterable[Any]) -> set[str]:
+    """The columns that config values name, also those in a map from classes to columns."""
+    texts = (
+        t for value in values for t in (value.values() if isinstance(value, dict) else [value])
+    )
+    return {column_key(text) for text in texts if isinstance(text, str)}
 
 
 def _holds_paths(table: Path, column: str, cells: Sequence[str]) -> bool:
@@ -115,7 +123,7 @@ def _inputs(
 
 def _input_column(table: Path, paths: Sequence[str], given: Keys) -> str | None:
     """The column of inputs among those of `paths`, if any. Raises if several could be meant."""
-    outputs = {"target", *(column_key(str(given[k])) for k in ("mask", "target") if k in given)}
+    outputs = {"target", *_named_columns(map(given.get, ("mask", "target")))}
     free = [name for name in paths if not says_mask(name) and column_key(name) not in outputs]
     candidates = [name for name in free if column_key(name) in ("image", "features")] or free
     if len(candidates) > 1:

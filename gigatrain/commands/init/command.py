@@ -75,10 +75,11 @@ def _settings(
         wants_labels = task in POOLED_TASKS or "label" in given
         tabulated = tabulate(source, table := path.with_suffix(".csv"), wants_labels)
         if tabulated.mask_kinds and "mask" not in given:
-            raise Error(
-                f"The images in {source} have a mask file for each of several kinds, and a row "
-                "takes one mask. To segment one kind, add data.mask=KIND to the command, with one "
-                f"of {listed(tabulated.mask_kinds)}. For all, join an image's masks into one file."
+            given = {"mask": {kind: kind for kind in tabulated.mask_kinds}} | given
+            print(
+                f"Each kind of mask is a class: {listed(tabulated.mask_kinds)}. An image without "
+                "such a file lacks that class. If some are no classes, such as a second reader's "
+                "masks, take them out of data.mask."
             )
         given = tabulated.keys | given
     task, guessed = guess_keys(table, task, given, features, is_download=source.is_dir())

@@ -13,7 +13,11 @@ from gigatrain.config.recipes.schedule import schedule
 from gigatrain.config.schema import Config
 
 _MOST_STEPS, _EPOCHS = 100_000, (10, 100)
-_CROPS = {2: (512**2, 4), 3: (128**3, 2)}  # by rank: the pixels of a crop, and crops in a batch
+_CROPS = {2: (224**2, 8), 3: (128**3, 2)}  # by rank: the pixels of a crop, and crops in a batch
+_WHOLE = {2: 1024**2, 3: 2 * 128**3}  # the most pixels of images that are not cropped
+# A lesion of a few pixels is in few random crops, and one that is always central is too easy.
+_ON_LABELS = {"data.crop_foreground": 2 / 3, "data.crop_shift": 0.75}
+_FOR_BATCHNORM = 4  # the fewest crops in a batch whose statistics will do
 _SIDE_STEP = 16  # a crop's sides are multiples of this, unless they are shorter
 _ENCODER, _ENCODER_SIDE = "resnet18", 224  # and the size that it was pretrained at
 _SMALLEST_MAP, _DEEPEST, _WIDEST = 4, 6, 320
@@ -30,7 +34,7 @@ def recipe(config: Config, summary: DataSummary) -> dict[str, Any]:
     crop, crops, batch = config.data.crop, config.data.crops or 1, config.train.batch_size or 1
     if config.task == "segmentation":
         pixels, usual_batch = _CROPS[summary.rank]
-        if crop is None and math.prod(size) > pixels * usual_batch:
+        if crop is None and math.prod(size) > _WHOLE[summary.rank]:
             crop = values["data.crop"] = _crop(size, spacing, pixels)
             if summary.rank == 3 and not config.model.is_factory:
                 values["model.norm"] = config.model.norm or "instance"
@@ -42,7 +46,8 @@ def recipe(config: Config, summary: DataSummary) -> dict[str, Any]:
             batch = config.train.batch_size or usual_batch
             crops = config.data.crops or _crops(size, seen, steps * batch / summary.cases)
             values |= {"data.crops": crops, "train.batch_size": batch}
-        values |= _network(config, list(map(min, seen, size)), spacing, steps)
+            values |= _ON_LABELS if summary.rank == 2 else {}
+        values |= _network(config, list(map(min, seen, size)), spacing, steps, batch)
     per_epoch = summary.cases * crops // batch
     return values | schedule(config.train, config.given, per_epoch, steps, _EPOCHS)
 
@@ -72,11 +77,13 @@ def _crops(size: Sequence[int], crop: Sequence[int], in_run: float) -> int:
 
 
 def _network(
-    config: Config, seen: Sequence[int], spacing: Sequence[float], steps: int
+    config: Config, seen: Sequence[int], spacing: Sequence[float], steps: int, batch: int
 ) -> dict[str, Any]:
     """A U-Net for inputs of the size `seen`, with its learning rate, unless the user has one."""
     model, given = config.model, config.given
-    if model.name != "unet" or given & {"model.args", "model.pretrained", "model.start_from"}:
+    has_encoder = len(seen) == 2 and model.is_published and bool(model.pretrained)
+    is_open = model.name == "unet" and not given & {"model.args", "model.pretrained"}
+    if model.start_from or not (is_open or has_encoder):
         return {}
     rate = 1e-2 if config.train.optimizer == "sgd" else 1e-3
     values: dict[str, Any] = {"train.precision": "fastest"} if steps >= _BF16_FROM else {}
@@ -89,12 +96,30 @@ def _network(
         # An Adam step changes a layer's output in proportion to its width.
         rate *= 32 / first if model.norm != "none" else 1
         return values | {"model.args": args, "model.norm": "instance", "train.lr": rate}
+    if has_encoder:
+        return values | _on_encoder(config, model.name, rate, batch)
     if "model.name" in given or min(seen) < _ENCODER_SIDE:
         return {}
-    values |= {"model.name": _ENCODER, "model.pretrained": True, "train.lr": rate}
+    values |= {"model.name": _ENCODER, "model.pretrained": True}
+    return values | _on_encoder(config, _ENCODER, rate, batch)
+
+
+def _on_encoder(config: Config, name: str, rate: float, batch: int) -> dict[str, Any]:
+    """The normalisation and the learning rates of a new decoder on a pretrained encoder.
+
+    A ResNet that is normalised by its batches takes nearly the decoder's rate. Other encoders,
+    and one with frozen statistics, would lose what they have learnt.
+    """
+    model, values = config.model, dict[str, Any]()
+    has_batches = batch >= _FOR_BATCHNORM
+    adapts = has_batches and name.startswith("resnet") and model.batchnorm != "frozen"
+    if has_batches:
+        values["model.norm"] = "batch"
+        rate *= 2 if model.norm in (None, "batch") else 1
     if model.tune == "all":
-        values["train.backbone_lr"] = (config.train.lr or rate) / 10
-    return values
+        values |= {"model.batchnorm": "train"} if adapts else {}
+        values["train.backbone_lr"] = (config.train.lr or rate) / (2 if adapts else 10)
+    return values | {"train.lr": rate}
 
 
 def _depth(size: Sequence[float], spacing: Sequence[float]) -> int:

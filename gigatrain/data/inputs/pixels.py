@@ -50,6 +50,8 @@ class PixelInput(Input):
                 f"{files.mask} does not exist. Check the path, or leave the cell empty if the "
                 "image is all background."
             )
+        if broken := [path for _, path in files.class_masks if not path.exists()]:
+            raise Error(f"{broken[0]} is a link to nothing. Mend it, or remove it.")
         if files.paths:
             self.pyramid = opened(*files.paths)
         self.target = opened(files.target) if files.target else None

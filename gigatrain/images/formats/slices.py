@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -18,6 +18,7 @@ from gigatrain.images.storage.stored import ArrayLevel, Decoded
 from gigatrain.units import format_shape
 
 _MIN_SLICES = 5  # slices needed to tell a volume from a folder of separate pictures
+_TRIED = 5  # pictures that are compared with their neighbours
 
 
 def _slice(file: Path) -> Level:
@@ -84,12 +85,24 @@ def is_one_image(folder: Path) -> bool:
         return False
     middle = [slice(max(size // 2 - 256, 0), size // 2 + 256) for size in first.shape[1:]]
 
-    def difference(a: int, b: int) -> float:
-        one, other = (_matching_slice(first, files[k])[:, *middle].astype(float) for k in (a, b))
-        return np.abs(one - other).mean()
+    @cache
+    def pixels(number: int) -> np.ndarray:
+        values = _matching_slice(first, files[number])[:, *middle].astype(np.float32)
+        return values - np.median(values, (1, 2), keepdims=True)
 
-    half = len(files) // 2
-    return all(
-        difference(k, k + 1) < 0.8 * max(difference(k, 0), difference(k, -1))
-        for k in (half - 1, half, half + 1)
-    )
+    def is_slice(k: int) -> bool:
+        """Whether on both sides, the neighbour is clearly more alike than a distant picture."""
+        near, distant = (
+            [_difference(pixels(k), pixels(k + side * step)) for side in (-1, 1)]
+            for step in (1, far)
+        )
+        return all(a < 0.8 * b for a, b in zip(near, distant, strict=True))
+
+    far = max(len(files) // 4, 2)
+    tried = np.unique(np.linspace(far, len(files) - 1 - far, _TRIED).round().astype(int)).tolist()
+    return 2 * sum(map(is_slice, tried)) > len(tried)
+
+
+def _difference(one: np.ndarray, other: np.ndarray) -> float:
+    """From 0 for equal pictures to 1 for masks that do not overlap, whatever their areas."""
+    return float(np.abs(one - other).sum() / max((np.abs(one) + np.abs(other)).sum(), 1e-30))

@@ -16,6 +16,7 @@ from gigatrain.images.image import Image, pieces, value_range
 from gigatrain.images.levels.pyramid import Pyramid
 from gigatrain.images.masks.colours import codes
 from gigatrain.images.masks.labels import IGNORED
+from gigatrain.images.masks.layers import Layers
 from gigatrain.images.masks.options import MaskOptions
 from gigatrain.images.masks.placing import axes_are_open, uncropped, with_axes_of
 from gigatrain.images.storage.arrays import InMemory
@@ -242,6 +243,8 @@ def given_mask(mask: Path | np.ndarray, pyramid: Pyramid, options: MaskOptions) 
 
 def labelled_cells(labels: Image, shape: Sequence[int]) -> np.ndarray:
     """The cells of a coarse grid in which some pixel is labelled as foreground."""
+    if isinstance(labels, Layers) and labels.is_drawn:
+        return np.any([labelled_cells(part, shape) for part in labels.parts], axis=0)
     if hasattr(labels, "_coarse_foreground"):
         from scipy import ndimage
 

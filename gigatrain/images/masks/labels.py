@@ -106,7 +106,8 @@ def label_counts(image: Image) -> dict[int, int]:
     counts: Counter[int] = Counter()
     for _, values in pieces(image):
         if values.dtype == np.uint8:
-            numbers = np.bincount(values.ravel())
+            numbers = np.bincount(values[values != 0], minlength=1)  # most are background
+            numbers[0] = values.size - numbers.sum()
             distinct, numbers = numbers.nonzero()[0], numbers[numbers > 0]
         else:
             distinct, numbers = np.unique(values, return_counts=True)

@@ -9,6 +9,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from gigatrain.images.image import Image
 from gigatrain.images.levels.pyramid import Pyramid
 from gigatrain.images.writers.colours import class_colour
@@ -59,7 +61,8 @@ def write_dicom_seg(path: Path, mask: Image, pyramid: Pyramid, classes: Sequence
     files = list(dict.fromkeys(file for file, _ in pyramid.dicom_frames))
     places = {file: number for number, file in enumerate(files)}
     keys = [(places[file], frame) for file, frame in pyramid.dicom_frames]
-    values = mask[0][sorted(range(len(keys)), key=keys.__getitem__)]
+    layers = mask[:][:, sorted(range(len(keys)), key=keys.__getitem__)]
+    values = np.ascontiguousarray(np.moveaxis(layers, 0, -1) if len(layers) > 1 else layers[0])
     try:
         sources = [_source(file, (pyramid.spacing or [1])[0]) for file in files]
         content = [

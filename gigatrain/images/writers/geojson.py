@@ -9,6 +9,7 @@ from typing import TextIO
 import numpy as np
 
 from gigatrain.images.image import Image
+from gigatrain.images.masks.layers import Channel
 from gigatrain.images.writers.colours import class_colour
 from gigatrain.images.writers.outlines import find_corners, polygons
 from gigatrain.text import replacing, write_text
@@ -35,7 +36,7 @@ def write_geojson(
         those of every n-th pixel.
     """
     step = 1
-    while (corners := find_corners(mask, len(classes), step, MAX_VERTICES)) is None:
+    while (corners := _corners(mask, len(classes), step)) is None:
         step *= 2
     measurements = {"Outline step": step} if step > 1 else {}
     with collection(path, mask.shape[1:], scale, bounds, step) as objects:
@@ -98,6 +99,20 @@ def properties(kind: str, name: str, label: int, measurements: dict[str, float])
     fields = {"objectType": kind, "classification": {"name": name, "color": class_colour(label)}}
     measured = {"measurements": measurements} if measurements else {}
     return json.dumps(fields | measured, separators=(",", ":"))
+
+
+def _corners(mask: Image, classes: int, step: int) -> np.ndarray | None:
+    """The corners of the outlines of class numbers or of layers. None if there are too many."""
+    if mask.shape[0] == 1:
+        return find_corners(mask, classes, step, MAX_VERTICES)
+    found: list[np.ndarray] = []
+    for number in range(mask.shape[0]):
+        corners = find_corners(Channel(mask, number), 2, step, MAX_VERTICES - sum(map(len, found)))
+        if corners is None:
+            return None
+        corners["label"] = number + 1
+        found.append(corners)
+    return np.concatenate(found)
 
 
 def write_boxes(

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from gigatrain.images.masks.labels import IGNORED
 from gigatrain.tasks.dense.outputs import all_scales, shrunk_to
 from gigatrain.tasks.losses import Loss, Losses, Share, Weight, focused
-from gigatrain.tasks.segmentation.channels import Channels, Overlapping
+from gigatrain.tasks.segmentation.channels import Channels, Exclusive, Independent
 
 _CERTAIN = 30.0  # a logit whose probability rounds to 1
 
@@ -29,7 +29,7 @@ class DiceAndCrossEntropy:
         """The loss. `truth` has a mask, and `weights` a number, for each channel."""
         space, first = (0, *range(2, logits.ndim)), channels.first_scored
         volumes = truth.sum(space)
-        if isinstance(channels, Overlapping):
+        if not isinstance(channels, Exclusive):
             log_probs, probs = F.logsigmoid(torch.where(truth, logits, -logits)), logits.sigmoid()
             scored, counts = known, known.sum(space)
         else:
@@ -38,6 +38,8 @@ class DiceAndCrossEntropy:
         scores = -focused(log_probs, self.gamma) if self.gamma else log_probs
         counted = (weights * counts).sum().clamp(min=1e-12)
         cross_entropy = -(weights * (scores * scored).sum(space)).sum() / counted
+        if isinstance(channels, Independent):  # a pixel's likelihood is the product of its classes'
+            cross_entropy = cross_entropy * channels.count
         both = 2 * self.alpha * (probs * known).sum(space) + 2 * (1 - self.alpha) * volumes.to(
             probs
         )
@@ -52,7 +54,7 @@ def own_loss(
 ) -> Tensor:
     """Call the user's loss, with ignored pixels as background that is predicted with certainty."""
     background = channels.truth(torch.zeros([1] * logits.ndim, device=logits.device)).to(logits)
-    certain = _CERTAIN * (background - 1 if isinstance(channels, Overlapping) else background)
+    certain = _CERTAIN * (background if isinstance(channels, Exclusive) else background - 1)
     target = torch.where(known, truth.to(logits.dtype), background)
     return loss(torch.where(known, logits, certain), target).mean()
 
@@ -61,7 +63,7 @@ def monai_arguments(given: dict[str, Any], channels: Channels) -> dict[str, Any]
     """Activation arguments for a MONAI loss, which by default takes logits for probabilities."""
     if given.keys() & {"sigmoid", "softmax", "other_act"}:
         return {}
-    return {"sigmoid" if isinstance(channels, Overlapping) else "softmax": True}
+    return {"softmax" if isinstance(channels, Exclusive) else "sigmoid": True}
 
 
 def _dice_cross_entropy(dice: Weight = 1, cross_entropy: Weight = 1) -> DiceAndCrossEntropy:

@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
-import torch
 
 from gigatrain.images.image import Image, pieces
 from gigatrain.images.masks.comparing import Agreement, compare
-from gigatrain.images.masks.labels import IGNORED, Relabelled
+from gigatrain.images.masks.labels import IGNORED
 from gigatrain.tasks.records import Record
-from gigatrain.tasks.segmentation.channels import Channels, Exclusive
+from gigatrain.tasks.segmentation.channels import Channels, Exclusive, Independent
+from gigatrain.tasks.segmentation.ranking import average_precision
 
 _POOLED = "lesion_recall", "lesion_precision"  # over all lesions, as cases have few or none
 
@@ -27,6 +27,8 @@ class MaskRecord(Record):
     correct: np.ndarray
     predicted: np.ndarray
     labelled: np.ndarray
+    # The `histograms` of the probabilities. Validation has none.
+    levels: np.ndarray = field(default_factory=lambda: np.zeros(0), kw_only=True)
 
     def metrics(self) -> dict[str, np.ndarray]:
         """Dice and IoU, which are NaN for a class that is neither labelled nor predicted."""
@@ -69,29 +71,34 @@ class VolumeRecord(MaskRecord):
 def measure(
     prediction: Image, truth: Image, channels: Channels, tolerance: float, voxel: float = math.nan
 ) -> MaskRecord:
-    """The record of two images of class numbers on one grid, which are read piece by piece.
+    """The record of two label images on one grid, which are read piece by piece.
 
     For volumes, `tolerance` is that of the surface Dice, and `voxel` the mL of a voxel.
     """
-    members = membership(channels)
+    if len(truth.shape) == 3 and isinstance(channels, Independent):
+        return MaskRecord(*_layer_counts(prediction, truth))
     if len(truth.shape) == 3:
+        members = channels.membership
         pairs = _confusion(prediction, truth)[:IGNORED, :IGNORED]
         counts = (members @ pairs * members).sum(1), members @ pairs.sum(0), members @ pairs.sum(1)
         return MaskRecord(*np.array(counts, float))
     if isinstance(channels, Exclusive):
         rows = np.stack(compare(prediction, truth, channels.count - 1, tolerance))
     else:
-        tables = (dict(enumerate(row.tolist())) | {IGNORED: IGNORED} for row in members)
-        regions = ((Relabelled(prediction, table), Relabelled(truth, table)) for table in tables)
+        regions = zip(channels.layers(prediction), channels.layers(truth), strict=True)
         rows = np.hstack([np.stack(compare(*pair, 1, tolerance)) for pair in regions])
     fields = dict(zip(Agreement._fields, rows.astype(float), strict=True))
     return VolumeRecord(**fields, voxel=np.full(rows.shape[1], voxel))
 
 
-def membership(channels: Channels) -> np.ndarray:
-    """A row for each scored channel, with 1 for the class numbers that belong to it."""
-    numbers = torch.arange(IGNORED).view(1, 1, -1)
-    return channels.truth(numbers)[0, channels.first_scored :].long().numpy()
+def _layer_counts(prediction: Image, truth: Image) -> np.ndarray:
+    """The numbers of correct, predicted and labelled pixels in each layer."""
+    counts = np.zeros((3, truth.shape[0]))
+    for region, labels in pieces(truth):
+        predicted, labelled = (prediction._read(region) == 1) & (labels != IGNORED), labels == 1
+        for row, masks in zip(counts, (predicted & labelled, predicted, labelled), strict=True):
+            row += list(map(np.count_nonzero, masks))
+    return counts
 
 
 def _confusion(prediction: Image, truth: Image) -> np.ndarray:
@@ -107,10 +114,26 @@ def _confusion(prediction: Image, truth: Image) -> np.ndarray:
     return counts.reshape(256, 256)
 
 
+def pooled_levels(records: Sequence[MaskRecord]) -> np.ndarray | None:
+    """The histograms of all the cases' pixels together, if the records have any."""
+    if not records or not all(record.levels.size for record in records):
+        return None
+    total = np.zeros(records[0].levels.shape, np.int64)
+    for record in records:
+        total += record.levels
+    return total
+
+
+def aupr(records: Sequence[MaskRecord]) -> dict[str, np.ndarray]:
+    """Each class's AUPR over the pixels of all cases. Empty for the records of validation."""
+    levels = pooled_levels(records)
+    return {} if levels is None else {"aupr": average_precision(levels)}
+
+
 def over_cases(records: Sequence[MaskRecord], count: int) -> dict[str, np.ndarray]:
     """Each metric's mean over the cases that define it. There are `count` classes or regions."""
     records = records or [MaskRecord(*np.zeros((3, count)))]
-    kind, fields = type(records[0]), vars(records[0])
+    kind, fields = type(records[0]), [name for name in vars(records[0]) if name != "levels"]
     stacked = {name: np.array([getattr(record, name) for record in records]) for name in fields}
     pooled = kind(**{name: values.sum(0) for name, values in stacked.items()}).metrics()
     return {

@@ -17,7 +17,8 @@ from gigatrain.errors import Error
 from gigatrain.images import preview, writers
 from gigatrain.images.image import Image, Region, View, pieces
 from gigatrain.images.masks.components import cleaned
-from gigatrain.images.masks.labels import IGNORED, Relabelled, label_counts
+from gigatrain.images.masks.labels import IGNORED, Relabelled
+from gigatrain.images.masks.layers import Layers, class_counts
 from gigatrain.images.planes import planes_page
 from gigatrain.images.storage.arrays import OnDisk
 from gigatrain.images.views.masked import masked_like
@@ -29,6 +30,7 @@ from gigatrain.tasks.dense.outputs import (
 )
 from gigatrain.tasks.prediction import Inference, Prediction, Result, save_preview
 from gigatrain.tasks.segmentation.channels import Channels
+from gigatrain.tasks.segmentation.ranking import Rounded
 
 if TYPE_CHECKING:
     from gigatrain.tasks.segmentation.task import Segmentation
@@ -69,7 +71,7 @@ class MaskPredictor:
         view, probabilities = opened.scaled.image, None
         smallest = _smallest(opened, options.min_size)
 
-        if options.mirror or options.windows or (options.probabilities and files):
+        if options.mirror or options.windows or options.probabilities:
             probabilities = output_of(
                 self._probabilities, opened.normalized, session, options, True
             )
@@ -78,11 +80,8 @@ class MaskPredictor:
             mask = output_of(self._classes, opened.normalized, session, Inference(), True)
         mask = masked_like(view, mask, 0)
         if smallest or options.largest:
-            # The classes of regions lie inside each other, and are one lesion.
-            whole = Relabelled(mask, {n: min(n, 1) for n in range(IGNORED)})
-            grouped = whole if self.task.regions else mask
-            mask = cleaned(mask, grouped, smallest, options.largest, scratch_folder(None))
-        counts = label_counts(mask)
+            mask = self._cleaned(mask, smallest, options.largest)
+        counts = class_counts(mask)
         pixels = {name: float(counts.get(k, 0)) for k, name in enumerate(classes)}
         present = ";".join(name for name in classes[1:] if pixels[name])
         result = Prediction(
@@ -92,7 +91,18 @@ class MaskPredictor:
             masked_like(view, probabilities, 0) if probabilities and options.probabilities else None
         )
         write = self._write_planar if opened.preprocessing.rank == 2 else self._write_volume
-        return Result(result, writers=[partial(write, mask, kept, opened)] if files else ())
+        written = [partial(write, mask, kept, opened)] if files else ()
+        return Result(result, writers=written, probabilities=kept)
+
+    def _cleaned(self, mask: Image, smallest: float, largest: bool) -> Image:
+        """The mask without its small components, or with only the largest of each class."""
+        clean = partial(cleaned, min_pixels=smallest, largest=largest, folder=scratch_folder(None))
+        if self.task.independent:
+            layers = [clean(layer, layer) for layer in self.task.channels.layers(mask)]
+            return Layers(mask._name, layers, mask.spacing)
+        # The classes of regions lie inside each other, and are one lesion.
+        whole = Relabelled(mask, {n: min(n, 1) for n in range(IGNORED)})
+        return clean(mask, whole if self.task.regions else mask)
 
     def _volumes(self, mask: Image, opened: PreparedImage) -> dict[str, float]:
         """The millilitres of each class and region."""
@@ -102,7 +112,7 @@ class MaskPredictor:
         if self.task.own_grid:
             mask, voxel = opened.restored(mask, True), voxel_millilitres(opened.pyramid)
         members = {name: [n] for n, name in enumerate(self.task.classes) if n} | self.task.regions
-        counts = label_counts(mask)
+        counts = class_counts(mask)
         return {name: voxel * sum(counts.get(n, 0) for n in own) for name, own in members.items()}
 
     def _as_values(self, mask: Image) -> Image:
@@ -114,14 +124,19 @@ class MaskPredictor:
         pyramid, scaled, classes = opened.pyramid, opened.scaled, self.task.classes
 
         def write(name: str, image: Image, labels: bool, channels: Sequence[str] = ()) -> None:
-            # A slide's level 0 can have hundreds of times the pixels, and viewers go by the scale.
-            if opened.preprocessing.scale or (self.task.own_grid and pyramid.kind != "slide"):
+            if self.task.writes_stored_size(opened):
                 image = opened.restored(image, labels)
+            image = image if labels else Rounded(image)
             writers.write_ome_tiff(folder / name, image, labels, opened.name, channels)
 
-        write("mask.ome.tif", self._as_values(mask), True)
+        write(
+            "mask.ome.tif",
+            self._as_values(mask),
+            True,
+            classes[1:] if self.task.independent else (),
+        )
         if probabilities:
-            write(_PROBABILITIES[2], probabilities, False, list(self.task.regions) or classes)
+            write(_PROBABILITIES[2], probabilities, False, self.task.channel_names)
         scale, path = pyramid.grid(opened.preprocessing.spacing)[1], folder / "annotations.geojson"
         origin = (0, 0) if opened.preprocessing.masks.origin == "image" else pyramid.bounds
         if (side := writers.write_geojson(path, mask, classes, scale, origin)) > 1:
@@ -144,7 +159,7 @@ class MaskPredictor:
         if pyramid.dicom_frames and pyramid.affine is not None:
             writers.write_dicom_seg(folder / _DICOM, restored, pyramid, classes)
         if probabilities:
-            probabilities = opened.restored(probabilities, labels=False)
+            probabilities = Rounded(opened.restored(probabilities, labels=False))
             write_volume(folder / _PROBABILITIES[3], probabilities, pyramid)
         page = planes_page(opened.name, pyramid, scaled.image, scaled.tones, mask, classes)
         save_preview(folder, page)
@@ -163,7 +178,7 @@ def _smallest(opened: PreparedImage, size: float) -> float:
 
 
 def _likeliest(probabilities: Image, channels: Channels) -> Image:
-    shape = 1, *probabilities.shape[1:]
+    shape = channels.label_channels, *probabilities.shape[1:]
     mask = OnDisk(shape, np.uint8, probabilities.spacing, scratch_folder(None))
     for region, values in pieces(probabilities):
         mask.write(

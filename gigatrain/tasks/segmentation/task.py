@@ -3,6 +3,7 @@
 import itertools
 import re
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Self
 
@@ -12,6 +13,12 @@ from torch import Tensor, nn
 from gigatrain.config import schema
 from gigatrain.config.spec import RunSpec
 from gigatrain.data.cases import IGNORE, Case, canonical_label
+from gigatrain.data.class_masks import (
+    check_class_masks,
+    class_file_numbers,
+    open_class_masks,
+    warn_of_absent_classes,
+)
 from gigatrain.data.columns import TaskColumns
 from gigatrain.data.dataset import Dataset
 from gigatrain.data.inputs import Input, PreparedImage
@@ -19,10 +26,12 @@ from gigatrain.data.mask_checks import MaskCheck
 from gigatrain.data.mask_labels import check_legend, study_labels, study_legend
 from gigatrain.data.masks import open_mask
 from gigatrain.data.preprocessing import Preprocessing
+from gigatrain.data.problems import Problems
 from gigatrain.data.samples import AsFloats, Sample
 from gigatrain.errors import Error
 from gigatrain.images.image import Image
-from gigatrain.images.masks.labels import IGNORED, label_counts
+from gigatrain.images.masks.labels import IGNORED
+from gigatrain.images.masks.layers import class_counts
 from gigatrain.images.views.masked import masked_like
 from gigatrain.tasks.charts import Chart, ConfusionMatrix, LineChart
 from gigatrain.tasks.dense.averaging import MappedOutput
@@ -32,8 +41,8 @@ from gigatrain.tasks.losses import chosen_loss
 from gigatrain.tasks.network import Network, Outputs
 from gigatrain.tasks.prediction import Inference, Result
 from gigatrain.tasks.records import mean_of_known
-from gigatrain.tasks.segmentation import metrics
-from gigatrain.tasks.segmentation.channels import Channels, Exclusive, Overlapping
+from gigatrain.tasks.segmentation import metrics, ranking
+from gigatrain.tasks.segmentation.channels import Channels, Exclusive, Independent, Overlapping
 from gigatrain.tasks.segmentation.losses import (
     PIXEL_LOSSES,
     DiceAndCrossEntropy,
@@ -45,6 +54,7 @@ from gigatrain.tasks.segmentation.predictor import MaskPredictor
 
 _BACKGROUND = "background"
 _SPECIAL = {"0": 0, _BACKGROUND: 0, IGNORE: IGNORED}
+_RARE = -4.0  # the first logit of a class with a file of its own: it has 2% of the pixels
 
 
 class Segmentation(Dense[MaskRecord]):
@@ -61,34 +71,56 @@ class Segmentation(Dense[MaskRecord]):
     values: list[int] = []  # that written masks have for each class, unless they are its number
     own_grid: bool = True  # whether 2D masks and millilitres are on the input's grid, as NIfTI is
     blind_validation: bool = True  # whether validation skips background that has labels, too
+    # Whether each class has a mask file and a sigmoid of its own. Labels are then layers, and
+    # `numbers` says whether a value in such a file is its class.
+    independent: bool = False
 
     @property
     def channels(self) -> Channels:
+        if self.independent:
+            return Independent(len(self.classes) - 1)
         if self.regions:
             return Overlapping(list(self.regions.values()))
         return Exclusive(len(self.classes))
 
     @property
     def outputs(self) -> Outputs:
-        return Outputs(self.channels.count, dense=True)
+        return Outputs(self.channels.count, dense=True, bias=_RARE if self.independent else None)
 
     @property
     def scored(self) -> list[str]:
         """The names of the regions or classes that have metrics."""
         return list(self.regions) or self.classes[1:]
 
+    @property
+    def channel_names(self) -> list[str]:
+        """The name of each of the network's outputs."""
+        return self.classes[: self.channels.first_scored] + self.scored
+
+    def writes_stored_size(self, opened: PreparedImage) -> bool:
+        """Whether an image's results are written on its own grid, or else on the model's."""
+        # A slide's level 0 can have hundreds of times the pixels, and viewers go by the scale.
+        is_picture = self.own_grid and opened.pyramid.kind != "slide"
+        return bool(opened.preprocessing.rank == 3 or opened.preprocessing.scale or is_picture)
+
     @classmethod
     def columns(cls, name: str, data: schema.Data, translation: schema.Translation) -> TaskColumns:
+        if isinstance(data.mask, dict):
+            return TaskColumns(class_masks=data.mask)
         # A slide with nothing on it has no annotation file.
         return TaskColumns(files={"mask": data.mask}, optional_files=("mask",))
 
     @classmethod
     def example(cls, spec: RunSpec, channels: int) -> Self:
+        if isinstance(spec.data.mask, dict):
+            return cls(classes=[_BACKGROUND, *spec.data.mask], independent=True)
         return cls(classes=["first", "second"])
 
     @classmethod
     def from_data(cls, spec: RunSpec, dataset: Dataset, preprocessing: Preprocessing) -> Self:
         data = spec.data
+        if isinstance(data.mask, dict):
+            return cls._from_class_masks(data, dataset, preprocessing)
         names = study_labels(_given_labels(data), dataset, preprocessing)
         classes = [
             _BACKGROUND,
@@ -107,6 +139,42 @@ class Segmentation(Dense[MaskRecord]):
         }
         return task
 
+    @classmethod
+    def _from_class_masks(
+        cls, data: schema.Data, dataset: Dataset, preprocessing: Preprocessing
+    ) -> Self:
+        if len(data.mask) >= IGNORED:
+            raise Error(f"data.mask has {len(data.mask)} classes. Give at most {IGNORED - 1}.")
+        images = (image for case in dataset.of_split("train") for image in case.images)
+        present = {name for image in images for name, _ in image.class_masks}
+        if absent := [name for name in data.mask if name not in present]:
+            raise Error(
+                f"{data.table}: no training image has a file for the class '{absent[0]}'. Correct "
+                "its path in data.mask, which counts from the table's folder, or leave it out."
+            )
+        task = cls(classes=[_BACKGROUND, *data.mask], independent=True)._with_class_files(data)
+        dataset.for_each(
+            "Reading masks",
+            lambda case: task._check_files(dataset.input(case), preprocessing),
+        )
+        return task
+
+    def _with_class_files(self, data: schema.Data) -> Self:
+        numbers = class_file_numbers(_given_labels(data))
+        return self.model_copy(update={"numbers": numbers, "outside": _SPECIAL[data.outside]})
+
+    def _check_files(self, opened: Input, preprocessing: Preprocessing) -> None:
+        """Raise unless it is clear what the values of an input's mask files mean."""
+        files, pyramid, options = opened.files, opened.pyramid, preprocessing.masks
+        if self.independent:
+            check_class_masks(files.masks_of(self.scored), pyramid, self.numbers, options)
+        else:
+            check_legend(self.legend, self.numbers, files.mask, pyramid, options)
+
+    def check(self, cases: Sequence[Case], problems: Problems) -> None:
+        if self.independent:
+            warn_of_absent_classes(self.scored, cases, problems)
+
     def _members(self, region: str, given: Sequence[str]) -> list[int]:
         known = {name: n for n, name in enumerate(self.classes)} | self.numbers
         for name in map(canonical_label, given):
@@ -119,7 +187,7 @@ class Segmentation(Dense[MaskRecord]):
         return sorted({known[canonical_label(name)] for name in given})
 
     def choose_loss(self, train: schema.Train) -> None:
-        offered, known = {"num_classes": self.channels.count}, self.regions or self.classes
+        offered, known = {"num_classes": self.channels.count}, self.channel_names
         if (train.loss or "").startswith("monai."):
             offered |= monai_arguments(train.loss_args, self.channels)
             # Its target is one-hot already.
@@ -144,6 +212,15 @@ class Segmentation(Dense[MaskRecord]):
         )
 
     def for_table(self, data: schema.Data, translation: schema.Translation) -> Self:
+        given = set(data.mask) if isinstance(data.mask, dict) else None
+        if given != (set(self.scored) if self.independent else None):
+            wanted = f"a map with the classes {', '.join(self.scored)}"
+            raise Error(
+                f"data.mask must be {wanted if self.independent else 'one column or template'}, "
+                "as it was in training. Correct it."
+            )
+        if self.independent:
+            return self._with_class_files(data)
         task = self._with_mapping(_given_labels(data), data)
         if task.numbers != self.numbers:  # the table's own data.labels says what its values mean
             task.legend = {}
@@ -162,7 +239,10 @@ class Segmentation(Dense[MaskRecord]):
     def _mask(
         self, opened: Input, preprocessing: Preprocessing, spacing: tuple[float, ...] | None
     ) -> Image:
-        """The class numbers of an input's mask file, on the grid of its image at `spacing`."""
+        """The labels of an input's mask files, on the grid of its image at `spacing`."""
+        if self.independent:
+            files, meaning = opened.files.masks_of(self.scored), (self.numbers, self.outside)
+            return open_class_masks(files, opened.pyramid, spacing, *meaning, preprocessing.masks)
         where = opened.files.mask, opened.pyramid, spacing
         return open_mask(*where, self.numbers, self.outside, preprocessing.masks, self.classes)
 
@@ -176,7 +256,7 @@ class Segmentation(Dense[MaskRecord]):
         # Skipped background is background in every prediction, so nothing is learnt from it.
         seen = masked_like(source.image, labels, IGNORED)
         may_miss = blind and case.split == "val" and seen is not labels
-        return Sample(source, seen, label_counts=label_counts(labels) if may_miss else None)
+        return Sample(source, seen, label_counts=class_counts(labels) if may_miss else None)
 
     def truth(self, sample: Sample) -> Image:
         assert sample.labels is not None
@@ -184,7 +264,7 @@ class Segmentation(Dense[MaskRecord]):
 
     def objective(self, network: Network, spec: RunSpec) -> DenseObjective:
         train = spec.train
-        weights = [train.class_weights.get(name, 1.0) for name in self.regions or self.classes]
+        weights = [train.class_weights.get(name, 1.0) for name in self.channel_names]
         module = SegmentationLoss(
             network.module, self.channels, weights, self._loss, train.deep_supervision
         )
@@ -201,19 +281,31 @@ class Segmentation(Dense[MaskRecord]):
         correct, predicted, labelled = totals[:, self.channels.first_scored :].astype(float)
         if sample.label_counts is not None:
             counts = [sample.label_counts.get(number, 0) for number in range(IGNORED)]
-            labelled = metrics.membership(self.channels) @ np.array(counts, float)
+            labelled = self.channels.membership @ np.array(counts, float)
         return MaskRecord(correct, predicted, labelled)
 
     def scorer(
         self, case: Case, images: Sequence[PreparedImage]
     ) -> Callable[[Result, Inference], MaskRecord]:
         """A function that scores a result against the whole mask, at the stored resolution."""
-        (image,), mask = images, case.only_image.mask
-        pyramid, preprocessing = image.pyramid, image.preprocessing
-        check_legend(self.legend, self.numbers, mask, pyramid, preprocessing.masks)
-        truth = self._mask(image.input, preprocessing, None)
-        truth.spacing = pyramid.view(None).spacing
-        return partial(_measure, self.channels, image, truth)
+        (image,) = images
+        self._check_files(image.input, image.preprocessing)
+        truth = self._mask(image.input, image.preprocessing, None)
+        truth.spacing = image.pyramid.view(None).spacing
+        return partial(self._measure, image, truth)
+
+    def _measure(
+        self, image: PreparedImage, truth: Image, result: Result, options: Inference
+    ) -> MaskRecord:
+        assert result.prediction.image is not None
+        pyramid, channels = image.pyramid, self.channels
+        mask = pyramid.oriented(image.restored(result.prediction.image, labels=True))
+        voxel = voxel_millilitres(pyramid)
+        record = metrics.measure(mask, truth, channels, options.tolerance, voxel)
+        if result.probabilities is None:
+            return record
+        stored = ranking.at_stored_size(result.probabilities, image, self.writes_stored_size(image))
+        return replace(record, levels=ranking.histograms(pyramid.oriented(stored), truth, channels))
 
     def _as_metrics(self, overlaps: dict[str, Any]) -> dict[str, float]:
         summary = {kind: mean_of_known(values) for kind, values in overlaps.items()}
@@ -224,14 +316,16 @@ class Segmentation(Dense[MaskRecord]):
     def metrics(
         self, cases: Sequence[Case], records: Sequence[MaskRecord], full: bool
     ) -> dict[str, float]:
-        return self._as_metrics(metrics.over_cases(records, len(self.scored)))
+        return self._as_metrics(
+            metrics.over_cases(records, len(self.scored)) | metrics.aupr(records)
+        )
 
     def selection_score(self, row: dict[str, float]) -> float:
         return row["val_dice"]
 
     def cells(self, cases: Sequence[Case], records: Sequence[MaskRecord]) -> dict[str, Any]:
         (record,) = records
-        return self._as_metrics(record.metrics()) | {
+        return self._as_metrics(record.metrics() | metrics.aupr(records)) | {
             f"{kind}_{name}": float(value)
             for kind, values in record.volumes().items()
             for name, value in zip(self.scored, values, strict=True)
@@ -245,10 +339,15 @@ class Segmentation(Dense[MaskRecord]):
             known = np.sort(each[~np.isnan(each)]).tolist()
             lines[name] = range(1, len(known) + 1), known
         order = "cases, from worst to best"
-        return [LineChart("Dice of each case", order, lines, (0, 1), whole_x=True)]
+        charts = [LineChart("Dice of each case", order, lines, (0, 1), whole_x=True)]
+        if (levels := metrics.pooled_levels(records)) is not None:
+            curves = ranking.curves(self.scored, levels)
+            charts.append(LineChart("Precision over all pixels", "recall", curves, (0, 1)))
+        return [*charts]
 
     def traits(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("classes", "regions", "windows", "values")}
+        names = "classes", "regions", "windows", "values", "independent"
+        return {name: getattr(self, name) for name in names}
 
     def merge(self, tasks: Sequence[Self]) -> Self:
         return self.model_copy(update={"own_grid": any(task.own_grid for task in tasks)})
@@ -257,16 +356,6 @@ class Segmentation(Dense[MaskRecord]):
         """The logits of the mean probability."""
         channels = self.channels
         return channels.logits(super().mean_output(tasks, map(channels.probabilities, outputs)))
-
-
-def _measure(
-    channels: Channels, image: PreparedImage, truth: Image, result: Result, options: Inference
-) -> MaskRecord:
-    assert result.prediction.image is not None
-    mask = image.pyramid.oriented(image.restored(result.prediction.image, labels=True))
-    return metrics.measure(
-        mask, truth, channels, options.tolerance, voxel_millilitres(image.pyramid)
-    )
 
 
 def _label_values(numbers: dict[str, int], count: int) -> list[int]:

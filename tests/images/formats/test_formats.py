@@ -365,3 +365,12 @@ def test_numbered_pictures_are_one_image_only_if_they_follow_on(tmp_path):
     slices(tmp_path / "cases", CHANNELS[:1])
     slices(tmp_path / "volume", (CHANNELS[:1] // 16).cumsum(1, np.uint16))
     assert looks_like_image(tmp_path / "volume") and not looks_like_image(tmp_path / "cases")
+
+
+@pytest.mark.parametrize("share", [1, 0.02], ids=["photographs", "masks"])
+def test_separate_pictures_are_no_volume_even_if_the_first_and_last_stand_out(share, tmp_path):
+    random = np.random.default_rng(0)
+    pictures = (random.random((1, 12, 40, 40)) < share) * random.integers(60, size=(1, 12, 40, 40))
+    pictures[:, [0, -1]] = random.integers(255, size=(2, 40, 40))
+    slices(tmp_path / "cases", pictures.astype(np.uint8))
+    assert not looks_like_image(tmp_path / "cases")

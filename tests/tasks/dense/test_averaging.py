@@ -13,6 +13,7 @@ from gigatrain.distributed.progress import Progress
 from gigatrain.images.storage.arrays import InMemory
 from gigatrain.tasks.dense.averaging import averaged
 from gigatrain.tasks.prediction import Inference
+from gigatrain.tasks.segmentation.ranking import STEPS
 from tests.support.project import rows, weights
 from tests.support.segmentation import configure
 from tests.support.studies import opened_by
@@ -73,8 +74,8 @@ def test_an_ensemble_with_mirroring_gives_the_mean_probability(run, monkeypatch)
         :
     ]
     found = nibabel.load("predictions/v1/probabilities.nii.gz").get_fdata()
-    assert np.allclose(np.moveaxis(found, -1, 0), wanted, atol=1e-6)
-    assert np.array_equal(nibabel.load("predictions/v1/mask.nii.gz").dataobj, found.argmax(-1))
+    assert np.allclose(np.moveaxis(found, -1, 0), wanted, rtol=0, atol=0.5 / STEPS + 1e-6)
+    assert np.array_equal(nibabel.load("predictions/v1/mask.nii.gz").dataobj, wanted.argmax(0))
     run(f"{line} --min-size 1000")
     assert not nibabel.load("predictions/v1/mask.nii.gz").get_fdata().any()
     assert not Path("predictions/v1/probabilities.nii.gz").exists()
