@@ -10,6 +10,7 @@ from gigatrain.text import as_path
 
 POOLING = "pooling"  # the model for feature files, which has no backbone
 BUILT_IN = "tiny", "unet", "generator", POOLING
+WEIGHTED, TRANSFORMER = ("attention", "mean", "max"), "transformer"  # values of `model.pooling`
 
 
 @dataclass(frozen=True)

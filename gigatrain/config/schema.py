@@ -8,7 +8,15 @@ import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 
 from gigatrain.config import conditions as only
-from gigatrain.config.model_names import BUILT_IN, Factory, absolute_name, parse_model_name
+from gigatrain.config.model_names import (
+    BUILT_IN,
+    TRANSFORMER,
+    WEIGHTED,
+    Factory,
+    absolute_name,
+    parse_code,
+    parse_model_name,
+)
 from gigatrain.config.values import (
     Columns,
     Count,
@@ -306,6 +314,13 @@ def _absolute_code(name: str, info: ValidationInfo) -> str:
     return _absolute(name, info) if ":" in name else name
 
 
+def _pooling(name: Any) -> Any:
+    if not (isinstance(name, str) and (name in (*WEIGHTED, TRANSFORMER) or ":" in name)):
+        names = ", ".join(map(repr, (*WEIGHTED, TRANSFORMER)))
+        raise ValueError(f"It should be {names} or a factory, as in file.py:factory")
+    return name
+
+
 Code = Annotated[str, AfterValidator(_absolute_code)]
 ModelName = Annotated[str, AfterValidator(_absolute)]
 
@@ -333,10 +348,8 @@ class Model(Section):
     """The rank of LoRA's adapters."""
     standardize: Annotated[bool, only.POOLED, only.OWN_POOLING] = False
     """Give each feature a mean of 0 and a standard deviation of 1 before pooling, as measured before training. By default [chosen from the data](recipes.md)."""
-    pooling: Annotated[Literal["attention", "mean", "max"], only.POOLED, only.OWN_POOLING] = (
-        "attention"
-    )
-    """How a backbone's feature map becomes one vector."""
+    pooling: Annotated[Code, BeforeValidator(_pooling), only.POOLED, only.OWN_POOLING] = "attention"
+    """How a case's feature vectors become one: `attention`, `mean`, `max`, or [an aggregator](aggregators.md): `transformer`, `file.py:factory` or `package.module:factory`."""
     heads: Annotated[Count, only.POOLED, only.OWN_POOLING, only.ATTENTION] = 1
     """Heads of the attention pooling. Each pools its own share of the features. By default [chosen from the data](recipes.md)."""
     pool_background: Annotated[bool, only.POOLED, only.OWN_POOLING, only.SKIPPING] = False
@@ -358,6 +371,18 @@ class Model(Section):
     def is_whole_network(self) -> bool:
         """Whether a factory makes all of the network, so that the built-in pooling is not used."""
         return self.is_factory and not self.backbone
+
+    @property
+    def has_aggregator(self) -> bool:
+        """Whether the pooling is a module that gets all of a case's vectors at once."""
+        return self.pooling not in WEIGHTED and not self.is_whole_network
+
+    @property
+    def factories(self) -> dict[str, str]:
+        """The user's code that building the network runs, by its key."""
+        named = {"name": self.name} if self.is_factory else {}
+        is_code = self.has_aggregator and parse_code(self.pooling)
+        return named | ({"pooling": self.pooling} if is_code else {})
 
     @property
     def is_published(self) -> bool:

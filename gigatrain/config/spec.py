@@ -13,7 +13,13 @@ from gigatrain.config.model_names import portable_name
 from gigatrain.config.schema import Augment, Config, Data, Train, Translation
 from gigatrain.text import relative
 
-_NAMES = ("model", "name"), ("model", "backbone"), ("train", "loss"), ("train", "logger")
+_NAMES = (
+    ("model", "name"),
+    ("model", "backbone"),
+    ("model", "pooling"),
+    ("train", "loss"),
+    ("train", "logger"),
+)
 
 
 class DataSpec(Data):

@@ -1,7 +1,7 @@
 """A session: the device, precision, ranks and budget that all calls of a command share."""
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -18,7 +18,7 @@ from gigatrain.engine.execute.decoded import DecodeCache
 from gigatrain.engine.execute.progress import OnTile
 from gigatrain.engine.execute.sweep import SamplingError
 from gigatrain.engine.forecast import Forecast, forecast, plain_need
-from gigatrain.engine.ledger import Ledger, Limits
+from gigatrain.engine.ledger import Lease, Ledger, Limits
 from gigatrain.engine.plan.planner import Tiled
 from gigatrain.engine.precision import autocast
 from gigatrain.engine.runner import Runner
@@ -54,7 +54,8 @@ class Session:
         forecast = session.plan(network, [image])
         features = session.run(network.encode, [image])
 
-    Each module or method keeps its plans for as long as the network stays loaded.
+    Each module or method keeps its plans for as long as the network stays loaded. A module with
+    the attribute `never_tiled` always runs whole. That is the advice to give if it does not fit.
     """
 
     def __init__(
@@ -167,6 +168,22 @@ class Session:
             return plain_need(runner.module, args, self.budget.kind), runner.free_budget(
                 self.device
             )
+
+    def whole_bytes(self, module: nn.Module, args: Sequence[Any]) -> int:
+        """The bytes that a `never_tiled` module would take beside the weights, or an error."""
+        with self.autocast():
+            choice = self._runner(module, None).decide(*args)
+        assert not isinstance(choice, Tiled)
+        return choice.need.peak
+
+    @contextmanager
+    def leaving(self, spare: int) -> Iterator[None]:
+        """Plan the calls in this block so that they leave `spare` bytes on the device free."""
+        self._ledger.leases.add(lease := Lease(spare))
+        try:
+            yield
+        finally:
+            self._ledger.leases.discard(lease)
 
     def rehearse(
         self,

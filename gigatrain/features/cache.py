@@ -1,6 +1,7 @@
 """The disk cache of frozen backbones' features, which runs and folds share.
 
-An entry holds the raw vectors of one image, followed by their number.
+An entry holds the raw vectors of one image, their flat positions in the feature map, the map's
+shape, and their number.
 """
 
 import logging
@@ -9,9 +10,11 @@ import tempfile
 from functools import partial
 from typing import BinaryIO, NamedTuple
 
+import numpy as np
+
 from gigatrain.disk_cache import DiskCache, NoRoom, cache_settings
 from gigatrain.features.spool import Spool
-from gigatrain.features.vectors import FLOAT
+from gigatrain.features.vectors import FLOAT, MOST_AXES, POSITION
 
 log = logging.getLogger("gigatrain")
 
@@ -23,9 +26,15 @@ class Entry(NamedTuple):
     vectors: int
 
 
+def _size(count: int, width: int) -> int:
+    return count * width * FLOAT.itemsize + (count + MOST_AXES) * POSITION.itemsize + _COUNT
+
+
 def _write(spool: Spool, file: BinaryIO) -> None:
     for _, vectors in spool.pieces():
         file.write(vectors.data)
+    shape = ((1,) * MOST_AXES + spool.mask.shape)[-MOST_AXES:]
+    file.write(np.concatenate([np.flatnonzero(spool.mask), shape], dtype=POSITION).data)
     file.write(spool.count.to_bytes(_COUNT, "little"))
     file.flush()
 
@@ -51,14 +60,14 @@ class FeatureCache(DiskCache):
             return None
         size = os.fstat(file.fileno()).st_size - _COUNT
         count = int.from_bytes(os.pread(file.fileno(), _COUNT, max(size, 0)), "little")
-        if size != count * width * FLOAT.itemsize:
+        if size + _COUNT != _size(count, width):
             file.close()
             return None
         return Entry(file, count)
 
     def add(self, key: str, spool: Spool) -> Entry:
         """Store features and return their entry. Without room, it is in a temporary file."""
-        size = spool.count * spool.width * FLOAT.itemsize + _COUNT
+        size = _size(spool.count, spool.width)
         try:
             return Entry(self.store(key, size, partial(_write, spool)), spool.count)
         except NoRoom as error:

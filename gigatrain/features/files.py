@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
 import torch
+from scipy.spatial import KDTree
 
 from gigatrain.errors import Error
 from gigatrain.features.pickled import pickled_array
@@ -24,6 +25,8 @@ _NAMES = "features", "feats"  # of the data set; the second is STAMP's
 # Opening a small file takes longer than pooling it, so some of those stay in RAM.
 _SMALL, _KEPT_BYTES = 2**20, 2**27
 _CHECKED = 2**22  # values that `check` reads at a time
+_USUAL_SIDE = 256  # of a patch whose file does not give its size
+_OLD_STAMP = 224, 256  # its first files count 224 for each 256 µm, and name no unit
 
 
 @dataclass(eq=False)
@@ -32,6 +35,16 @@ class FeatureFile:
     vectors: "_FileVectors"
     encoder: str | None = None  # as the file names it, with the size of its patches
     magnification: float | None = None  # of the patches, if the file states it
+
+
+class Patches(NamedTuple):
+    """Where a file's patches lie on their slide."""
+
+    corners: np.ndarray  # (N, 2): y and x
+    side: float
+    in_um: bool  # whether those two are in µm, and not in level-0 pixels
+    size: tuple  # of the slide, if it is given
+    pixels: float  # a patch's side as the encoder saw it
 
 
 class _Rows:
@@ -136,9 +149,9 @@ _ROOM = _Room()
 class _FileVectors(Vectors):
     """A file's vectors. With no open descriptor, thousands can be kept and sent between ranks."""
 
-    def __init__(self, path: Path, count: int, width: int) -> None:
+    def __init__(self, path: Path, count: int, width: int, is_h5: bool) -> None:
         super().__init__(str(path), count, width)
-        self._path = path.absolute()
+        self._path, self._is_h5 = path.absolute(), is_h5
         self._kept: np.ndarray | None = None
 
     @contextmanager
@@ -157,6 +170,28 @@ class _FileVectors(Vectors):
             self._kept = np.array(rows[0 : self.count], FLOAT)
         yield self._kept
 
+    def patches(self) -> Patches | None:
+        """The places of the patches, or None if the file has no coordinates."""
+        if not self._is_h5:
+            return None
+        with opened(self._path) as features:
+            assert isinstance(features, h5py.Dataset)
+            if not isinstance(coords := features.file.get("coords"), h5py.Dataset):
+                return None
+            if coords.shape[-2:] != (self.count, 2) or coords.size != 2 * self.count:
+                raise Error(
+                    f"{self._name} has {self.count} vectors, but coords of shape {coords.shape}. "
+                    "Make it again, or predict with --table-only."
+                )
+            return _patches(coords)
+
+    def coords(self) -> np.ndarray | None:
+        if (patches := self.patches()) is None:
+            return None
+        if not np.isfinite(patches.corners).all():
+            raise Error(f"{self._name} has coords that are NaN or infinite. Make it again.")
+        return patches.corners[:, ::-1] * patches.pixels / patches.side
+
     def check(self, count: float) -> None:
         """Read up to `count` vectors, to find damage early."""
         count = math.ceil(min(self.count, count))
@@ -173,10 +208,33 @@ def attribute(holder: Any, *names: str) -> Any:
     return None
 
 
+def _distance(corners: np.ndarray) -> float:
+    """The median distance between neighbouring patches. CLAM's files give no patch size."""
+    nearest = KDTree(distinct := np.unique(corners, axis=0)).query(distinct, [2], p=np.inf)[0]
+    return float(np.median(nearest)) if len(distinct) > 1 else _USUAL_SIDE
+
+
+def _patch_pixels(file: h5py.File) -> Any:
+    return attribute(file.get("coords"), "patch_size") or attribute(file, "tile_size_px")
+
+
+def _patches(coords: h5py.Dataset) -> Patches:
+    corners, whole = np.asarray(coords, float).reshape(-1, 2)[:, ::-1], coords.file
+    size = attribute(coords, "level0_height"), attribute(coords, "level0_width")
+    side = attribute(coords, "patch_size_level0") or attribute(whole, "tile_size_um")
+    in_um = attribute(whole, "unit") == "um" or "tile_size_um" in whole.attrs
+    side = float(side or attribute(whole, "tile_size") or _distance(corners))
+    is_stamp = "features" not in whole
+    if is_stamp and not in_um and round(side) == _OLD_STAMP[0]:
+        corners, side = corners * _OLD_STAMP[1] / _OLD_STAMP[0], _OLD_STAMP[1]
+    pixels = float(_patch_pixels(whole) or _USUAL_SIDE)
+    return Patches(corners, side, in_um or is_stamp, size, pixels)
+
+
 def _encoder(features: h5py.Dataset) -> str | None:
     file = features.file
     name = attribute(features, "encoder") or attribute(file, "extractor")
-    patch = attribute(file.get("coords"), "patch_size") or attribute(file, "tile_size_px")
+    patch = _patch_pixels(file)
     return name and (f"{name} on patches of {patch} pixels" if patch else str(name))
 
 
@@ -208,7 +266,7 @@ def open_features(path: Path) -> FeatureFile:
                 f"{path} has vectors that are all zeros, as when the job that wrote it was "
                 "stopped, or when it was padded. Make it again, or leave it out."
             )
-        file = FeatureFile(path, _FileVectors(path, *rows.shape))
+        file = FeatureFile(path, _FileVectors(path, *rows.shape, isinstance(values, h5py.Dataset)))
         if isinstance(values, h5py.Dataset):
             file.encoder, file.magnification = _encoder(values), _magnification(values)
     return file

@@ -2,18 +2,14 @@
 
 from dataclasses import dataclass
 
-import h5py
 import numpy as np
 import PIL.Image
-from scipy.spatial import KDTree
 
 from gigatrain.errors import Error
-from gigatrain.features.files import FeatureFile, attribute, opened
+from gigatrain.features.files import FeatureFile
 from gigatrain.images.levels.pyramid import Pyramid
 
-_USUAL_SIDE = 256  # for a lone patch, whose file does not give its size
 _FINER = 4  # cells to a patch's side, where the patches are not on one grid
-_OLD_STAMP = 224, 256  # its first files count 224 for each 256 µm, and name no unit
 
 
 @dataclass
@@ -42,40 +38,11 @@ class Places:
         return (total / np.where(count, count, np.nan)).astype(np.float32), covered.tolist()
 
 
-def _distance(corners: np.ndarray) -> float:
-    """The median distance between neighbouring patches. CLAM's files give no patch size."""
-    nearest = KDTree(distinct := np.unique(corners, axis=0)).query(distinct, [2], p=np.inf)[0]
-    return float(np.median(nearest)) if len(distinct) > 1 else _USUAL_SIDE
-
-
-def _read(file: FeatureFile) -> tuple[np.ndarray, float, bool, tuple] | None:
-    """The corners, a patch's side, whether both are in µm, and the slide's size if it is given."""
-    with opened(file.path) as features:
-        coords = features.file.get("coords") if isinstance(features, h5py.Dataset) else None
-        if not isinstance(coords, h5py.Dataset):
-            return None
-        corners, count = np.asarray(coords, float), file.vectors.count
-        if corners.shape[-2:] != (count, 2) or corners.size != 2 * count:
-            raise Error(
-                f"{file.path} has {count} vectors, but coords of shape {corners.shape}. Make it "
-                "again, or predict with --table-only."
-            )
-        corners, whole = corners.reshape(-1, 2)[:, ::-1], coords.file
-        size = attribute(coords, "level0_height"), attribute(coords, "level0_width")
-        side = attribute(coords, "patch_size_level0") or attribute(whole, "tile_size_um")
-        in_um = attribute(whole, "unit") == "um" or "tile_size_um" in whole.attrs
-        side = float(side or attribute(whole, "tile_size") or _distance(corners))
-        is_stamp = "features" not in whole
-        if is_stamp and not in_um and round(side) == _OLD_STAMP[0]:
-            corners, side = corners * _OLD_STAMP[1] / _OLD_STAMP[0], _OLD_STAMP[1]
-        return corners, side, in_um or is_stamp, size
-
-
 def places_on(file: FeatureFile, slide: Pyramid) -> Places | None:
     """The patches' positions in the slide's level-0 pixels. None without coordinates."""
-    if (patches := _read(file)) is None:
+    if (patches := file.vectors.patches()) is None:
         return None
-    (corners, side, in_um, size), name = patches, slide.levels[0]._name
+    (corners, side, in_um, size, _), name = patches, slide.levels[0]._name
     extent = slide.levels[0].shape[1:]
     if in_um and not slide.spacing:
         raise Error(
@@ -96,7 +63,7 @@ def places_on(file: FeatureFile, slide: Pyramid) -> Places | None:
 def outline(file: FeatureFile, side: int) -> PIL.Image.Image | None:
     """A picture with the patches dark, for want of the slide. None without usable coordinates."""
     try:
-        patches = _read(file)
+        patches = file.vectors.patches()
     except Error:  # training does not need them
         patches = None
     if patches is None or not np.isfinite(patches[0]).all():

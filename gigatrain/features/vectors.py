@@ -1,11 +1,11 @@
 """The feature vectors of an image's foreground, as an `Image` that the engine can tile.
 
-Pooling does not depend on where a vector lies, so the vectors stand in one column, and background
-takes no room.
+The vectors stand in one column, so background takes no room. Only an aggregator asks where each of
+them lies.
 """
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
@@ -16,7 +16,8 @@ from gigatrain.images.image import Image
 from gigatrain.images.regions import Region
 from gigatrain.images.storage.arrays import read_box
 
-FLOAT = np.dtype("<f4")
+FLOAT, POSITION = np.dtype("<f4"), np.dtype("<i8")
+MOST_AXES = 3
 _BLOCK = 2**17  # values that are transposed at a time, within the CPU's cache
 
 
@@ -34,6 +35,10 @@ class Vectors(Image):
     def rows(self) -> Iterator[Any]:
         """Yields an object whose slices are arrays (vectors, width)."""
         yield np.broadcast_to(np.float32(0), (self.count, self.width))
+
+    def coords(self) -> np.ndarray | None:
+        """Each vector's corner as (x, y) or (x, y, z), in pixels of the network's input."""
+        return None
 
     def _read(self, region: Region) -> np.ndarray:
         (first, stop), step = region[0], max(_BLOCK // self.width, 1)
@@ -65,6 +70,9 @@ class _Subset(Vectors):
         super().__init__(source._name, len(chosen), source.width, len(source.shape) - 1)
         self._source, self._chosen = source, chosen
 
+    def coords(self) -> np.ndarray | None:
+        return None if (coords := self._source.coords()) is None else coords[self._chosen]
+
     def _read(self, region: Region) -> np.ndarray:
         with self._source.rows() as rows:
             picked = [rows[at : at + 1] for at in self._chosen[slice(*region[0])].tolist()]
@@ -82,12 +90,30 @@ class _RawRows:
 
 
 class RawVectors(Vectors):
-    """Vectors one after the other in an open file, which it closes when it is let go."""
+    """The vectors in an open entry of the cache, which is closed when they are let go.
 
-    def __init__(self, name: str, file: BinaryIO, count: int, width: int, rank: int) -> None:
+    `corners` gives their `coords` from their flat positions in the feature map, and its shape.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        file: BinaryIO,
+        count: int,
+        width: int,
+        rank: int,
+        corners: Callable[[np.ndarray, list[int]], np.ndarray] | None = None,
+    ) -> None:
         super().__init__(name, count, width, rank)
-        self._file = file
+        self._file, self._corners = file, corners
         weakref.finalize(self, file.close)
+
+    def coords(self) -> np.ndarray | None:
+        if self._corners is None:
+            return None
+        start, length = self.count * self.width * FLOAT.itemsize, self.count + MOST_AXES
+        places = read_box(self._file.fileno(), start, (length,), POSITION, ((0, length),))
+        return self._corners(places[: self.count], places[1 - len(self.shape) :].tolist())
 
     @contextmanager
     def rows(self) -> Iterator[Any]:

@@ -21,7 +21,6 @@ from gigatrain.engine import Session, autocast_dtype
 from gigatrain.errors import Error
 from gigatrain.failures import errors_naming
 from gigatrain.features.cache import unnamed
-from gigatrain.features.vectors import RawVectors
 from gigatrain.features.writing import Embedding, read_record
 from gigatrain.images.image import Cropped, Image
 from gigatrain.images.levels.pyramid import Approximate
@@ -29,12 +28,14 @@ from gigatrain.images.views.masked import Masked
 from gigatrain.infer.ensemble import load_model
 from gigatrain.infer.model import prediction_memory
 from gigatrain.infer.provenance import model_digest
+from gigatrain.models.aggregator import Aggregated
 from gigatrain.models.classifier import Classifier
 from gigatrain.models.encoders import load_encoder
 from gigatrain.models.tracing import computation_digest
 from gigatrain.store.run import CARD, CONFIG, Run
 from gigatrain.tasks.network import warn_of_scale
-from gigatrain.tasks.pooled.frozen import encode
+from gigatrain.tasks.pooled.aggregating import Aggregation, Member
+from gigatrain.tasks.pooled.frozen import encode, entry_vectors
 from gigatrain.units import format_shape
 
 
@@ -171,6 +172,7 @@ class _RunEmbedder:
                 "a run that pools images, or an encoder's name."
             )
         self._classifier, self._pooling = module, module.without_backbone()
+        self._aggregation = Aggregation(module) if isinstance(module, Aggregated) else None
         self._name, self.session = (
             run.path.absolute().name,
             model.session(job, prediction_memory(settings.memory)),
@@ -190,8 +192,11 @@ class _RunEmbedder:
             spool = encode(classifier.feature_map, image.normalized, session)
             if not spool.count:
                 raise Error("all of it is background. Leave it out.")
-            vectors = RawVectors(image.name, *unnamed(spool), spool.width, image.preprocessing.rank)
-            pooled = session.run(self._pooling.summarize, [vectors])[0, : spool.width]
+            vectors = entry_vectors(classifier, image.normalized, unnamed(spool))
+            if self._aggregation:
+                pooled = self._aggregation.pooled([[Member(vectors, image.scaled)]], session)[0]
+            else:
+                pooled = session.run(self._pooling.summarize, [vectors])[0, : spool.width]
         steps = image.pyramid.grid(image.preprocessing.spacing)[1]
         return Embedding(
             spool, image.pyramid, classifier.stride, steps, self._name, pooled.float().cpu().numpy()

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import astuple
 from typing import Any
 
-from gigatrain.config.model_names import parse_code
 from gigatrain.data.cases import Case, ImageFiles
 from gigatrain.images.identity import Stamp, files_of, stamp
 from gigatrain.models.factories import code_digest
@@ -61,9 +60,9 @@ def model_digest(runs: Sequence[Run]) -> str:
     def of_run(run: Run) -> str:
         # Without defaults, so that a key that a later release adds is no change.
         card = run.card.model_dump(mode="json", exclude={"gigatrain"}, exclude_defaults=True)
-        if (model := run.card.model).is_factory and (factory := parse_code(model.name)):
-            card["model"]["name"] = [factory.function, code_digest(model.name)]
-            card["model"].pop("backbone", None)  # the same path
+        for key, name in run.card.model.factories.items():
+            card["model"][key] = [name.rpartition(":")[2], code_digest(name)]
+            card["model"].pop("backbone", None)  # the same path as the name
         return digest([run.fingerprint, run.precision, card])
 
     return digest(sorted(map(of_run, runs)))

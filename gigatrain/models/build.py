@@ -14,6 +14,7 @@ from gigatrain.config.presets import IMAGENET
 from gigatrain.config.schema import Model
 from gigatrain.errors import Error
 from gigatrain.models import batchnorm
+from gigatrain.models.aggregator import Aggregated
 from gigatrain.models.backbones import Backbone, feature_map, make_backbone
 from gigatrain.models.classifier import Classifier, Foreground
 from gigatrain.models.factories import call_factory, describe_failure
@@ -242,6 +243,9 @@ def _pooled(
     features: int,
     foreground: Foreground | None,
 ) -> Classifier:
+    if model.has_aggregator:
+        sizes = features, required.outputs, required.rank, required.covariates
+        return Aggregated(net, model.pooling, foreground, model.standardize, *sizes)
     heads = model.heads if model.pooling == "attention" else 1
     heads = math.gcd(heads, features) if required.fits_heads else heads
     if features % heads:

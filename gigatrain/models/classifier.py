@@ -126,6 +126,10 @@ class Classifier(nn.Module):
         return self.head.in_features
 
     @property
+    def has_attention(self) -> bool:
+        return self.attention is not None
+
+    @property
     def heads(self) -> int:
         return 1 if self.attention is None else self.attention.score.out_channels
 

@@ -48,7 +48,7 @@ def load_encoder(model: Model, channels: int = 3) -> Encoder:
     identity = backbone_identity(net, model.model_copy(update=built.offline))
     if model.backbone:
         identity += computation_digest(net, built.channels, 2)
-    width, mpp = classifier.head.in_features, preset.mpp if preset else None
+    width, mpp = classifier.width, preset.mpp if preset else None
     return Encoder(net, built.channels, width, net.size, mpp, mean, std, identity)
 
 

@@ -128,8 +128,10 @@ def call_code(name: str, args: dict[str, Any], args_key: str, **offered: Any) ->
         ) from None
 
 
-def call_factory(name: str, args: dict[str, Any], **offered: int) -> nn.Module:
-    module = call_code(name, args, "model.args", **offered)
+def call_factory(
+    name: str, args: dict[str, Any], args_key: str = "model.args", **offered: int
+) -> nn.Module:
+    module = call_code(name, args, args_key, **offered)
     if not isinstance(module, nn.Module):
         raise Error(f"{name} returned a {type(module).__name__}. It must return an nn.Module.")
     return module

@@ -86,8 +86,7 @@ def begin(spec: RunSpec, cases: Sequence[Case]) -> None:
             rows.append(row | labels | {"patient": case.patient, "split": case.split})
     write_text(run / CONFIG, as_yaml(spec.as_settings(run)))
     write_csv(run / SPLITS, rows)
-    if spec.model.is_factory:
-        trust(spec.model)
+    trust(spec.model)
 
 
 def save_weights(run: Path, network: Network) -> None:
@@ -113,6 +112,7 @@ def save_card(spec: RunSpec, task: Task, network: Network, epoch: int) -> None:
     ).model_dump(mode="json", exclude={"model": {"pretrained", "start_from"}})
     name = portable_name(model.name, run)
     card["model"] |= {"name": name, "backbone": name if model.backbone else None}
+    card["model"]["pooling"] = portable_name(model.pooling, run)
     write_text(run / CARD, json.dumps(card, indent=2, ensure_ascii=False) + "\n")
 
 

@@ -30,8 +30,8 @@ class Sources:
         found = dataset.for_each("Taking checksums", self._stamps).values()
         self._files = {name: state for part in found for name, state in part.items()}
         self._images = {self._name(path): c.split for c in dataset.cases for path in c.paths}
-        self._model = model.name
-        self._code = code_digest(self._model) if model.is_factory else ""
+        self._model = " or ".join(model.factories.values())
+        self._code = "".join(map(code_digest, model.factories.values()))
 
     def _name(self, path: Path) -> str:
         return relative(path, self._folder)

@@ -12,41 +12,45 @@ from gigatrain.errors import Error
 from gigatrain.models.factories import code_digest, code_files, import_roots
 
 
-def _is_in_file(model: Model) -> bool:
-    factory = parse_code(model.name)
+def _is_in_file(name: str) -> bool:
+    factory = parse_code(name)
     return bool(factory and factory.path)
 
 
-def _mark(model: Model, *more: object) -> Path:
-    call = json.dumps([model.name, model.model_dump(mode="json")["args"], *more], sort_keys=True)
-    return user_cache() / "trusted" / hashlib.sha256(call.encode()).hexdigest()
+def _marks(model: Model, key: str) -> list[Path]:
+    """The marker files for one of the model's factories. If any one exists, it is trusted."""
+    name = model.factories[key]
+    args = model.model_dump(mode="json")["args"] if key == "name" else {}
 
+    def mark(*more: object) -> Path:
+        call = json.dumps([name, args, *more], sort_keys=True)
+        return user_cache() / "trusted" / hashlib.sha256(call.encode()).hexdigest()
 
-def _marks(model: Model) -> list[Path]:
-    """The marker files for this model's code. If any one exists, the code is trusted."""
-    if _is_in_file(model):  # the name holds the file's whole path
-        return [_mark(model)]
-    roots = import_roots(model.name)
-    marks = [_mark(model, list(map(str, roots)))]
-    if code_files(model.name):  # so that a project can move
-        marks.append(_mark(model, code_digest(model.name)))
+    if _is_in_file(name):  # the name holds the file's whole path
+        return [mark()]
+    roots = import_roots(name)
+    marks = [mark(list(map(str, roots)))]
+    if code_files(name):  # so that a project can move
+        marks.append(mark(code_digest(name)))
     # A name alone says nothing of a module that happens to be in the current folder.
-    return marks if Path.cwd().resolve() in roots else [*marks, _mark(model)]
+    return marks if Path.cwd().resolve() in roots else [*marks, mark()]
 
 
 def trust(model: Model) -> None:
-    """Note that this user has chosen to run this factory, so that loading need not ask."""
+    """Note that this user has chosen to run the model's factories, so that loading need not ask."""
     with suppress(OSError):  # a read-only home: loading will ask
-        for mark in _marks(model):
+        for mark in (mark for key in model.factories for mark in _marks(model, key)):
             mark.parent.mkdir(parents=True, exist_ok=True)
             mark.touch()
 
 
 def check_trusted(run: Path, model: Model) -> None:
-    if model.is_factory and not any(mark.exists() for mark in _marks(model)):
-        files = [] if _is_in_file(model) else code_files(model.name)
-        where = f" from {files[0]}" if files else ""
-        raise Error(
-            f"{run} needs to run the Python code {model.name}{where}, which you have not trained "
-            "with on this machine. If you trust it, pass --trust-code (trust_code=True in Python)."
-        )
+    for key, name in model.factories.items():
+        if not any(mark.exists() for mark in _marks(model, key)):
+            files = [] if _is_in_file(name) else code_files(name)
+            where = f" from {files[0]}" if files else ""
+            raise Error(
+                f"{run} needs to run the Python code {name}{where}, which you have not trained "
+                "with on this machine. If you trust it, pass --trust-code (trust_code=True in "
+                "Python)."
+            )

@@ -23,6 +23,7 @@ class Call(NamedTuple):
     backward_samples: int | None = None
     sink: Callable[..., Any] | None = None
     cached: bool = False  # whether its result is kept, so that only the first epoch makes it
+    spare: int = 0  # the bytes that it leaves free for a call that runs before its backward pass
 
     @property
     def name(self) -> str:

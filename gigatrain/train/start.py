@@ -39,6 +39,7 @@ def start_from_run(model: Model, task: Task, network: Network) -> None:
         return
     card = (run := Run(model.start_from)).card
     same_code = (card.model.name, card.model.args) == (model.name, model.args)
+    same_code &= card.model.factories.get("pooling") in (None, model.pooling)
     result = transfer(run.weights(trust_code=same_code), network.module)
     if not result.taken:
         raise Error(f"model.start_from: no weight of {run} fits this network. Check model.name.")

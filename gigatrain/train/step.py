@@ -132,7 +132,8 @@ class Step:
 
     @contextmanager
     def _as_in(self, call: Call) -> Iterator[dict]:
-        with torch.set_grad_enabled(call.gradients), errors_naming(call.name):
+        room = self.session.leaving(call.spare)
+        with torch.set_grad_enabled(call.gradients), errors_naming(call.name), room:
             yield {"backward_samples": call.backward_samples, "sink": call.sink}
 
     def plan(self, batch: Batch, training: bool = True) -> list[PlannedCall]:

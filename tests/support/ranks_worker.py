@@ -16,13 +16,14 @@ import torchvision
 from torch import nn
 
 import gigatrain
-from gigatrain.engine import oracle
+from gigatrain.engine import Ranks, oracle
 from gigatrain.engine.backend.tracker import Tracker
 from gigatrain.engine.capture.ops import apart, ranking
 from gigatrain.engine.execute import tiles
 from gigatrain.engine.stream import runner_of
 from gigatrain.models.classifier import Classifier
 from gigatrain.models.tiny import tiny
+from tests.support.aggregators import PLACED, error_of, network, session_of, slide
 from tests.support.blanks import compare, computed, with_islands
 from tests.support.calls import small_net
 from tests.support.canvas import Canvas
@@ -205,6 +206,14 @@ def patch_encoders():
     exact(dropping, x, tile=32, idle=0.2, own_rules=True)
 
 
+def aggregators():
+    for pooling, counts in (("transformer", [1]), (PLACED, [2, 1])):
+        model = network(pooling)
+        cases = [[slide(5 - n, 4 + count, n + count) for n in range(count)] for count in counts]
+        session = session_of(model, tile=32, ranks=Ranks(dist.group.WORLD))
+        assert error_of(model, cases, session) <= oracle.TOLERANCE
+
+
 def distributed_data_parallel():
     with tempfile.TemporaryDirectory() as folder:
         assert_trains_as_plain(DDP, Path(folder), dist.get_world_size())
@@ -221,6 +230,7 @@ def a_sampled_backward_pass():
 CASES = [
     a_sampled_backward_pass,
     patch_encoders,
+    aggregators,
     distributed_data_parallel,
     resnet_with_train_mode_batchnorm,
     unet_with_instance_norm_and_dice,

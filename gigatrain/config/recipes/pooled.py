@@ -11,6 +11,8 @@ _HEADS = 4
 # A head on fixed features learns in some hundreds of steps, and a tuned backbone needs more.
 _STEPS_ON_VECTORS, _STEPS_ON_PIXELS = 500, 1000
 _STEPS_IN_EPOCH, _LARGEST_BATCH = 24, 32
+# The largest batch and the rate. An aggregator takes one case at a time, so batches save no work.
+_FOR_AGGREGATORS = 8, 3e-4
 
 
 def recipe(config: Config, summary: DataSummary) -> dict[str, Any]:
@@ -23,7 +25,8 @@ def recipe(config: Config, summary: DataSummary) -> dict[str, Any]:
         values |= {"model.standardize": fixed, "model.heads": heads}
     if not trains_on_vectors(config):
         return values | schedule(train, config.given, draws // batch, _STEPS_ON_PIXELS, (5, 30))
+    largest, rate = _FOR_AGGREGATORS if model.has_aggregator else (_LARGEST_BATCH, 1e-3)
     if not train.batch_size and train.images_per_step == 1:
-        batch = min(2 ** round(math.log2(max(draws / _STEPS_IN_EPOCH, 1))), _LARGEST_BATCH)
-    values |= {"train.batch_size": batch, "train.lr": 1e-2 if train.optimizer == "sgd" else 1e-3}
+        batch = min(2 ** round(math.log2(max(draws / _STEPS_IN_EPOCH, 1))), largest)
+    values |= {"train.batch_size": batch, "train.lr": 1e-2 if train.optimizer == "sgd" else rate}
     return values | schedule(train, config.given, draws // batch, _STEPS_ON_VECTORS, (3, 30))

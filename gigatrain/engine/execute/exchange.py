@@ -62,6 +62,9 @@ class Peers:
         ]
         return trees.replace(present, Tensor, lambda part: part.to(self._run.device))
 
+    def add_up(self, tensor: Tensor) -> None:
+        self._ranks.add_up(tensor)
+
     def tiles(self, read: Callable[[Region], Tensor]) -> Iterator[tuple[Region, Tensor]]:
         run, ranks, field = self._run, self._ranks, self._field
         for box, owner in zip(run.sweep.boxes, run.sweep.sharing.owners.tolist(), strict=True):

@@ -113,6 +113,9 @@ class Peers(Protocol):
     def totals(self, local_total: Any) -> list[Any]:
         """The totals of all ranks that have one, in rank order."""
 
+    def add_up(self, tensor: Tensor) -> None:
+        """Replaces a tensor by its sum over the ranks."""
+
     def tiles(self, read: Callable[[Region], Tensor]) -> Iterator[tuple[Region, Tensor]]:
         """Sends this rank's tiles, which `read` gives in split form, and yields the others'."""
 

@@ -100,6 +100,8 @@ class Planner:
         key, one_size = _signature(self.module, arguments, budget)
         sizes = self._sizes.get(key) or _remember(self._sizes, key, Sizes())
         check = UntiledCheck(self.module, arguments, budget, sizes, most_whole)
+        if advice := getattr(self.module, "never_tiled", None):
+            return check.required(advice)
         # Whether to sample is told from the graph, and must not depend on what fits.
         sampling = self.backward_samples if torch.is_grad_enabled() else None
         if not sampling and (verdict := check.from_cache()):

@@ -11,9 +11,11 @@ from gigatrain.engine.capture import untiled
 from gigatrain.engine.ir.graph import Graph, Mode, Node
 from gigatrain.engine.ir.inputs import Arguments
 from gigatrain.engine.plan.whole import Extent, Sizes, Whole, scaled, shrunk
-from gigatrain.errors import UnsupportedModel
+from gigatrain.errors import Error, UnsupportedModel
+from gigatrain.units import format_bytes
 
 _FILLED = 0.95  # of the budget, by a trial image
+_LOOSE = 0.25  # of the budget: a smaller need does not have to be known exactly
 
 
 def _exceeds_a_batch(node: Node) -> bool:
@@ -52,6 +54,32 @@ class UntiledCheck:
         need = self._measured.need if self._measured else self._need(self.arguments)
         self.sizes.add(self._extent, verdict := Whole(need, str(refusal)))
         return self._if_fits(verdict)
+
+    def required(self, advice: str) -> Whole:
+        """Decide for a module that is never tiled, or raise with its `advice`.
+
+        Its need is taken to grow with its input. So after a first call, one trial at a power of two
+        serves all smaller sizes, if it leaves plenty of room.
+        """
+        extents = [tuple(1 << (n - 1).bit_length() for n in self._extent), self._extent]
+        for extent in extents if self.sizes.measured else extents[1:]:
+            if extent not in self.sizes.measured:
+                need = self._need(arguments := self.arguments.resized(extent))
+                given = [i for i in arguments.inputs if isinstance(i.value, torch.Tensor)]
+                more = sum(math.prod(i.layout.shape) * i.dtype.itemsize for i in given)
+                need = replace(need, peak=need.peak + more, tensors=need.tensors + more)
+                self.sizes.add(extent, Whole(need, f"It does not fit in the budget. {advice}"))
+            need = (verdict := self.sizes.measured[extent]).need
+            if need.complete and need.peak <= _LOOSE * (self.budget.device - need.weights):
+                return verdict
+        if need.total > self.budget.device or need.peak > self.most_bytes:
+            needed, have = (n + self.budget.taken for n in (need.total, self.budget.device))
+            lack = f"the budget is {format_bytes(have)}"
+            raise Error(
+                f"{math.prod(extent):,} vectors take {format_bytes(needed)} in this call, and "
+                f"{lack if needed > have else 'the device has run out of memory'}. {advice}"
+            )
+        return verdict
 
     def measure(self, graph: Graph, try_others: bool) -> Whole | None:
         """Decide for a call that can be tiled. `try_others` also measures other sizes."""

@@ -11,13 +11,13 @@ class Mosaic(View):
 
     def __init__(self, source: Image, corners: np.ndarray, size: int) -> None:
         super().__init__(source, (source.shape[0], len(corners) * size, size))
-        self._corners, self._size, self._foreground_share = corners.tolist(), size, 1.0
+        self.corners, self._size, self._foreground_share = corners.tolist(), size, 1.0
         self._moves += (("patches", size, *corners.ravel().tolist()),)
 
     def _read(self, region: Region) -> np.ndarray:
         ((top, bottom), (left, right)), size, parts = region, self._size, []
         for number in range(top // size, -(-bottom // size)):
-            y, x = self._corners[number]
+            y, x = self.corners[number]
             lo, hi = max(top - number * size, 0), min(bottom - number * size, size)
             parts.append(self._source._read(((y + lo, y + hi), (x + left, x + right))))
         return np.concatenate(parts, axis=1)

@@ -14,8 +14,10 @@ from gigatrain.engine import Session, tensors_in
 from gigatrain.errors import Error
 from gigatrain.features.cache import FeatureCache
 from gigatrain.images.image import Image
+from gigatrain.models.aggregator import Aggregated
 from gigatrain.models.classifier import Classifier
 from gigatrain.tasks.network import Network
+from gigatrain.tasks.pooled.aggregating import Aggregation
 from gigatrain.tasks.pooled.frozen import FrozenBackbone, is_frozen
 
 if TYPE_CHECKING:
@@ -35,6 +37,7 @@ class Forward:
         if is_frozen(network) and caches_features:
             self.backbone = FrozenBackbone(network, FeatureCache())
         self.of_vectors = self.classifier.without_backbone() if self.classifier else self.module
+        self.aggregation = Aggregation(self.module) if isinstance(self.module, Aggregated) else None
 
     def pixels(self, image: ScaledImage) -> Image:
         return image.normalized(self.preprocessing.mean, self.preprocessing.std)
@@ -69,9 +72,16 @@ class Forward:
             counts, vectors = [len(case.images) for case in cases], summaries[:, : module.width]
             if max(counts) > 1:
                 vectors = torch.cat(list(map(module.merge, summaries.split(counts))))
-            numbers = [encode(self.task.covariates, case.covariates) for case in cases]
-            summaries = module.logits(vectors, torch.tensor(numbers, dtype=torch.float64))
-        logits = summaries.to(torch.promote_types(summaries.dtype, torch.float32))
+            return self.from_pooled(module, vectors, cases)
+        return self._completed(summaries)
+
+    def from_pooled(self, module: Classifier, vectors: Tensor, cases: Sequence[Case]) -> Tensor:
+        """The logits (cases, outputs), from a pooled vector for each case."""
+        numbers = [encode(self.task.covariates, case.covariates) for case in cases]
+        return self._completed(module.logits(vectors, torch.tensor(numbers, dtype=torch.float64)))
+
+    def _completed(self, logits: Tensor) -> Tensor:
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         return F.pad(logits, (self.task.outputs.channels - logits.shape[1], 0))
 
     def check_output(self, shapes: Sequence[tuple[int, ...]], batch: int) -> None:

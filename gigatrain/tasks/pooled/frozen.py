@@ -24,13 +24,14 @@ from gigatrain.features.spool import Spool
 from gigatrain.features.vectors import RawVectors, Vectors
 from gigatrain.images.identity import Stamp, stamp
 from gigatrain.images.image import Image
+from gigatrain.models.aggregator import first_cell
 from gigatrain.models.classifier import Classifier
 from gigatrain.models.encoders import backbone_identity
 from gigatrain.models.tracing import computation_digest
 from gigatrain.tasks.network import Network
 from gigatrain.tasks.objective import Call
 
-_LAYOUT = 3  # raise this whenever an entry's bytes, or the pixels that it is made from, change
+_LAYOUT = 4  # raise this whenever an entry's bytes, or the pixels that it is made from, change
 _LIBRARIES = "gigatrain", "timm", "torchvision", "transformers"  # that define backbones
 
 
@@ -51,6 +52,17 @@ def encode(
     spool = sink(values.shape, values.dtype)
     spool.write(tuple((0, size) for size in values.shape[1:]), values)
     return spool
+
+
+def entry_vectors(classifier: Classifier, image: Image, entry: Entry) -> Vectors:
+    """The vectors in an entry that was made from `image`."""
+    extent, stride = image.shape[1:], classifier.stride
+
+    def corners(positions: np.ndarray, shape: list[int]) -> np.ndarray:
+        places = np.stack(np.unravel_index(positions, shape), 1)
+        return ((places - first_cell(extent, shape, stride)) * stride)[:, ::-1]
+
+    return RawVectors(image._name, *entry, classifier.width, len(extent), corners)
 
 
 def is_frozen(network: Network) -> bool:
@@ -96,12 +108,11 @@ class FrozenBackbone:
 
     def vectors(self, files: ImageFiles, owner: object, image: Image, session: Session) -> Vectors:
         """The vectors of `image`, which was read from `files`, and lives as long as `owner`."""
-        width, rank = self._classifier.width, len(image.shape) - 1
         if self.cache:
-            return RawVectors(image._name, *self._cached(files, image, session), width, rank)
+            return entry_vectors(self._classifier, image, self._cached(files, image, session))
         if owner not in self._kept:
             entry = unnamed(encode(self._classifier.feature_map, image, session))
-            self._kept[owner] = RawVectors(image._name, *entry, width, rank)
+            self._kept[owner] = entry_vectors(self._classifier, image, entry)
         return self._kept[owner]
 
     def _cached(self, files: ImageFiles, image: Image, session: Session) -> Entry:

@@ -13,6 +13,7 @@ from torch import Tensor
 from gigatrain.data.inputs import PreparedImage
 from gigatrain.images.image import Cropped, Image
 from gigatrain.images.preview import Scale
+from gigatrain.models.aggregator import Aggregated
 from gigatrain.models.classifier import Classifier, Maps
 from gigatrain.tasks.pooled.heatmap_files import Heatmap, Layer
 from gigatrain.tasks.pooled.records import PooledRecord
@@ -49,27 +50,29 @@ def from_maps(
     each = [network.relative(one, average) for one in maps]
     attention, logits = ([pair[k][0].float() for pair in each] for k in (0, 1))
     shown = task.shown(record)
-    if network.attention is not None:
+    if network.has_attention:
         arrays = [values[0].numpy() for values in attention]
         meaning = "Attention, not probability; 1 is the average weight"
         scale = Scale(meaning, (0, max(_highest(arrays), 2)), clear=1)
         mains = [Layer("attention", values, scale) for values in arrays]
     else:
         arrays = [task.scores(values)[shown.position].numpy() for values in logits]
-        mains = _alone(arrays, f"{shown.name} from each place alone", shown.limits)
+        how = ", by the gradient" if isinstance(network, Aggregated) else ""
+        mains = _alone(arrays, f"{shown.name} from each place alone{how}", shown.limits)
     # A maximum is no sum over places, so there they have no contributions.
     contrasts = task.contrasts() if network.pooling != "max" else {}
     layers = [
         _contributions(name, [np.tensordot(row, values.numpy(), 1) for values in logits])
         for name, row in contrasts.items()
     ]
+    has_weights = contrasts and (network.has_attention or not isinstance(network, Aggregated))
     heatmaps = []
     for number, image in enumerate(images):
         title = f"{image.name}: {shown.name} is {record.scores[shown.position]:.3g}"
         if len(images) > 1:
             share = (totals[number] / totals.sum(0)).mean().nan_to_num()
             title += f", for {len(images)} images together"
-            title += f". This one has {share:.0%} of the weight" if contrasts else ""
+            title += f". This one has {share:.0%} of the weight" if has_weights else ""
         contributions = [layer[number] for layer in layers]
         heatmap = Heatmap(image, title, maps[number].spans, mains[number], contributions)
         heatmaps.append(_on_canvas(heatmap))

@@ -17,9 +17,11 @@ from gigatrain.engine import Session
 from gigatrain.failures import errors_naming
 from gigatrain.features.vectors import Padded, Vectors
 from gigatrain.images.image import Image
+from gigatrain.models.aggregator import Aggregated
 from gigatrain.models.classifier import Classifier
 from gigatrain.tasks.network import Network
 from gigatrain.tasks.objective import Call, Objective, require_finite
+from gigatrain.tasks.pooled.aggregating import Member
 from gigatrain.tasks.pooled.forward import Forward
 from gigatrain.tasks.pooled.replay import summaries
 from gigatrain.tasks.records import Record
@@ -42,6 +44,12 @@ def _few_at_a_time(images: Sequence[Vectors]) -> Iterator[list[Vectors]]:
             some = []
         some.append(image)
     yield some
+
+
+def _members(batch: Batch, inputs: Sequence[tuple[nn.Module, Image]]) -> list[list[Member]]:
+    """The inputs of a batch's images, case by case."""
+    images = (image for _, image in inputs)
+    return [[Member(next(images), source) for source in one.sources] for one in batch.samples]
 
 
 class PooledObjective(Objective):
@@ -114,6 +122,10 @@ class PooledObjective(Objective):
                     Vectors(image._name, count, vectors.width, len(image.shape) - 1),
                 )
             )
+        if forward.aggregation:
+            with torch.set_grad_enabled(training):
+                members = _members(batch, inputs)
+                return encodings + forward.aggregation.calls(members, session, self._samples)
         calls = self._calls(inputs, len(batch.cases), training)
         # Several calls first run without gradients, and again for backward.
         first = [call._replace(gradients=False) for call in calls if training and calls[1:]]
@@ -139,13 +151,17 @@ class PooledObjective(Objective):
             for case, sample in zip(batch.cases, batch.samples, strict=True)
             for files, source in zip(case.images, sample.sources, strict=True)
         ]
-        calls = self._calls(inputs, len(batch.cases), training)
-        order = [call.images for call in calls] * (2 if training and calls[1:] else 1)
         # The next image's features may be in the cache, and then its pixels are not needed.
         reads_ahead = following and len(following.cases) == 1 and not forward.backbone
         last = (
             [forward.pixels(following.samples[0].sources[0])] if following and reads_ahead else []
         )
+        if aggregation := forward.aggregation:
+            pooled = aggregation.pooled(_members(batch, inputs), session, self._samples, last)
+            require_finite(logits := forward.from_pooled(aggregation.network, pooled, batch.cases))
+            return logits
+        calls = self._calls(inputs, len(batch.cases), training)
+        order = [call.images for call in calls] * (2 if training and calls[1:] else 1)
 
         def summarize(number: int) -> Tensor:
             call, done = calls[number], next(numbers)
@@ -214,6 +230,9 @@ class _WithLoss(nn.Module):
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         forward, case = self._parts()
+        if isinstance(self.objective, Aggregated):  # whose aggregator is never tiled
+            rows = self.objective.summarize(x)
+            return rows, (rows[..., : self.objective.width] * rows[..., -1:]).square().mean()
         summary = forward.summary(forward.summarizer(self.objective)(x))
         logits = forward.logits(self.objective, summary, [case])
         return logits, forward.task.losses(logits, [case])[0]

@@ -14,7 +14,9 @@ from gigatrain.images.image import Image
 from gigatrain.models.classifier import Classifier, Maps
 from gigatrain.tasks.network import Network
 from gigatrain.tasks.pooled import heatmaps
+from gigatrain.tasks.pooled.aggregating import Member
 from gigatrain.tasks.pooled.forward import Forward
+from gigatrain.tasks.pooled.gradient_maps import gradient_maps
 from gigatrain.tasks.pooled.heatmap_files import Heatmap
 from gigatrain.tasks.prediction import Inference, Result, check_finite
 
@@ -40,12 +42,10 @@ class PooledPredictor:
     ) -> Result:
         task, forward, classifier = self.task, self.forward, self.forward.classifier
         files = files and any(image.canvas for image in images)
-        maps = (
-            [_maps(classifier, image, session) for image in images] if classifier and files else []
-        )
-        rows = [one.summary for one in maps] or [self._summary(one, session) for one in images]
         case = Case(0, tuple(one.input.files for one in images), covariates=tuple(covariates))
-        check_finite(logits := forward.logits(forward.module, torch.cat(rows), [case])[0])
+        compute = self._aggregated if forward.aggregation else self._weighted
+        logits, maps = compute(images, case, session, files)
+        check_finite(logits)
         record = task.record(logits)
 
         def logits_of(window: Image) -> Tensor:
@@ -62,6 +62,26 @@ class PooledPredictor:
         hottest = max(filter(None, drawn), key=lambda one: one.main.known.max(), default=None)
         writers = [heatmap.write if heatmap else None for heatmap in drawn]
         return Result(task.predict(record), record, writers, hottest.pictures if hottest else None)
+
+    def _weighted(
+        self, images: Sequence[PreparedImage], case: Case, session: Session, with_maps: bool
+    ) -> tuple[Tensor, list[Maps]]:
+        """The logits, and any maps, of a network that pools each image alone."""
+        forward, classifier = self.forward, self.forward.classifier
+        maps = [_maps(classifier, image, session) for image in images if classifier and with_maps]
+        rows = [one.summary for one in maps] or [self._summary(one, session) for one in images]
+        return forward.logits(forward.module, torch.cat(rows), [case])[0], maps
+
+    def _aggregated(
+        self, images: Sequence[PreparedImage], case: Case, session: Session, with_maps: bool
+    ) -> tuple[Tensor, list[Maps]]:
+        forward, aggregation = self.forward, self.forward.aggregation
+        assert aggregation
+        inputs = ((forward.input(i.input.files, i.scaled, session)[1], i.scaled) for i in images)
+        each = [aggregation.rows(Member(*pair), session) for pair in inputs]
+        pooled = aggregation.pool(torch.cat(each), session)[0]
+        check_finite(logits := forward.from_pooled(aggregation.network, pooled, [case])[0])
+        return logits, gradient_maps(aggregation, images, each, session) if with_maps else []
 
     def _summary(self, image: PreparedImage, session: Session) -> Tensor:
         module, given = self.forward.input(image.input.files, image.scaled, session)

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-Summarise = Callable[[int], Tensor]  # runs the image of that number, and returns a tensor (1, K)
+Summarise = Callable[[int], Tensor]  # runs the image of that number, and returns its rows (n, K)
 
 
 def summaries(module: nn.Module, summarise: Summarise, count: int) -> Tensor:
-    """The summaries (count, K) of a case's images, with gradients for `module`'s weights."""
+    """The rows of each of a case's images in turn, with gradients for `module`'s weights."""
     trained = [p for p in module.parameters() if p.requires_grad]
     if count == 1 or not (trained and torch.is_grad_enabled()):
         return torch.cat(list(map(summarise, range(count))))
@@ -51,6 +51,7 @@ class _Replayed(torch.autograd.Function):
         for number in range(count):
             ctx.states.append(_RandomState(trained[0].device))
             rows.append(summarise(number).cpu())
+        ctx.lengths = list(map(len, rows))
         return torch.cat(rows)
 
     @staticmethod
@@ -58,9 +59,11 @@ class _Replayed(torch.autograd.Function):
         for buffer, before in ctx.buffers:  # running the images again brings them back
             buffer.copy_(before)
         totals: list[Tensor | None] = [None] * len(ctx.trained)
-        for number, state in enumerate(ctx.states):
-            state.restore()
-            _add_gradients(ctx, number, seeds[number], totals)
+        after = _RandomState(ctx.trained[0].device)
+        for number, seed in enumerate(seeds.split(ctx.lengths)):
+            ctx.states[number].restore()
+            _add_gradients(ctx, number, seed, totals)
+        after.restore()
         return None, None, None, *totals
 
 
@@ -69,7 +72,7 @@ def _add_gradients(ctx: Any, number: int, seed: Tensor, totals: list[Tensor | No
         row = ctx.summarise(number)
     if not row.requires_grad:  # only the head is trained
         return
-    gradients = torch.autograd.grad(row, ctx.trained, seed[None].to(row), allow_unused=True)
+    gradients = torch.autograd.grad(row, ctx.trained, seed.to(row), allow_unused=True)
     for at, gradient in enumerate(gradients):
         if gradient is not None:
             total = totals[at]

@@ -182,6 +182,7 @@ def best_instances(x):
         tokens[0, best[0], 1] + tokens[:, -1].sum() + tokens[:, [3, 1]].sum(),
         tokens.take_along_dim(best[..., None], 1),
         (x > 0).flatten().index_select(0, best.flatten() * 3),
+        tokens.index_select(1, torch.arange(300).flip(0) // 2 * 7 % tokens.shape[1]),
     )
 
 

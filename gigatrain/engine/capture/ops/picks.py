@@ -1,18 +1,24 @@
-"""A few pixels of a flattened image, picked by their positions, such as those from `topk`."""
+"""Pixels of a flattened image, picked by their positions.
+
+Positions that depend on the pixels, such as those from `topk`, must be few. Those that are known
+before the call may be many.
+"""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from gigatrain.engine.backend import internals
 from gigatrain.engine.capture.ops import ranking
 from gigatrain.engine.capture.ops.accumulators import Sum
 from gigatrain.engine.capture.ops.channels import along, by_index
 from gigatrain.engine.capture.ops.table import Site, methods, rule
-from gigatrain.engine.ir.graph import wide
-from gigatrain.engine.ir.layout import Layout, Region
+from gigatrain.engine.ir.graph import Peers, Reduction, wide
+from gigatrain.engine.ir.layout import Axis, Layout, Region
 
 
 class Pick(Sum):
@@ -32,6 +38,68 @@ class Pick(Sum):
         inside, at = (part.view(self.index_shape) for part in (places[at] == wanted, at))
         picked = torch.where(inside, x.gather(self.dim, at.expand(self.shape)), 0)
         return picked.to(wide(x.dtype)) if x.is_floating_point() else picked
+
+
+class Take(Reduction):
+    """The pixels at known positions. Only they are kept, and only their tiles get a gradient."""
+
+    def __init__(self, layout: Layout, dim: int, positions: np.ndarray, like: Tensor) -> None:
+        self.dim, self._like = dim, (tuple(like.shape), like.dtype, like.device)
+        self._order = np.argsort(positions, kind="stable")
+        self._places = np.stack(np.unravel_index(positions[self._order], layout.extent))
+        self.cost = self.cost._replace(temporary_bytes=2 * layout.depth * like.dtype.itemsize + 16)
+
+    def _inside(self, region: Region) -> np.ndarray:
+        """Two rows: the places in the result that a tile fills, and their places in the tile."""
+        (starts, stops), places = np.array(region).T[..., None], self._places
+        first, last = np.searchsorted(places[0], region[0])
+        band = places[:, first:last]
+        inside = first + np.flatnonzero(((band >= starts) & (band < stops)).all(0))
+        in_tile = np.ravel_multi_index(tuple(places[:, inside] - starts), (stops - starts).ravel())
+        return np.stack([self._order[inside], in_tile])
+
+    def _zeros(self) -> Tensor:
+        shape, dtype, device = self._like
+        return torch.zeros(shape, dtype=dtype, device=device)
+
+    def partial(self, tiles: Sequence[Tensor], region: Region) -> tuple[Tensor, Tensor]:
+        in_result, in_tile = torch.from_numpy(self._inside(region)).to(tiles[0].device)
+        return in_result, tiles[0].index_select(self.dim, in_tile)
+
+    def merge(self, total: Any, partial: tuple[Tensor, Tensor], region: Region) -> Tensor:
+        return (self._zeros() if total is None else total).index_copy_(self.dim, *partial)
+
+    def across_ranks(self, total: Any, peers: Peers) -> Tensor:
+        """A sum, which is exact since each pixel is zero on all ranks but one."""
+        peers.add_up(total := self._zeros() if total is None else total)
+        return total
+
+    def finish(self, total: Tensor) -> Tensor:
+        return total.detach()
+
+    def reaches(self, region: Region, total: Any) -> bool:
+        return bool(self._inside(region).size)
+
+    def seed(
+        self, tiles: Sequence[Tensor], region: Region, total: Any, gradient: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        in_result, values = self.partial(tiles, region)
+        return values, gradient.index_select(self.dim, in_result)
+
+
+def _known_positions(site: Site, x: Tensor, dim: int, index: Tensor) -> np.ndarray | None:
+    """The values of `index`, if they are known now, and `dim` is the flattened image alone."""
+    layout = site.layout(x)
+    if layout is None or site.layout(index) or not site.out.numel() or site.out.is_meta:
+        return None
+    if layout.dims[dim] != tuple(map(Axis, range(site.rank))):
+        return None
+    with internals.without_function_modes(), internals.without_dispatch_modes():
+        if (value := site.builder.evaluate(index)) is None:
+            return None
+        positions = value.cpu().numpy().ravel()
+    is_valid = positions.min() >= 0 and positions.max() < x.shape[dim]
+    return positions if is_valid else None
 
 
 def _picks_pixels(site: Site, x: Tensor, dim: int, index: Tensor) -> bool:
@@ -65,6 +133,11 @@ def gather(site: Site, input: Tensor, dim: int, index: Tensor, **options: Any) -
 
 @rule(*methods("index_select"))
 def index_select(site: Site, input: Tensor, dim: int, index: Tensor) -> Any:
+    if (positions := _known_positions(site, input, dim, index)) is not None:
+        op = Take(site.field(input), dim % input.ndim, positions, site.out)
+        out = site.emit(op, site.out, [input])
+        site.builder.graph.gathers[site.builder.node(out).index] = ""
+        return out
     if _picks_pixels(site, input, dim, index):
         shape = [-1 if d == dim % input.ndim else 1 for d in range(input.ndim)]
         return _pick(site, input, dim, index.reshape(shape))
