@@ -3,6 +3,7 @@
 import hashlib
 import json
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from gigatrain.config.model_names import parse_code
@@ -17,15 +18,15 @@ def _is_in_file(name: str) -> bool:
     return bool(factory and factory.path)
 
 
+def _mark(model: Model, *more: object, key: str = "name") -> Path:
+    args = model.model_dump(mode="json")["args"] if key == "name" else {}
+    call = json.dumps([model.factories[key], args, *more], sort_keys=True)
+    return user_cache() / "trusted" / hashlib.sha256(call.encode()).hexdigest()
+
+
 def _marks(model: Model, key: str) -> list[Path]:
     """The marker files for one of the model's factories. If any one exists, it is trusted."""
-    name = model.factories[key]
-    args = model.model_dump(mode="json")["args"] if key == "name" else {}
-
-    def mark(*more: object) -> Path:
-        call = json.dumps([name, args, *more], sort_keys=True)
-        return user_cache() / "trusted" / hashlib.sha256(call.encode()).hexdigest()
-
+    name, mark = model.factories[key], partial(_mark, model, key=key)
     if _is_in_file(name):  # the name holds the file's whole path
         return [mark()]
     roots = import_roots(name)
