@@ -67,6 +67,8 @@ class Ledger:
         self.limits, self.ranks = limits, ranks
         self.budgets: dict[torch.device, Budget] = {}
         self.leases: weakref.WeakSet[Lease] = weakref.WeakSet()
+        # The weights whose gradients each rank has computed for itself, in an untiled call.
+        self.unshared: dict[nn.Parameter, None] = {}
 
     def budget(self, module: nn.Module, device: torch.device) -> Budget:
         """The device's budget. It is fixed at the first call, so later calls tile alike."""

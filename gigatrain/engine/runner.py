@@ -3,7 +3,7 @@
 import logging
 import math
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -98,10 +98,11 @@ class Runner:
             state = trees.tensors(list(self.module.state_dict().values()))
             rank_checks.check_alike(self.ranks, "weights", len(state), state)
             self._weights_checked = True
+        rank_checks.copy_from_first(self.ranks, self.ledger.unshared)
         with rank_checks.synced_rng(self.ranks, arguments.device):
             result = self._run(arguments, on_tile, sink)
         # A rank that shares a call reads only its part of an image, which is not planned yet.
-        self.decoded.read_ahead(upcoming if self.ranks.size == 1 else ())
+        self.decoded.read_ahead(upcoming if self.ranks.size == 1 or self.last_whole else ())
         return result
 
     def always_tile(self) -> None:
@@ -188,13 +189,34 @@ class Runner:
             return captured.deliver(call.run())
 
     def _run_whole(self, verdict: Whole, arguments: Arguments, budget: Budget) -> Any:
-        result = run_whole(self.module, arguments, verdict, budget, self.decoded)
+        work = partial(run_whole, self.module, arguments, verdict, budget, self.decoded)
+        result = work() if self.ranks.size == 1 or verdict.refusal else self._on_every_rank(work)
         lease, leases = Lease(verdict.need.held), self.ledger.leases
         for output in trees.tensors(result):
             if output.grad_fn is not None:
                 leases.add(lease)
                 output.grad_fn.register_hook(partial(_release, leases, lease))
         return result
+
+    def _on_every_rank(self, work: Callable[[], Any]) -> Any:
+        """Run an untiled call on each rank. If one runs out of memory, all raise `OverBudget`."""
+        results = []
+
+        def fits() -> bool:
+            try:
+                results.append(work())
+            except Exception as error:
+                if not (isinstance(error, OverBudget) or devices.is_out_of_memory(error)):
+                    raise
+            return bool(results)
+
+        if not all(self.ranks.together(fits)):
+            results.clear()
+            raise OverBudget
+        if torch.is_grad_enabled():
+            trained = (weight for weight in self.module.parameters() if weight.requires_grad)
+            self.ledger.unshared |= dict.fromkeys(trained)
+        return results[0]
 
 
 def _release(leases: weakref.WeakSet[Lease], lease: Lease, *_: Any) -> None:

@@ -48,6 +48,7 @@ def test_devices_do_not_change_a_run_and_may_change_within_one(devices, per_imag
     one = trained(f"{SETTINGS} train.epochs=3 output=runs/one")
     many = trained(f"{SETTINGS} train.epochs=1")
     flags = f"--devices {devices} --devices-per-image {per_image}"
+    flags += " memory.tile=128" * (per_image > 1)  # ranks would not share images this small
     printed = on_ranks(devices, f"fit {SETTINGS} train.epochs=3 {flags}").stdout
     assert [line.split()[1] for line in printed.splitlines()[:-2]] == ["2", "3"]
     assert_same_run(one, many)
@@ -87,7 +88,9 @@ def test_devices_do_not_change_muon_on_batches_of_crops_or_the_surface_metrics(r
 
 def test_two_nodes_complete_a_run(trained):
     one = trained(f"{SETTINGS} train.epochs=3 output=runs/one")
-    with two_nodes(f"fit {SETTINGS} train.epochs=3 output=two --devices-per-image 2") as nodes:
+    with two_nodes(
+        f"fit {SETTINGS} train.epochs=3 output=two memory.tile=128 --devices-per-image 2"
+    ) as nodes:
         errors = [node.communicate(timeout=400)[1] for node in nodes]
         assert [node.returncode for node in nodes] == [0, 0], errors
     assert_same_run(one, "two")
@@ -97,7 +100,8 @@ def test_two_nodes_complete_a_run(trained):
 def test_prediction_on_two_devices(images, run, trained):
     trained("run.yaml")
     run(f"predict {images} --source-mpp 1 --output one")
-    said = on_ranks(2, f"predict {images} --source-mpp 1 --output two --devices 2").stderr
+    tiled = "--memory 1MiB"  # or the ranks would not share an image this small
+    said = on_ranks(2, f"predict {images} --source-mpp 1 --output two {tiled} --devices 2").stderr
     assert all(said.count(f"{name} has 1 µm per pixel") == 1 for name in images.split())
     one, two = (
         {r["id"]: float(r["prob_a"]) for r in rows(f"{f}/predictions.csv")} for f in ("one", "two")

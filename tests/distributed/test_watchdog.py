@@ -52,7 +52,7 @@ def test_a_slide_that_becomes_unreadable_ends_the_job(per_image, run):
             time.sleep(0.1)
         os.truncate("3.tiff", 600)
 
-    line = f"{ENDLESS} --devices 2 --devices-per-image {per_image}"
+    line = f"{ENDLESS} --devices 2 --devices-per-image {per_image} memory.tile=128"
     statuses, _, error = on_ranks(2, line, damage, fails=True)
     assert statuses == [1, 1] and "3.tiff is damaged" in error, error
     assert error.count("Error:") == 1 and "Traceback" not in error

@@ -20,6 +20,7 @@ from gigatrain.engine import Ranks, oracle
 from gigatrain.engine.backend.tracker import Tracker
 from gigatrain.engine.capture.ops import apart, ranking
 from gigatrain.engine.execute import tiles
+from gigatrain.engine.plan.whole import Whole
 from gigatrain.engine.stream import runner_of
 from gigatrain.models.classifier import Classifier
 from gigatrain.models.tiny import tiny
@@ -79,9 +80,11 @@ def overlap_wider_than_a_shard():
 
 def more_ranks_than_tiles():
     x = picture(2, 3, 30, 20)
-    comparison = oracle.compare(
-        liven(normalised_chain(3), x), (x,), tile=64, group=dist.group.WORLD
-    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Whole, "seconds", lambda *_: 1e6)  # so that sharing seems to pay
+        comparison = oracle.compare(
+            liven(normalised_chain(3), x), (x,), tile=64, group=dist.group.WORLD
+        )
     assert comparison.error <= oracle.TOLERANCE and all(
         0 in loads(s) for s in comparison.plan.sweeps
     )
@@ -173,6 +176,33 @@ def one_rank_runs_out_of_memory():
     assert len(calls) > 14
 
 
+def a_small_call_runs_whole_with_the_weights_of_the_first_rank():
+    model, x = small_net(), picture(2, 3, 30, 30)
+    net, weights = gigatrain.stream(model, group=dist.group.WORLD), list(model.parameters())
+    expected = torch.autograd.grad(model(x).sum(), weights)
+    torch.testing.assert_close(torch.autograd.grad(net(x).sum(), weights), expected)
+    assert runner_of(net).last_whole
+    first = model(x)
+    with torch.no_grad():
+        weights[0] += 1e-3 * dist.get_rank()  # as if its gradient had been rounded otherwise
+    assert torch.equal(net(x), first)
+
+
+def all_ranks_tile_if_one_cannot_run_whole():
+    def failing(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    x = picture(2, 3, 30, 30)
+    model = liven(normalised_chain(3), x)
+    with pytest.MonkeyPatch.context() as patch:
+        if dist.get_rank() == 1:
+            patch.setattr("gigatrain.engine.runner.run_whole", failing)
+        net = gigatrain.stream(oracle.clone(model), group=dist.group.WORLD)
+        torch.testing.assert_close(net(x), model(x))
+    assert runner_of(net).last_plan
+    torch.testing.assert_close(net.module.state_dict(), model.state_dict())
+
+
 def a_failure_on_one_rank_raises_on_all():
     class Damaged(InMemory):
         def _read(self, region):
@@ -245,6 +275,8 @@ CASES = [
     a_sink_gets_every_tile,
     budgets_differ_and_stores_add_up,
     one_rank_runs_out_of_memory,
+    a_small_call_runs_whole_with_the_weights_of_the_first_rank,
+    all_ranks_tile_if_one_cannot_run_whole,
     a_failure_on_one_rank_raises_on_all,
     ranks_that_disagree_are_refused,
 ]

@@ -41,6 +41,11 @@ def as_text(report: Report) -> str:
     ]
     if (count := report["devices_per_image"]) > 1:
         lines += [f"  for each of {count} devices that share an image: --devices-per-image {count}"]
+        if not report["sweeps"]:
+            lines += [
+                "  Each computes all of this image, since sharing it would take longer.",
+                "  With --devices-per-image 1, each takes an image of its own.",
+            ]
     if report["batch"] > 1:
         lines += [f"  for a batch of {report['batch']} images in one call"]
     return "\n".join(lines + plan_lines(report) + _time_lines(report))

@@ -149,7 +149,8 @@ def probed(
     session.budget = budget
 
     def scaled(speed: CallsTime, own: Sequence[PlannedCall]) -> CallsTime:
-        return replace(speed, computing=speed.computing * _work(own) / budget.ranks)
+        work = sum(_work([one]) / (budget.ranks if one.forecast.plan else 1) for one in own)
+        return replace(speed, computing=speed.computing * work)
 
     return {
         name: StepTime(*map(scaled, (features, repeated), _by_kind(own)))

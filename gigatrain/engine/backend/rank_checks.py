@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -42,6 +42,18 @@ def check_alike(ranks: Ranks, what: str, facts: Any, tensors: Sequence[Tensor] =
                 f"Ranks 0 and {rank} of the group have different {what}. Ranks that share a call "
                 "must have the same weights, pass the same inputs and compute the same loss."
             )
+
+
+def copy_from_first(ranks: Ranks, weights: Iterable[Tensor]) -> None:
+    """Give all ranks the weights of rank 0.
+
+    GPUs that each compute the same gradient do not round alike, and training would let the
+    difference grow. Autograd does not see the write, which changes nothing between two updates.
+    """
+    for weight in weights:
+        values = ranks.broadcast(weight.data, 0)
+        if ranks.rank:
+            weight.data.copy_(values)
 
 
 def least(ranks: Ranks, budget: Budget) -> Budget:

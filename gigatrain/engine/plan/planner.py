@@ -23,8 +23,8 @@ from gigatrain.engine.plan.sampling import find_backbones
 from gigatrain.engine.plan.schedule import Schedule
 from gigatrain.engine.plan.search import adapt_plan, make_plan
 from gigatrain.engine.plan.untiled_check import UntiledCheck
-from gigatrain.engine.plan.whole import Sizes, Whole
-from gigatrain.errors import UnsupportedModel
+from gigatrain.engine.plan.whole import PLANNING_SECONDS, Sizes, Whole
+from gigatrain.errors import Error, UnsupportedModel
 
 _CACHED = 512  # plans, and kinds of call whose needs are known
 SIMILAR = 1.4  # images whose pixels differ by at most this factor get the same stores
@@ -112,14 +112,31 @@ class Planner:
             if not sampling and (verdict := check.if_untileable(refusal)):
                 return verdict
             raise
-        graph = captured.graph
+        graph, verdict = captured.graph, None
         if sampling and sum(b.cells for b in find_backbones(Schedule(graph))) >= sampling:
             graph.backward_samples = sampling
-        elif verdict := check.measure(graph, try_others=self.learning and not one_size):
+        else:
+            verdict = check.measure(graph, try_others=self.learning and not one_size)
+        if verdict and not check.may_be_shared(verdict):
             return verdict
         outline = [(n.shape, n.fields, n.smalls, n.requires_grad) for n in graph.nodes]
         rank_checks.check_alike(ranks, "networks", outline)
-        return Tiled(captured, ranks.from_first(partial(self._plan, graph, budget)))
+        if verdict is None:
+            return Tiled(captured, ranks.from_first(partial(self._plan, graph, budget)))
+        seconds = verdict.seconds(budget.kind)
+        if plan := ranks.from_first(partial(self._faster_plan, graph, budget, seconds)):
+            return Tiled(captured, plan)
+        if self.learning:
+            sizes.unshared_seconds = SIMILAR * seconds
+        return verdict
+
+    def _faster_plan(self, graph: Graph, budget: Budget, seconds: float) -> Plan | None:
+        """The plan for a call that fits whole, if that beats its `seconds` untiled."""
+        try:
+            plan = self._plan(graph, budget)
+        except Error:  # no plan fits
+            return None
+        return plan if plan.seconds + PLANNING_SECONDS < seconds else None
 
     def _plan(self, graph: Graph, budget: Budget) -> Plan:
         tables = sum(image.table_bytes(budget) for image in graph.images.values())

@@ -45,7 +45,14 @@ class UntiledCheck:
         """Decide from earlier measurements, without running the module."""
         verdict = self._if_fits(self._bound)
         plain = not self.sizes.without_own_rules.isdisjoint((self._extent, None))
-        return verdict if verdict and (verdict.refusal or plain) else None
+        if verdict and (verdict.refusal or (plain and not self.may_be_shared(verdict))):
+            return verdict
+        return None
+
+    def may_be_shared(self, verdict: Whole) -> bool:
+        """Whether ranks that share the tiles might be faster than each that runs the call whole."""
+        budget = self.budget
+        return budget.ranks > 1 and verdict.seconds(budget.kind) > self.sizes.unshared_seconds
 
     def if_untileable(self, refusal: UnsupportedModel) -> Whole | None:
         """Decide for a call that cannot be tiled."""
@@ -85,7 +92,7 @@ class UntiledCheck:
         """Decide for a call that can be tiled. `try_others` also measures other sizes."""
         sizes, budget, extent = self.sizes, self.budget, self._extent
         largest = max(node.nbytes for node in graph.nodes if node.layout)
-        if not self._allowed or graph.own_rules or budget.ranks > 1 or largest > budget.device:
+        if not self._allowed or graph.own_rules or largest > budget.device:
             return None
         if budget.kind == "cuda" and any(map(_exceeds_a_batch, graph.nodes)):
             return None

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
+from gigatrain.engine.backend.devices import SPEEDS
 from gigatrain.engine.capture.untiled import Untiled
 
 Extent = tuple[int, ...]
@@ -10,6 +11,8 @@ Extent = tuple[int, ...]
 _ROUNDING = 32  # pixels by which strides and padding may lengthen an axis
 _MARGIN = 1.25  # for whatever does not grow evenly with the pixels
 _MOST_SIZES = 512
+# To capture a call and adapt a plan to it, as a tiled call must. An untiled one mostly need not.
+PLANNING_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,12 @@ class Whole:
     channels_last: bool = False  # whether its images are made with channels last
     nodes: int = 0  # the size of its graph, which tells the module's branches apart
     measured: bool = True  # False if `need` comes from a larger image
+    scale: float = 1  # the call's pixels over those of that image
+
+    def seconds(self, kind: str) -> float:
+        """The time on that kind of device, to compare with a plan's."""
+        speeds = SPEEDS[kind]
+        return self.scale * (self.need.flops / speeds.flops + self.need.traffic / speeds.bytes)
 
 
 class Sizes:
@@ -31,6 +40,8 @@ class Sizes:
         self.has_trials = False
         # Where capture found that no rule of our own applies. None stands for every size.
         self.without_own_rules: set[Extent | None] = set()
+        # Ranks gain nothing from sharing a call that takes at most this long untiled.
+        self.unshared_seconds = PLANNING_SECONDS
 
     def add(self, extent: Extent, verdict: Whole) -> None:
         if len(self.measured) >= _MOST_SIZES:
@@ -59,7 +70,8 @@ class Sizes:
                 # What it holds is scaled, or no second call would fit before backward.
                 share = min(_MARGIN * _padded(extent) / math.prod(other), 1)
                 need = replace(need, held=int(share * need.held))
-                bounds.append(replace(verdict, need=need, measured=False))
+                scale = math.prod(extent) / math.prod(other)
+                bounds.append(replace(verdict, need=need, measured=False, scale=scale))
         return min(bounds, key=lambda verdict: verdict.need.peak, default=None)
 
     def at_least(self, extent: Extent, nodes: int) -> float:

@@ -14,9 +14,12 @@ from torch import nn
 from torch.testing import assert_close
 
 import gigatrain
+from gigatrain.engine.backend.devices import Budget
+from gigatrain.engine.backend.ranks import Ranks
 from gigatrain.engine.capture import fake_results, untiled
 from gigatrain.engine.execute import call
 from gigatrain.engine.forecast import plain_need
+from gigatrain.engine.ir.inputs import find_arguments
 from gigatrain.engine.plan import planner
 from gigatrain.engine.plan.planner import Tiled
 from gigatrain.engine.plan.whole import Whole
@@ -271,3 +274,25 @@ def test_what_is_decoded_is_not_charged_to_the_card():
     roomy, tight = plan(2**33), plan(0)
     assert roomy.decoded_bytes >= 3 * 9000**2 and tight.decoded_bytes == 0
     assert max(roomy.device_bytes, tight.device_bytes) <= 2**30
+
+
+def decider(ranks):
+    """Decides calls of a small network for one of so many CPU ranks, with ample memory."""
+    model = normalised_chain(3).float()
+    budget, own = Budget(2**36, 2**36, 0, ranks=ranks), planner.Planner(model)
+    return lambda side: own.decide(find_arguments(model, [lazy(side, side)], {}), budget, Ranks())
+
+
+def test_ranks_share_a_call_that_fits_whole_only_if_that_is_faster(spent):
+    decide = decider(ranks=64)
+    assert isinstance(decide(100), Whole) and not spent["make_plan"]
+    shared, whole = decide(3000), decider(ranks=1)(3000)
+    assert isinstance(shared, Tiled) and shared.plan.seconds < whole.seconds("cpu") / 2
+
+
+def test_ranks_do_not_plan_again_where_sharing_was_slower(spent, monkeypatch):
+    monkeypatch.setattr(planner, "PLANNING_SECONDS", 1e6)
+    decide = decider(ranks=2)
+    assert isinstance(decide(3000), Whole) and spent["make_plan"] == 1
+    spent.clear()
+    assert all(isinstance(decide(side), Whole) for side in (3000, 2500)) and not spent
