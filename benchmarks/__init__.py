@@ -12,6 +12,7 @@ BENCHMARKS = {
     "reading": "the speed and memory of reading slides and volumes",
     "feeding": "the host's work in feeding a GPU",
     "ranks": "two ranks on one image, beside one rank",
+    "findings": "the time and memory of writing many findings",
     "heimed": "writes the table and the config of the HEI-MED study",
     "gpu-check": "exactness, speed and memory on a real GPU",
 }

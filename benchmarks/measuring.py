@@ -116,6 +116,7 @@ def last_json(command: list[str], **variables: str) -> Any:
 class Usage(NamedTuple):
     resident: int  # bytes, at the peak
     seconds: float
+    cpu_seconds: float
 
 
 def run_gigatrain(folder: Path, arguments: str) -> Usage:
@@ -125,7 +126,8 @@ def run_gigatrain(folder: Path, arguments: str) -> Usage:
     _, status, usage = os.wait4(child.pid, 0)
     if status:
         raise RuntimeError(f"gigatrain {arguments} failed. See above.")
-    return Usage(usage.ru_maxrss * 1024, time.perf_counter() - start)
+    cpu_seconds = usage.ru_utime + usage.ru_stime
+    return Usage(usage.ru_maxrss * 1024, time.perf_counter() - start, cpu_seconds)
 
 
 def table_row(*cells: Any) -> None:

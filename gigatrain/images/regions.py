@@ -1,6 +1,7 @@
 """Rectangular regions of an image, and regular grids of blocks."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ Region = tuple[tuple[int, int], ...]
 
 # The block shape for images that have none of their own, by number of spatial axes.
 DEFAULT_BLOCK = {2: (1024, 1024), 3: (64, 128, 128)}
+_SLAB = 2**22  # pixels
 
 
 def blocks_in(region: Region, block: Sequence[int]) -> Iterator[tuple[tuple[int, ...], Region]]:
@@ -22,6 +24,14 @@ def blocks_in(region: Region, block: Sequence[int]) -> Iterator[tuple[tuple[int,
     ]
     for parts in itertools.product(*axes):
         yield tuple(i for i, _ in parts), tuple(span for _, span in parts)
+
+
+def slabs(extent: Sequence[int]) -> Iterator[Region]:
+    """Yield an image's extent in parts along its first axis."""
+    length, *rest = extent
+    step = max(_SLAB // math.prod(rest), 1)
+    for first in range(0, length, step):
+        yield (first, min(first + step, length)), *((0, size) for size in rest)
 
 
 def halves(region: Region) -> list[Region]:

@@ -1,4 +1,4 @@
-"""Metrics of agreement between two label volumes: by voxel, by surface and by lesion."""
+"""Metrics of agreement between the surfaces of two label volumes."""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -6,23 +6,15 @@ from typing import NamedTuple
 import numpy as np
 
 from gigatrain.images.image import Image, View
-from gigatrain.images.masks.components import Components, slabs
 from gigatrain.images.masks.labels import IGNORED
-from gigatrain.images.regions import Region
+from gigatrain.images.regions import Region, slabs
 
 
 class Agreement(NamedTuple):
     """The metrics of one comparison. Each field has one entry per class."""
 
-    correct: np.ndarray  # numbers of voxels, as are the next two
-    predicted: np.ndarray
-    labelled: np.ndarray
     hd95: np.ndarray  # NaN unless the class is in both volumes
     surface_dice: np.ndarray  # NaN if the class is in neither
-    lesions: np.ndarray  # the number of labelled components
-    lesions_found: np.ndarray  # labelled components that a predicted one overlaps
-    findings: np.ndarray  # the number of predicted components
-    findings_true: np.ndarray  # predicted components that overlap a labelled one
 
 
 class _WithoutIgnored(View):
@@ -37,18 +29,6 @@ class _WithoutIgnored(View):
 def compare(prediction: Image, truth: Image, classes: int, tolerance: float) -> Agreement:
     """Compare the classes 1 to `classes`. Distances are in mm, and NaN without a spacing."""
     prediction = _WithoutIgnored(prediction, truth)
-    ours, theirs = Components(prediction), Components(truth)
-    correct = np.zeros(IGNORED)
-    confirmed, detected = np.zeros(len(ours.sizes), bool), np.zeros(len(theirs.sizes), bool)
-    for region in slabs(truth):
-        predicted, labelled = ours._read(region)[0], theirs._read(region)[0].clip(0)
-        same = (predicted > 0) & (ours.classes[predicted] == theirs.classes[labelled])
-        correct += np.bincount(ours.classes[predicted[same]], minlength=IGNORED)
-        confirmed[predicted[same]] = detected[labelled[same]] = True
-
-    def by_class(components: Components, weights: np.ndarray | None = None) -> np.ndarray:
-        return np.bincount(components.classes, weights, IGNORED)[1 : classes + 1]
-
     distances = np.full((2, classes), np.nan)
     if truth.spacing:
         surfaces = _surfaces(prediction), _surfaces(truth)
@@ -57,24 +37,14 @@ def compare(prediction: Image, truth: Image, classes: int, tolerance: float) -> 
                 np.concatenate(predicted[number]) * truth.spacing for predicted in surfaces
             )
             distances[:, number - 1] = _surface_scores(first, second, tolerance)
-    return Agreement(
-        correct[1 : classes + 1],
-        by_class(ours, ours.sizes),
-        by_class(theirs, theirs.sizes),
-        distances[0],
-        distances[1],
-        by_class(theirs),
-        by_class(theirs, detected),
-        by_class(ours),
-        by_class(ours, confirmed),
-    )
+    return Agreement(*distances)
 
 
 def _surfaces(labels: Image) -> dict[int, list[np.ndarray]]:
     """Each class's surface voxels: those with a face on another class or on the image's edge."""
     rank, length = len(labels.shape) - 1, labels.shape[1]
     surfaces: dict[int, list[np.ndarray]] = defaultdict(lambda: [np.zeros((0, rank), np.int32)])
-    for (lo, hi), *rest in slabs(labels):
+    for (lo, hi), *rest in slabs(labels.shape[1:]):
         values = labels._read(((max(lo - 1, 0), min(hi + 1, length)), *rest))[0]
         values = np.pad(values, [(int(lo == 0), int(hi == length))] + [(1, 1)] * (rank - 1))
         inner = (slice(1, -1),) * rank

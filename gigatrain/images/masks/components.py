@@ -6,7 +6,6 @@ one block is a *piece*. The pieces wait in a temporary file, so that memory hold
 each, and the links between those that meet on a face.
 """
 
-import math
 import tempfile
 import weakref
 from collections.abc import Iterator
@@ -23,16 +22,8 @@ from gigatrain.images.storage.arrays import OnDisk
 from gigatrain.images.storage.spool import Spool
 from gigatrain.text import unwritable
 
-_SLAB = 2**22  # pixels
 _BLOCK = DEFAULT_BLOCK
 _IN_MEMORY = 2**22  # bytes of pieces, beyond which they go to the file
-
-
-def slabs(image: Image) -> Iterator[Region]:
-    length, *rest = image.shape[1:]
-    step = max(_SLAB // math.prod(rest), 1)
-    for first in range(0, length, step):
-        yield (first, min(first + step, length)), *((0, size) for size in rest)
 
 
 def _pieces(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

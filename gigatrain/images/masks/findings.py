@@ -11,7 +11,7 @@ from gigatrain.images.image import Image, View
 from gigatrain.images.masks.components import Block, Components
 from gigatrain.images.regions import Region, corner
 
-_CORE = 0.9  # the share of a finding's score that the pixel at its place must reach
+_CORE = 0.99  # the share of a finding's score that the pixel at its place must reach
 
 
 def _row_type(rank: int) -> np.dtype:
@@ -56,7 +56,7 @@ class Findings:
     """The findings of one image, in 2D or 3D. They are measured a block at a time.
 
     A finding's *score* is the highest of its pixels. Its *place* is the pixel nearest to its
-    centroid among those that reach 90% of the score. Unlike the highest pixel, that is central in
+    centroid among those that reach 99% of the score. Unlike the highest pixel, that is central in
     a plateau, and does not jump when the scores' last bits change.
 
     Findings come as rows of a structured array, with the fields `number` and `label` (both from

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from gigatrain.engine import Session, scratch_folder
-from gigatrain.images.image import Image, pieces
+from gigatrain.images.image import Image, Region, pieces
 from gigatrain.images.storage.arrays import InMemory, OnDisk
 from gigatrain.tasks.dense.outputs import dense_output
 from gigatrain.tasks.prediction import Inference, check_finite
@@ -55,9 +55,17 @@ class MappedOutput(nn.Module):
         return self.finish(output), output.mean()
 
 
+class _WrittenOnce(OnDisk):
+    """An output whose tiles of zeros take no room on the disk."""
+
+    def write(self, region: Region, array: np.ndarray) -> None:
+        if array.any():
+            super().write(region, array)
+
+
 def on_disk(shape: Sequence[int], dtype: Any) -> OnDisk:
     """The sink for outputs that are as large as their image."""
-    return OnDisk(tuple(shape), dtype, folder=scratch_folder(None))
+    return _WrittenOnce(tuple(shape), dtype, folder=scratch_folder(None))
 
 
 def output_of(

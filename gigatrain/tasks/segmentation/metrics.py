@@ -7,13 +7,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from gigatrain.images.image import Image, pieces
-from gigatrain.images.masks.comparing import Agreement, compare
+from gigatrain.images.masks.comparing import compare
 from gigatrain.images.masks.labels import IGNORED
+from gigatrain.images.masks.matching import Hits
 from gigatrain.tasks.records import Record
 from gigatrain.tasks.segmentation.channels import Channels, Exclusive, Independent
 from gigatrain.tasks.segmentation.ranking import average_precision
-
-_POOLED = "lesion_recall", "lesion_precision"  # over all lesions, as cases have few or none
 
 
 def _ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
@@ -29,6 +28,7 @@ class MaskRecord(Record):
     labelled: np.ndarray
     # The `histograms` of the probabilities. Validation has none.
     levels: np.ndarray = field(default_factory=lambda: np.zeros(0), kw_only=True)
+    hits: Sequence[Hits] = field(default=(), kw_only=True)  # of the findings; nor has it these
 
     def metrics(self) -> dict[str, np.ndarray]:
         """Dice and IoU, which are NaN for a class that is neither labelled nor predicted."""
@@ -41,14 +41,10 @@ class MaskRecord(Record):
 
 @dataclass(frozen=True, eq=False)
 class VolumeRecord(MaskRecord):
-    """The record of an evaluated volume, with the other fields of `Agreement`."""
+    """The record of an evaluated volume, with the metrics of its surfaces."""
 
     hd95: np.ndarray
     surface_dice: np.ndarray
-    lesions: np.ndarray
-    lesions_found: np.ndarray
-    findings: np.ndarray
-    findings_true: np.ndarray
     voxel: np.ndarray  # in mL
 
     def metrics(self) -> dict[str, np.ndarray]:
@@ -57,8 +53,6 @@ class VolumeRecord(MaskRecord):
             "hd95": self.hd95,
             "surface_dice": self.surface_dice,
             "volume_error": np.where(self.predicted + self.labelled, error, np.nan),
-            "lesion_recall": _ratio(self.lesions_found, self.lesions),
-            "lesion_precision": _ratio(self.findings_true, self.findings),
         }
 
     def volumes(self) -> dict[str, np.ndarray]:
@@ -75,20 +69,20 @@ def measure(
 
     For volumes, `tolerance` is that of the surface Dice, and `voxel` the mL of a voxel.
     """
-    if len(truth.shape) == 3 and isinstance(channels, Independent):
-        return MaskRecord(*_layer_counts(prediction, truth))
+    if isinstance(channels, Independent):
+        counts = _layer_counts(prediction, truth)
+    else:
+        members, pairs = channels.membership, _confusion(prediction, truth)[:IGNORED, :IGNORED]
+        sums = (members @ pairs * members).sum(1), members @ pairs.sum(0), members @ pairs.sum(1)
+        counts = np.array(sums, float)
     if len(truth.shape) == 3:
-        members = channels.membership
-        pairs = _confusion(prediction, truth)[:IGNORED, :IGNORED]
-        counts = (members @ pairs * members).sum(1), members @ pairs.sum(0), members @ pairs.sum(1)
-        return MaskRecord(*np.array(counts, float))
+        return MaskRecord(*counts)
     if isinstance(channels, Exclusive):
-        rows = np.stack(compare(prediction, truth, channels.count - 1, tolerance))
+        surfaces = np.stack(compare(prediction, truth, channels.count - 1, tolerance))
     else:
         regions = zip(channels.layers(prediction), channels.layers(truth), strict=True)
-        rows = np.hstack([np.stack(compare(*pair, 1, tolerance)) for pair in regions])
-    fields = dict(zip(Agreement._fields, rows.astype(float), strict=True))
-    return VolumeRecord(**fields, voxel=np.full(rows.shape[1], voxel))
+        surfaces = np.hstack([np.stack(compare(*pair, 1, tolerance)) for pair in regions])
+    return VolumeRecord(*np.vstack([counts, surfaces, np.full(counts.shape[1], voxel)]))
 
 
 def _layer_counts(prediction: Image, truth: Image) -> np.ndarray:
@@ -133,10 +127,9 @@ def aupr(records: Sequence[MaskRecord]) -> dict[str, np.ndarray]:
 def over_cases(records: Sequence[MaskRecord], count: int) -> dict[str, np.ndarray]:
     """Each metric's mean over the cases that define it. There are `count` classes or regions."""
     records = records or [MaskRecord(*np.zeros((3, count)))]
-    kind, fields = type(records[0]), [name for name in vars(records[0]) if name != "levels"]
+    kind, fields = type(records[0]), vars(records[0]).keys() - {"levels", "hits"}
     stacked = {name: np.array([getattr(record, name) for record in records]) for name in fields}
-    pooled = kind(**{name: values.sum(0) for name, values in stacked.items()}).metrics()
     return {
-        name: pooled[name] if name in _POOLED else _ratio(np.nansum(v, 0), np.isfinite(v).sum(0))
+        name: _ratio(np.nansum(v, 0), np.isfinite(v).sum(0))
         for name, v in kind(**stacked).metrics().items()
     }

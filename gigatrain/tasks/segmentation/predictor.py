@@ -28,8 +28,10 @@ from gigatrain.tasks.dense.outputs import (
     voxel_millilitres,
     write_volume,
 )
+from gigatrain.tasks.finding_files import write_findings
 from gigatrain.tasks.prediction import Inference, Prediction, Result, save_preview
-from gigatrain.tasks.segmentation.channels import Channels
+from gigatrain.tasks.segmentation.channels import Channels, Exclusive
+from gigatrain.tasks.segmentation.findings import findings_of, labels_and_scores, split_scores
 from gigatrain.tasks.segmentation.ranking import Rounded
 
 if TYPE_CHECKING:
@@ -58,6 +60,7 @@ class MaskPredictor:
     def __init__(self, task: "Segmentation", network: nn.Module) -> None:
         self.task, self._probabilities, channels = task, task.to_average(network), task.channels
         self._classes = MappedOutput(network, channels.count, partial(_class_numbers, channels))
+        self._scored = MappedOutput(network, channels.count, labels_and_scores)
 
     def predict(
         self,
@@ -68,16 +71,10 @@ class MaskPredictor:
         files: bool,
     ) -> Result:
         (opened,), classes = images, self.task.classes
-        view, probabilities = opened.scaled.image, None
+        view = opened.scaled.image
         smallest = _smallest(opened, options.min_size)
 
-        if options.mirror or options.windows or options.probabilities:
-            probabilities = output_of(
-                self._probabilities, opened.normalized, session, options, True
-            )
-            mask = _likeliest(probabilities, self.task.channels)
-        else:
-            mask = output_of(self._classes, opened.normalized, session, Inference(), True)
+        mask, probabilities = self._run(opened.normalized, session, options, files)
         mask = masked_like(view, mask, 0)
         if smallest or options.largest:
             mask = self._cleaned(mask, smallest, options.largest)
@@ -91,8 +88,27 @@ class MaskPredictor:
             masked_like(view, probabilities, 0) if probabilities and options.probabilities else None
         )
         write = self._write_planar if opened.preprocessing.rank == 2 else self._write_volume
-        written = [partial(write, mask, kept, opened)] if files else ()
-        return Result(result, writers=written, probabilities=kept)
+
+        def write_all(folder: Path) -> None:
+            assert probabilities is not None
+            write(mask, kept, opened, folder)
+            findings = findings_of(self.task, opened, mask, probabilities)
+            write_findings(folder, findings, opened.pyramid, _origin(opened))
+
+        return Result(result, writers=[write_all] if files else (), probabilities=kept)
+
+    def _run(
+        self, image: Image, session: Session, options: Inference, files: bool
+    ) -> tuple[Image, Image | None]:
+        """The mask, and as much of the probabilities as is needed: all, the highest or none."""
+        channels = self.task.channels
+        needs_all = options.mirror or options.windows or options.probabilities
+        if not needs_all and not files:
+            return output_of(self._classes, image, session, options, True), None
+        if not needs_all and isinstance(channels, Exclusive):
+            return split_scores(output_of(self._scored, image, session, options, True))
+        probabilities = output_of(self._probabilities, image, session, options, True)
+        return _likeliest(probabilities, channels), probabilities
 
     def _cleaned(self, mask: Image, smallest: float, largest: bool) -> Image:
         """The mask without its small components, or with only the largest of each class."""
@@ -138,8 +154,7 @@ class MaskPredictor:
         if probabilities:
             write(_PROBABILITIES[2], probabilities, False, self.task.channel_names)
         scale, path = pyramid.grid(opened.preprocessing.spacing)[1], folder / "annotations.geojson"
-        origin = (0, 0) if opened.preprocessing.masks.origin == "image" else pyramid.bounds
-        if (side := writers.write_geojson(path, mask, classes, scale, origin)) > 1:
+        if (side := writers.write_geojson(path, mask, classes, scale, _origin(opened))) > 1:
             log.warning(
                 "%s: the mask is so intricate that its outlines are %d times coarser", path, side
             )
@@ -167,6 +182,11 @@ class MaskPredictor:
 
 def _class_numbers(channels: Channels, logits: Tensor) -> Tensor:
     return channels.labels(logits).to(torch.uint8)
+
+
+def _origin(opened: PreparedImage) -> Sequence[int]:
+    """The stored pixel that the coordinates of GeoJSON count from."""
+    return (0, 0) if opened.preprocessing.masks.origin == "image" else opened.pyramid.bounds
 
 
 def _smallest(opened: PreparedImage, size: float) -> float:

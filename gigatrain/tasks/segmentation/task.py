@@ -37,12 +37,14 @@ from gigatrain.tasks.charts import Chart, ConfusionMatrix, LineChart
 from gigatrain.tasks.dense.averaging import MappedOutput
 from gigatrain.tasks.dense.outputs import voxel_millilitres
 from gigatrain.tasks.dense.task import Dense, DenseObjective
+from gigatrain.tasks.lesions import CaseHits, FrocChart, lesion_metrics
 from gigatrain.tasks.losses import chosen_loss
 from gigatrain.tasks.network import Network, Outputs
 from gigatrain.tasks.prediction import Inference, Result
 from gigatrain.tasks.records import mean_of_known
 from gigatrain.tasks.segmentation import metrics, ranking
 from gigatrain.tasks.segmentation.channels import Channels, Exclusive, Independent, Overlapping
+from gigatrain.tasks.segmentation.findings import findings_of, hits_of
 from gigatrain.tasks.segmentation.losses import (
     PIXEL_LOSSES,
     DiceAndCrossEntropy,
@@ -305,7 +307,13 @@ class Segmentation(Dense[MaskRecord]):
         if result.probabilities is None:
             return record
         stored = ranking.at_stored_size(result.probabilities, image, self.writes_stored_size(image))
-        return replace(record, levels=ranking.histograms(pyramid.oriented(stored), truth, channels))
+        levels = ranking.histograms(pyramid.oriented(stored), truth, channels)
+        findings = findings_of(self, image, result.prediction.image, result.probabilities)
+        return replace(record, levels=levels, hits=hits_of(findings, truth, channels, pyramid))
+
+    def _hits(self, records: Sequence[MaskRecord]) -> list[CaseHits]:
+        """The hits of each case by class. Empty for the records of validation."""
+        return [dict(zip(self.scored, r.hits, strict=True)) for r in records if len(r.hits)]
 
     def _as_metrics(self, overlaps: dict[str, Any]) -> dict[str, float]:
         summary = {kind: mean_of_known(values) for kind, values in overlaps.items()}
@@ -316,16 +324,16 @@ class Segmentation(Dense[MaskRecord]):
     def metrics(
         self, cases: Sequence[Case], records: Sequence[MaskRecord], full: bool
     ) -> dict[str, float]:
-        return self._as_metrics(
-            metrics.over_cases(records, len(self.scored)) | metrics.aupr(records)
-        )
+        overlaps = metrics.over_cases(records, len(self.scored)) | metrics.aupr(records)
+        return self._as_metrics(overlaps | lesion_metrics(self._hits(records)))
 
     def selection_score(self, row: dict[str, float]) -> float:
         return row["val_dice"]
 
     def cells(self, cases: Sequence[Case], records: Sequence[MaskRecord]) -> dict[str, Any]:
         (record,) = records
-        return self._as_metrics(record.metrics() | metrics.aupr(records)) | {
+        by_lesion = lesion_metrics(self._hits(records), froc=False)
+        return self._as_metrics(record.metrics() | metrics.aupr(records) | by_lesion) | {
             f"{kind}_{name}": float(value)
             for kind, values in record.volumes().items()
             for name, value in zip(self.scored, values, strict=True)
@@ -343,7 +351,7 @@ class Segmentation(Dense[MaskRecord]):
         if (levels := metrics.pooled_levels(records)) is not None:
             curves = ranking.curves(self.scored, levels)
             charts.append(LineChart("Precision over all pixels", "recall", curves, (0, 1)))
-        return [*charts]
+        return [*charts, FrocChart(hits)] if (hits := self._hits(records)) else [*charts]
 
     def traits(self) -> dict[str, Any]:
         names = "classes", "regions", "windows", "values", "independent"

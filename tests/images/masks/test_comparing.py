@@ -6,16 +6,22 @@ import torch
 from monai import metrics
 from scipy import ndimage
 
+from gigatrain.images import regions
 from gigatrain.images.masks import components
 from gigatrain.images.masks.comparing import compare
+from gigatrain.images.masks.findings import Findings
+from gigatrain.images.masks.matching import match
 from gigatrain.images.storage.arrays import InMemory
+from gigatrain.tasks.segmentation.channels import Exclusive
+from gigatrain.tasks.segmentation.metrics import measure
 
 SHAPE, SPACING = (14, 30, 26), (3.0, 0.7, 1.1)
 
 
 @pytest.fixture(autouse=True, params=[1, 4, 100])
 def planes_in_a_slab(request, monkeypatch):
-    monkeypatch.setattr(components, "_SLAB", request.param * SHAPE[1] * SHAPE[2])
+    monkeypatch.setattr(regions, "_SLAB", request.param * SHAPE[1] * SHAPE[2])
+    monkeypatch.setattr(components, "_BLOCK", {3: (request.param, 16, 16)})
 
 
 def blobs(seed):
@@ -44,20 +50,21 @@ def test_surface_metrics_are_those_of_monai():
 
 def test_lesions_are_found_if_they_are_touched():
     ours, truth = blobs(0), blobs(1)
-    found = compare(image(ours), image(truth), 2, 1)
-    for k in range(2):
+    found = measure(image(ours), image(truth), Exclusive(3), 1)
+    matched = match(Findings(["a", "b"], image(ours), image(ours / 2)), image(truth))
+    for k, hits in enumerate(matched.values()):
         findings, lesions = numbered(ours == k + 1), numbered(truth == k + 1)
         both = (findings > 0) & (lesions > 0)
-        assert (found.lesions[k], found.findings[k]) == (lesions.max(), findings.max())
-        assert 0 < found.lesions_found[k] == len(set(lesions[both])) < lesions.max()
-        assert found.findings_true[k] == len(set(findings[both]))
+        assert (len(hits.lesion_scores), hits.findings) == (lesions.max(), findings.max())
+        assert 0 < hits.lesions_found == len(set(lesions[both])) < lesions.max()
+        assert hits.findings_true == len(set(findings[both]))
         assert (found.correct[k], found.labelled[k]) == (both.sum(), (lesions > 0).sum())
 
 
 def test_absent_classes_and_ignored_voxels():
     ours, truth = np.zeros((2, *SHAPE), np.uint8)
     ours[:2], ours[5], truth[:2] = 1, 2, 255
-    found = compare(image(ours), image(truth), 2, 1)
+    found = measure(image(ours), image(truth), Exclusive(3), 1)
     assert found.predicted.tolist() == [0, 30 * 26] and np.isnan(found.hd95).all()
     assert np.array_equal(found.surface_dice, [np.nan, 0], equal_nan=True)
 

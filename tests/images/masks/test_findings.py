@@ -29,7 +29,7 @@ def classes_of(values):
 
 
 def findings_of(values, **options):
-    scores = (np.tanh(abs(values) / 2) * 50).round().astype(np.float32) / 50  # with ties
+    scores = (np.tanh(abs(values) / 2) * 20).round().astype(np.float32) / 20  # with ties
     images = InMemory(classes_of(values)[None]), InMemory(scores[None])
     return Findings(["a", "b"], *images, **options), scores
 
@@ -46,7 +46,7 @@ def test_findings_are_measured_alike_in_any_blocks(shape, blocks):
         numbers = numbered(classes_of(values) == label)
         for number in range(1, numbers.max() + 1):
             pixels, own = np.argwhere(numbers == number), scores[numbers == number]
-            core = pixels[own >= 0.9 * own.max()]
+            core = pixels[own >= 0.99 * own.max()]
             place = core[((core - pixels.mean(0)) ** 2).sum(1).argmin()]
             wanted.append((label, own.max(), len(own), *pixels.min(0), *pixels.max(0) + 1, *place))
     rows = findings.table()

@@ -16,13 +16,13 @@ from gigatrain.images.identity import files_of
 from gigatrain.images.image import Image
 from gigatrain.images.levels.orientation import is_open
 from gigatrain.images.levels.pyramid import Pyramid
-from gigatrain.images.masks.components import slabs
 from gigatrain.images.masks.options import MaskOptions
 from gigatrain.images.masks.painting import painting_order
 from gigatrain.images.masks.placing import affines_disagree
 from gigatrain.images.masks.readings import on_qform, only_fit, same_pixels
 from gigatrain.images.masks.structures.organs import Organs
 from gigatrain.images.masks.structures.source import Structures
+from gigatrain.images.regions import slabs
 from gigatrain.images.storage.arrays import OnDisk
 from gigatrain.images.storage.stored import ArrayLevel, Decoded
 
@@ -97,5 +97,5 @@ def _paint(
             below = values[inside]
             values[inside] = np.where(heights[below] < heights[number + 1], number + 1, below)
             canvas.write(region, values)
-    for region in slabs(canvas):
+    for region in slabs(canvas.shape[1:]):
         out.write(canvas._read(region).tobytes())
