@@ -14,7 +14,7 @@ from torchvision import models
 
 import gigatrain
 from benchmarks.measuring import Options, Targets, last_json, run_parts, table_head, table_row
-from gigatrain.engine.execute.stores import Space
+from gigatrain.engine.execute.space import Space
 from gigatrain.engine.stream import runner_of
 from gigatrain.units import format_bytes, parse_bytes
 from tests.support.exact import Fn

@@ -50,10 +50,13 @@ class RealStep:
         return gigatrain.stream(network, **budgets, scratch=False)
 
     @property
+    def tissue_pixels(self) -> float:
+        return float(math.prod(self.shape[1:]) * (self.tissue().mean() if self.tissue else 1))
+
+    @property
     def plain_steps(self) -> float:
         """The number of plain steps that have as many pixels as the tissue."""
-        pixels = math.prod(self.shape[1:]) * (self.tissue().mean() if self.tissue else 1)
-        return float(pixels / (self.plain_shape[0] * math.prod(self.plain_shape[2:])))
+        return self.tissue_pixels / (self.plain_shape[0] * math.prod(self.plain_shape[2:]))
 
 
 def train(network: nn.Module, x: Any) -> None:

@@ -29,6 +29,7 @@ LEAST_SECONDS = 2e-6  # of the GPU for any kernel
 QUEUE = 1024  # kernels that can wait for the GPU before the host has to
 
 _REDUCTIONS = frozenset("sum mean var var_mean amax amin any all".split())
+_BY_ROW = {"index_select": 2, "index_copy_": 2, "index_add_": 3}  # passes over the rows
 
 
 class Cost(NamedTuple):
@@ -114,6 +115,9 @@ def costs(name: str, args: tuple, kwargs: dict, result: Any) -> Iterator[Cost]:
     elif formula := flop_registry.get(getattr(torch.ops.aten, name)):
         operands = {key: value for key, value in kwargs.items() if key != "out"}
         yield Cost(name, _bytes(*tensors), formula(*args, **operands, out_val=result))
+    elif name in _BY_ROW:  # these touch only some rows of their first operand
+        rows = result if name == "index_select" else args[3]
+        yield Cost(name, args[2].nbytes + _BY_ROW[name] * rows.nbytes, 0, STRIDED_BANDWIDTH)
     elif name in _REDUCTIONS or "norm" in name or name.startswith("_foreach"):
         yield Cost(name, _bytes(*tensors))
     else:

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,14 +15,15 @@ from torchvision import models
 import gigatrain
 from benchmarks.gpu_check.inputs import Mean, noise, slide_files, toy_network, viewed
 from benchmarks.gpu_check.report import Report
+from benchmarks.real_steps import STEPS
 from gigatrain.engine import oracle
 from gigatrain.engine.backend.devices import CHANNELS_LAST
 from gigatrain.engine.forecast import plain_need
 from gigatrain.engine.stream import runner_of
 from gigatrain.images.intensity import Jitter, Normalized
-from gigatrain.models.unet import unet
 
 GB = 1e9
+_TOY_PICTURES = (3, 96, 96), (1, 3, 64, 64)
 
 
 def step(net: Callable[[Any], torch.Tensor], x: Any) -> float:
@@ -66,9 +68,8 @@ def plain_seconds(report: Report, model: nn.Module, shape: tuple[int, ...]) -> f
     return min(seconds.values()) / (shape[0] * math.prod(shape[2:]))
 
 
-def beside_plain(report: Report, model: nn.Module, plain: float, shape: tuple[int, ...]) -> None:
-    """Time a step on an image of `shape`. Plain PyTorch takes `plain` seconds for each pixel."""
-    image = noise(*shape).normalized(0.5, 0.25)
+def beside_plain(report: Report, model: nn.Module, plain: float, image: Any) -> None:
+    """Time a step on `image`, for whose tissue plain PyTorch would take `plain` seconds."""
     torch.cuda.empty_cache()
     runner = runner_of(net := streamed(report, model, image))
     first = step(net, image)
@@ -77,10 +78,10 @@ def beside_plain(report: Report, model: nn.Module, plain: float, shape: tuple[in
     report.check(
         "gigatrain",
         None,
-        shape=shape,
+        shape=image.shape,
         first_seconds=first,
         seconds=seconds,
-        times_plain=seconds / (plain * math.prod(shape[1:])),
+        times_plain=seconds / plain,
         planned_seconds=plan.seconds,
         planned_work=plan.work_ratio,
         tiles=sum(sweep.tiles for sweep in plan.sweeps),
@@ -92,12 +93,20 @@ def beside_plain(report: Report, model: nn.Module, plain: float, shape: tuple[in
     report.target("estimate", close, used_gb=used / GB, estimated_gb=plan.device_bytes / GB)
 
 
-def resnet50(report: Report) -> None:
-    model = (toy_network() if report.toy else models.resnet50().eval()).cuda()
-    small, large = (64, 96) if report.toy else (3072, 16384)
-    beside_plain(
-        report, model, plain_seconds(report, model, (1, 3, small, small)), (3, large, large)
-    )
+def real_step(report: Report, name: str) -> None:
+    """One of the steps that `python -m benchmarks counts` counts."""
+    real, is_volume = STEPS[name], len(STEPS[name].shape) == 4
+    # Plain PyTorch gets an input that fits 16 GB.
+    small = (1, 1, 128, 128, 128) if is_volume else (1, 3, 3072, 3072)
+    if report.toy:
+        shape, small = ((1, 16, 24, 24), (1, 1, 16, 16, 16)) if is_volume else _TOY_PICTURES
+        real = replace(real, network=partial(toy_network, len(shape) - 1), shape=shape)
+    model = real.network().cuda()
+    plain = plain_seconds(report, model, small) * real.tissue_pixels
+    beside_plain(report, model, plain, real.image())
+
+
+cores, fragments, gigapixel, unet = (partial(real_step, name=name) for name in STEPS)
 
 
 def vit(report: Report) -> None:
@@ -106,17 +115,10 @@ def vit(report: Report) -> None:
     encoder = models.VisionTransformer(size, 16, layers, width // 64, width, 4 * width)
     encoder.heads = nn.Identity()
     plain = plain_seconds(report, encoder.cuda(), (batch, 3, size, size))
-    beside_plain(report, Mean(gigatrain.Patchwise(encoder, size)), plain, (3, *[rows * size] * 2))
-
-
-def unet3d(report: Report) -> None:
-    """With InstanceNorm, and the widths of nnU-Net."""
-    if report.toy:
-        model, small, large = toy_network(rank=3), (16,) * 3, (16, 24, 24)
-    else:
-        model = Mean(unet(1, 3, "instance", (1, 1, 1), (32, 64, 128, 256, 320, 320)))
-        small, large = (128,) * 3, (300, 512, 512)
-    beside_plain(report, model, plain_seconds(report, model.cuda(), (1, 1, *small)), (1, *large))
+    image = noise(3, rows * size, rows * size).normalized(0.5, 0.25)
+    beside_plain(
+        report, Mean(gigatrain.Patchwise(encoder, size)), plain * (rows * size) ** 2, image
+    )
 
 
 def on_a_slide(report: Report) -> tuple[nn.Module, Normalized]:

@@ -137,7 +137,7 @@ class Forecast:
         # An operator runs once for each tile of its sweep. Forward, a third of them, runs twice.
         tiles = fmean([sweep.tiles for sweep in plan.sweeps for _ in sweep.subgraph.nodes] or [1])
         launching = 4 / 3 * need.operators * tiles / ranks / speeds.operators
-        moving = plan.host_bytes / speeds.store_bytes + plan.scratch_bytes / speeds.disk_bytes
+        moving = plan.host_bytes / speeds.link_bytes + plan.scratch_bytes / speeds.disk_bytes
         return max(seconds * plan.work_ratio / ranks, launching) + _STORE_MOVES * moving, 0
 
 

@@ -85,16 +85,16 @@ def test_an_overlap_one_pixel_short_is_caught(kind, side, monkeypatch):
     assert_exact(model, x, tile=12)
     compute, spoilt = TileProgram._compute_node, []
 
-    def short(self, index, tile, values, *rest):
+    def short(self, index, batch, values, *rest):
         """The outermost column of the overlap is missing, and reads as padding."""
         node = self.graph.nodes[index]
         if node.op.reach and type(node.op.reach[-1]) is kind:
-            field, (start, stop) = node.fields[0], tile.needed[index][-1]
+            field, (start, stop) = node.fields[0], batch.needed(index)[0][-1]
             if (start > 0, stop < node.op.reach[-1].size)[side]:
-                column = (start, stop - 1)[side] - tile.held[field][-1][0]
+                column = (start, stop - 1)[side] - batch.held(field)[0][-1][0]
                 values[field] = values[field].index_fill(-1, torch.tensor(column), 0)
-                spoilt.append(tile.box)
-        compute(self, index, tile, values, *rest)
+                spoilt.append(batch.boxes)
+        compute(self, index, batch, values, *rest)
 
     monkeypatch.setattr(TileProgram, "_compute_node", short)
     comparison = oracle.compare(model, (x,), tile=12)

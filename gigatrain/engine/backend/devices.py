@@ -1,5 +1,6 @@
 """What differs between devices: their memory, their speed and how they run out."""
 
+import math
 import os
 import shutil
 import tempfile
@@ -50,15 +51,18 @@ class Speeds:
     flops: float
     bytes: float  # through an operator
     operators: float  # on tiny tiles
-    store_bytes: float  # to and from a store in RAM
+    link_bytes: float = math.inf  # between the device and a store in RAM
     disk_bytes: float = 4e8
     image_bytes: float = 4e8  # decoded; for a GPU, sent to it while other threads decode
     faulted_bytes: float = 1.6e9  # through an operator, in new pages; see allocator.py
+    largest_batch: int = 1  # of tiles, a power of two. A CPU gains nothing from batches
 
 
 SPEEDS = {
-    "cpu": Speeds(flops=8e10, bytes=8e9, operators=8e3, store_bytes=4e9),
-    "cuda": Speeds(flops=5e13, bytes=1e12, operators=3e4, store_bytes=1e10, image_bytes=1e10),
+    "cpu": Speeds(flops=8e10, bytes=8e9, operators=8e3),
+    "cuda": Speeds(
+        flops=4e14, bytes=2e12, operators=5e4, link_bytes=1e10, image_bytes=1e10, largest_batch=256
+    ),
 }
 
 
@@ -216,9 +220,17 @@ def laid_out(weight: torch.Tensor, tile: torch.Tensor) -> torch.Tensor:
     if tile.is_cuda:
         faster = tile.dtype.itemsize == 2
     else:
-        in_backward = HAS_AVX512 and tile.dtype == torch.float32 and weight.ndim == 4
-        faster = in_backward or not torch.is_grad_enabled()
+        faster = _trains_channels_last(tile.dtype, weight.ndim - 2) or not torch.is_grad_enabled()
     return channels_last(weight, tile.dtype) if faster else weight
+
+
+def _trains_channels_last(dtype: torch.dtype, axes: int) -> bool:
+    return HAS_AVX512 and dtype == torch.float32 and axes == 2
+
+
+def stores_channels_last(kind: str, dtype: torch.dtype, axes: int) -> bool:
+    """Whether a store has each pixel's channels together, as the convolutions will want them."""
+    return kind == "cuda" or _trains_channels_last(dtype, axes)
 
 
 def channels_last(weight: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""The backward pass of a sweep, for each tile that it is given."""
+"""The backward pass of a sweep, for each batch of tiles that it is given."""
 
 import itertools
 from collections.abc import Iterator
@@ -11,12 +11,13 @@ from gigatrain.engine.backend import internals
 from gigatrain.engine.backend.devices import retry_on_oom
 from gigatrain.engine.execute.stores import BroadcastView, Store
 from gigatrain.engine.execute.sweep import SweepRun, Values
-from gigatrain.engine.execute.tiles import Boxes, Tile
+from gigatrain.engine.execute.tiles import Batch
 from gigatrain.engine.ir.graph import wide
+from gigatrain.engine.plan.plan import TileBox
 
 
 class Backward:
-    """A worker that recomputes each tile under autograd, and adds up the gradients."""
+    """A worker that recomputes each batch under autograd, and adds up the gradients."""
 
     def __init__(
         self, run: SweepRun, smalls: Values, reduction_grads: Values, incoming: Store | None
@@ -39,13 +40,17 @@ class Backward:
         gradient = gradient.to(wide(gradient.dtype))
         return gradient if factor == 1 else gradient * factor
 
-    def reached(self, tiles: list[Boxes]) -> list[Boxes]:
+    def reached(self, tiles: list[int]) -> list[int]:
         """The tiles that a gradient reaches. A maximum or an ignored label may leave some out."""
-        if self.run.device.type == "meta":
+        run = self.run
+        if run.device.type == "meta" or not tiles:
             return tiles
-        reached, on_device = set(), []
-        for number, boxes in enumerate(tiles):
-            for flag in self._flags(boxes):
+        if any(not run.reductions[index].positional for index in self.reduction_grads):
+            return tiles
+        reached, on_device = self.incoming.nonzero() if self.incoming else set(), []
+        others = [[number] for number in tiles if self.reduction_grads and number not in reached]
+        for [number], [tile] in zip(others, run.sweep.with_twins(others), strict=True):
+            for flag in self._flags(tile):
                 if isinstance(flag, Tensor) and not flag.is_cpu:
                     on_device.append((number, flag))
                 elif flag:
@@ -54,31 +59,33 @@ class Backward:
         if on_device:  # all at once, since each check waits for the device
             numbers, flags = zip(*on_device, strict=True)
             reached.update(itertools.compress(numbers, torch.stack(flags).tolist()))
-        return [tiles[number] for number in sorted(reached)]
+        return [number for number in tiles if number in reached]
 
-    def _flags(self, boxes: Boxes) -> Iterator[bool | Tensor]:
-        """Yield flags, of which at least one is true if a gradient reaches the tile."""
-        run, owned = self.run, self.run.program.owned
-        for index, box in itertools.product(self.reduction_grads, boxes):
-            region = owned(box, self.nodes[index].fields[0])
-            yield run.reductions[index].reaches(region, run.totals[index])
-        if self.incoming and run.subgraph.store is not None:
-            yield from self.incoming.any(owned(boxes[0], run.subgraph.store))
+    def _flags(self, tile: TileBox) -> Iterator[bool | Tensor]:
+        """Yield flags, of which at least one is true if a reduction's gradient reaches the tile."""
+        run = self.run
+        for index in self.reduction_grads:
+            for box in tile.boxes():
+                region = run.program.owned(box, self.nodes[index].fields[0])
+                yield run.reductions[index].reaches(region, run.totals[index])
 
-    def work(self, tile: Tile, boxes: Boxes) -> Values:
+    def work(self, batch: Batch) -> Values:
         run, stored = self.run, self.run.subgraph.store
-        kept = run.shared.kept.pop(tile.box, None)
+        kept = run.shared.kept.pop(batch.boxes, None)
         run.shared.kept.clear()
-        leaves, targets = kept or run.record(tile, self.smalls)
+        leaves, targets = kept or run.record(batch, self.smalls)
         with torch.enable_grad():
             seeds = [
                 seed
                 for index in self.reduction_grads
-                for seed in self._seeds(index, boxes, targets)
+                for seed in self._seeds(index, batch, targets)
             ]
         if self.incoming is not None and stored is not None:
-            gradient = self._scaled(self.incoming.read(tile.owned[stored]), self.loss_scale)
-            seeds.append((targets[stored], gradient.view(targets[stored].shape)))
+            if self.loss_scale == 1:
+                gradient = self.incoming.read(batch.owned(stored), targets[stored].dtype)
+            else:
+                gradient = self._scaled(self.incoming.read(batch.owned(stored)), self.loss_scale)
+            seeds.append((targets[stored], gradient))
         gradients = gradients_of(seeds, leaves)
         return (
             gradients
@@ -86,42 +93,38 @@ class Backward:
             else {i: self._scaled(g, 1 / self.loss_scale) for i, g in gradients.items()}
         )
 
-    def _seeds(self, index: int, boxes: Boxes, targets: Values) -> list[tuple[Tensor, Tensor]]:
+    def _seeds(self, index: int, batch: Batch, targets: Values) -> list[tuple[Tensor, Tensor]]:
         """The tensors and gradients that start backward for one reduction, summed over twins."""
-        op, total, gradient = (
-            self.run.reductions[index],
-            self.run.totals[index],
-            self.reduction_grads[index],
-        )
-        if len(boxes) == 1 or not op.positional:
-            gradient = self._scaled(gradient, len(boxes))
-            return [op.seed(*self.run.inputs_of(index, boxes[0], targets), total, gradient)]
+        run, twins = self.run, len(batch.tiles[0].twins)
+        op, total, gradient = run.reductions[index], run.totals[index], self.reduction_grads[index]
+        if not (twins and op.positional):
+            gradient = self._scaled(gradient, 1 + twins)
+            return [
+                op.seed(*part, total, gradient) for part in run.inputs_of(index, batch, targets)
+            ]
         fields = self.nodes[index].fields
         leaves = {f: targets[f].detach().requires_grad_(targets[f].requires_grad) for f in fields}
         sums: Values = {}
-        for box in boxes:
-            seed = op.seed(*self.run.inputs_of(index, box, leaves), total, gradient)
+        for region in batch.owned(fields[0]) + run.twin_regions(index, batch):
+            seed = op.seed([leaves[f] for f in fields], region, total, gradient)
             for f, part in gradients_of([seed], leaves).items():
                 sums[f] = self._scaled(part, 1) + sums.get(f, 0)
         return [(targets[f], part) for f, part in sums.items()]
 
-    def commit(self, tile: Tile, boxes: Boxes, gradients: Values) -> None:
+    def commit(self, batch: Batch, gradients: Values) -> None:
         small = {i: gradient for i, gradient in gradients.items() if self.nodes[i].layout is None}
         if small:
             internals.add_to_each(list(map(self.sum_for, small)), list(small.values()))
         for index, gradient in gradients.items():
             if index in small:
                 continue
-            layout, region = self.nodes[index].field, tile.held[index]
             into: Store | BroadcastView
             if index in self.run.broadcasts:
                 total = self.sum_for(self.run.broadcasts[index])
-                into = BroadcastView(total, layout, self.run.shared.space.transfer)
+                into = BroadcastView(total, self.nodes[index].field, self.run.shared.space.transfer)
             else:
                 into = self.gradient_store(index)
-            gradient = retry_on_oom(partial(layout.split, gradient, region))
-            for piece, place in layout.unwrap(region):
-                into.add(piece, gradient[place])
+            into.add(batch.held(index), gradient)
 
     def sum_for(self, index: int) -> Tensor:
         if index not in self.sums:

@@ -5,10 +5,11 @@ stored, and are resampled, masked, turned and normalised on the GPU. For a CPU, 
 the last. A GPU with memory to spare holds the result, before normalising, for backward.
 """
 
+import itertools
 import math
 import os
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -45,11 +46,11 @@ class _Part(NamedTuple):
 
 
 class Request:
-    """A region that has been requested. Its first parts are already being read."""
+    """A region that has been requested. If `ahead`, its first parts are already being read."""
 
-    def __init__(self, region: Region, parts: list[_Part], workspace: float) -> None:
+    def __init__(self, region: Region, parts: list[_Part], workspace: float, ahead: bool) -> None:
         self.region, self.workspace, self._parts = region, workspace, parts
-        self.reads, self._started = bool(parts), self._start()
+        self.reads, self._started = bool(parts), self._start() if ahead else deque()
 
     def _start(self) -> deque[Future]:
         first = self._parts[:_PIECES_AHEAD]
@@ -62,6 +63,27 @@ class Request:
             for later in self._parts[number + _PIECES_AHEAD :][:1]:
                 staged.append(_stagers(os.getpid()).submit(later.stage))
             yield part.place, part.finish(staged.popleft().result())
+
+
+class Strip(NamedTuple):
+    """Tiles of a batch that follow each other along the last axis, and are read as one region."""
+
+    request: Request
+    tiles: int
+    step: int  # from the start of one to that of the next
+
+
+def _in_strips(regions: Sequence[Region]) -> Iterator[list[Region]]:
+    """Yield runs of regions that touch or overlap along the last axis, at equal steps."""
+    strip = [regions[0]]
+    for before, region in itertools.pairwise(regions):
+        (start, stop), step = before[-1], region[-1][0] - before[-1][0]
+        is_even = len(strip) == 1 or step == start - strip[-2][-1][0]
+        if not (region[:-1] == before[:-1] and 0 < step <= stop - start and is_even):
+            yield strip
+            strip = []
+        strip.append(region)
+    yield strip
 
 
 class Feed:
@@ -79,7 +101,34 @@ class Feed:
         self._table: Tensor | None = None
         self._backend = DeviceBackend(transfer)
 
-    def request(self, region: Region, workspace: float) -> Request:
+    def request_batch(self, regions: Sequence[Region], workspace: float) -> list[Strip]:
+        """Start reading a batch of tiles, as far as the pinned memory allows. See `request`."""
+        strips: list[Strip] = []
+        size = 0
+        for run in _in_strips(regions):
+            (start, stop), end = run[0][-1], run[-1][-1][1]
+            region = (*run[0][:-1], (start, end))
+            size += self._image.sent_bytes * math.prod(hi - lo for lo, hi in region)
+            ahead = not strips or size <= _PIECES_AHEAD * _PIECE
+            step = (end - stop) // max(len(run) - 1, 1)
+            strips.append(Strip(self.request(region, workspace, ahead), len(run), step))
+        return strips
+
+    def receive_batch(self, strips: Sequence[Strip]) -> Tensor:
+        count, batch, done = sum(strip.tiles for strip in strips), None, 0
+        if count == 1:
+            return self.receive(strips[0].request)
+        for request, tiles, step in strips:
+            pixels = self.receive(request)
+            length = pixels.shape[-1] - (tiles - 1) * step
+            stack = pixels.unfold(-1, length, step or 1).movedim(-2, 0)
+            batch = stack.new_empty(count, *stack.shape[1:]) if batch is None else batch
+            batch[done : (done := done + tiles)] = stack
+            del pixels, stack  # before the next are made
+        assert batch is not None
+        return batch.flatten(0, 1)
+
+    def request(self, region: Region, workspace: float, ahead: bool = True) -> Request:
         """Start reading, from any thread. `region` may go round the image's edges.
 
         `workspace` is what the device can spare while no other part of the tile is there yet.
@@ -88,7 +137,7 @@ class Feed:
         tile_bytes = math.prod(layout.tile_shape(region)) * self._image.dtype.itemsize
         workspace = max(workspace, 2 * tile_bytes, _LEAST_WORKSPACE * self._in_pieces)
         if region in self._held:
-            return Request(region, [], workspace)
+            return Request(region, [], workspace, ahead)
         for inside, place in layout.unwrap(region):
             if not self._in_pieces:
                 parts.append(_Part(place, partial(self._read, inside), self._transfer.fetched))
@@ -99,7 +148,7 @@ class Feed:
                 spans = zip(piece.region, origin, strict=True)
                 at = (*place[:2], *(slice(lo - first, hi - first) for (lo, hi), first in spans))
                 parts.append(_Part(at, partial(self._decode, piece), partial(self._compute, piece)))
-        return Request(region, parts, workspace)
+        return Request(region, parts, workspace, ahead)
 
     def receive(self, request: Request) -> Tensor:
         image = self._image

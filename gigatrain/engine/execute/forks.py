@@ -27,8 +27,7 @@ def find_forks(graph: Graph, subgraph: Subgraph) -> dict[int, list[Node]]:
     def is_worth_it(field: Node, first: Node, second: Node) -> bool:
         # The second's gradient waits for the first's. That of a concatenation would keep more.
         is_small = second.op.new_gradient or second.field.depth <= field.field.depth
-        is_split = len(field.field.factors) == len(field.shape)  # so a tile can be sliced as it is
-        return first.op.new_gradient and first.mode.grad and is_small and is_split
+        return first.op.new_gradient and first.mode.grad and is_small and field.field.is_sliceable
 
     return {
         field: pair

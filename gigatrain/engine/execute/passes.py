@@ -15,12 +15,12 @@ from gigatrain.engine.execute.tile_loop import TileLoop
 def forward(run: SweepRun, smalls: Values, last: bool) -> list[Tensor]:
     """Write the store, and return the values of the reductions. Backward follows the `last`."""
     shared, sweep, ranks = run.shared, run.sweep, run.shared.ranks
-    tiles = sweep.boxes_of(ranks.rank)[::-1]  # so that it ends where backward starts
-    keep = tiles[-1][0] if last and sweep.backward and tiles else None
-    on_tile = partial(shared.on_tile, sweep, False)
+    batches = sweep.batches(sweep.tiles_of(ranks.rank))[::-1]  # to end where backward starts
+    keep = tuple(map(sweep.box, batches[-1])) if last and sweep.backward and batches else ()
+    on_tiles = partial(shared.on_tiles, sweep, False)
 
     exchange.send_halos(ranks, sweep, shared.stores)
-    ranks.each(lambda: TileLoop(run, Forward(run, smalls, keep)).run(tiles, on_tile))
+    ranks.each(lambda: TileLoop(run, Forward(run, smalls, keep)).run(batches, on_tiles))
     exchange.drop_halos(sweep, shared.stores)
 
     if ranks.size > 1:
@@ -40,15 +40,16 @@ def backward(run: SweepRun, smalls: Values, reduction_grads: Values) -> Values:
         shared.kept.clear()
         return {}
     worker = Backward(run, smalls, reduction_grads, incoming)
-    on_tile = partial(shared.on_tile, sweep, True)
+    on_tiles = partial(shared.on_tiles, sweep, True)
 
     def own_tiles() -> set[int]:
-        tiles = sweep.boxes_of(ranks.rank)
+        batches = sweep.batches(sweep.tiles_of(ranks.rank))
         # The first always runs, so that gradients are zero and not None.
-        reached = tiles[:1] + retry_on_oom(partial(worker.reached, tiles[1:]))
-        for _ in range(len(tiles) - len(reached)):
-            on_tile()
-        TileLoop(run, worker).run(reached, on_tile)
+        others = sorted(number for batch in batches[1:] for number in batch)
+        reached = retry_on_oom(partial(worker.reached, others))
+        if skipped := len(others) - len(reached):
+            on_tiles(skipped)
+        TileLoop(run, worker).run(batches[:1] + sweep.batches(reached), on_tiles)
         return {*worker.sums, *worker.stores}
 
     exchange.send_halos(ranks, sweep, shared.stores)

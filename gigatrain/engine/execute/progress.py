@@ -16,9 +16,9 @@ class TileCount:
         self._tiles = sum(count * (1 + sweep.backward) for sweep, count in self._own.items())
         self._seconds = sum(sweep.seconds for sweep in plan.sweeps)
 
-    def __call__(self, sweep: Sweep, backward: bool) -> None:
+    def __call__(self, sweep: Sweep, backward: bool, tiles: int) -> None:
         share = 0.75 if backward else 0.25 if sweep.backward else 1
-        self._done += 1
-        self._spent += share * sweep.seconds / self._own[sweep]
+        self._done += tiles
+        self._spent += tiles * share * sweep.seconds / self._own[sweep]
         if self._report:
             self._report(self._done, self._tiles, min(self._spent / self._seconds, 1))

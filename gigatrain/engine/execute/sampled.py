@@ -6,7 +6,6 @@ with probability p counts 1/p times. Cells that are twins count as one, with the
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
@@ -18,9 +17,10 @@ from gigatrain.engine.backend import devices
 from gigatrain.engine.execute.backward import Backward, gradients_of
 from gigatrain.engine.execute.stores import Store
 from gigatrain.engine.execute.sweep import SamplingError, SweepRun, Values
+from gigatrain.engine.execute.tiles import Batch
 from gigatrain.engine.ir.graph import Mode
 from gigatrain.engine.ir.layout import Axis, Region
-from gigatrain.engine.plan.plan import Sample
+from gigatrain.engine.plan.plan import Sample, TileBox
 from gigatrain.errors import Error
 
 _EVEN = 0.1  # of the probability, spread evenly; it bounds the weight of a cell
@@ -103,16 +103,12 @@ class _Cells:
         spans = zip(box, self._sweep.lengths, strict=True)
         return self._numbers[tuple(slice(lo // n, -(-hi // n)) for (lo, hi), n in spans)].ravel()
 
-    def box(self, cell: int) -> Region:
-        sweep, place = self._sweep, np.unravel_index(cell, self._numbers.shape)
-        axes = zip(map(int, place), sweep.lengths, sweep.subgraph.extent, strict=True)
-        return tuple((i * n, min((i + 1) * n, size)) for i, n, size in axes)
-
     def measure(self) -> Tensor:
         """The squared norm of each cell in this rank's blocks. Twins go into `twin_sums`."""
         run, transfer = self._run, self._run.shared.space.transfer
         squares = torch.zeros(len(self.firsts), dtype=torch.float64, device=run.device)
-        for box, *_ in self._gradient.sweep.boxes_of(run.shared.ranks.rank):
+        maker = self._gradient.sweep
+        for box in map(maker.box, maker.tiles_of(run.shared.ranks.rank)):
             numbers, values = self._within(box), self._by_cell(box)
             alone = self._rows[numbers] == len(self.twins)
             places, singles, twins, rows = (
@@ -132,10 +128,8 @@ class _Cells:
 
     def _by_cell(self, box: Region) -> Tensor:
         """The gradient in `box` as (cells, *depths, *lengths), with zeros beyond the map's edge."""
-        values, lengths = (
-            self._gradient.read(box).movedim(self._axes, self._ends),
-            self._sweep.lengths,
-        )
+        values = self._gradient.layout.split(self._gradient.read([box]), box)
+        values, lengths = values.movedim(self._axes, self._ends), self._sweep.lengths
         missing = [-(hi - lo) % n for (lo, hi), n in zip(box, lengths, strict=True)]
         values = F.pad(values, [n for more in missing[::-1] for n in (0, more)])
         for axis, length in zip(self._ends, lengths, strict=True):
@@ -143,9 +137,9 @@ class _Cells:
         return values.flatten(0, len(lengths) - 1)
 
     def seed(self, cell: int) -> Tensor:
-        box, layout = self.box(cell), self._gradient.layout
+        box, layout = self._sweep.box(cell), self._gradient.layout
         if (row := self._rows[cell]) == len(self.twins):
-            return layout.join(self._gradient.read(box), box)
+            return self._gradient.read([box])
         values = self.twin_sums[row]
         for axis, (lo, hi) in zip(self._ends, box, strict=True):
             values = values.narrow(axis, 0, hi - lo)
@@ -177,7 +171,7 @@ class _Batches:
 
     def _attempt(self, cells: list[int], sign: int) -> None:
         try:
-            results = list(self._work(cells))
+            batch, gradients = self._work(cells)
         except Exception as error:
             if not devices.is_out_of_memory(error):
                 raise
@@ -187,27 +181,24 @@ class _Batches:
                     "the device, or leave out backward_samples."
                 ) from error
         else:
-            for tile, gradients in results:
-                self.sums.commit(tile, [tile.box], gradients)
-                if sign:
-                    for index in gradients.keys() & self._run.weights:
-                        part = sign * _sketch(gradients[index])
-                        self._differences[index] = self._differences.get(index, 0) + part
+            self.sums.commit(batch, gradients)
+            if sign:
+                for index in gradients.keys() & self._run.weights:
+                    part = sign * _sketch(gradients[index])
+                    self._differences[index] = self._differences.get(index, 0) + part
             return self._run.shared.space.transfer.end_tile()
         for half in np.array_split(cells, 2):
             self._attempt(half.tolist(), sign)
 
-    def _work(self, cells: list[int]) -> Iterator[tuple]:
-        """Each tile with the gradients of its sources. The first has those of the weights too."""
+    def _work(self, cells: list[int]) -> tuple[Batch, Values]:
+        """The batch of these cells, and the gradients of its sources and weights."""
         run = self._run
-        tiles = [run.program.tile(self._cells.box(cell)) for cell in cells]
-        leaves, result = run.record_stacked(tiles, self.sums.smalls)
+        batch = run.program.batch([TileBox(run.sweep.box(cell)) for cell in cells])
+        leaves, targets = run.record(batch, self.sums.smalls)
         weights = (1 / self._chances[cell] if self._chances[cell] else 0 for cell in cells)
-        seeds = torch.stack([self._cells.seed(c) * w for c, w in zip(cells, weights, strict=True)])
-        gradients = gradients_of([(result, seeds)], leaves)
-        for number, tile in enumerate(tiles):
-            fields = {i: g[number] for i, g in gradients.items() if run.nodes[i].layout}
-            yield tile, fields if number else gradients | fields
+        seeds = torch.cat([self._cells.seed(c) * w for c, w in zip(cells, weights, strict=True)])
+        [result] = targets.values()
+        return batch, gradients_of([(result, seeds)], leaves)
 
     def estimate(self, error: SamplingError, sums: Values, unsampled: float) -> None:
         """Add this step's variance to `error`. `unsampled` is the weighted mean of 1 - p."""

@@ -17,7 +17,7 @@ from gigatrain.engine.execute.call import Call
 from gigatrain.engine.execute.decoded import DecodeCache
 from gigatrain.engine.execute.feed import Feed
 from gigatrain.engine.execute.progress import OnTile, TileCount
-from gigatrain.engine.execute.stores import Space, check_scratch
+from gigatrain.engine.execute.space import Space, check_scratch
 from gigatrain.engine.execute.sweep import SamplingError, Shared
 from gigatrain.engine.execute.tile_size import TileSizeLimit
 from gigatrain.engine.execute.watch import Watch

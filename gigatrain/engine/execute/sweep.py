@@ -1,7 +1,7 @@
-"""What forward and backward of a sweep have in common: its inputs, and computing a tile."""
+"""What forward and backward of a sweep have in common: its inputs, and computing a batch."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -10,9 +10,10 @@ from torch import Tensor
 from gigatrain.engine.backend.allocator import Allocator
 from gigatrain.engine.backend.ranks import Ranks
 from gigatrain.engine.execute.feed import Feed
-from gigatrain.engine.execute.stores import BroadcastView, Space, Store
+from gigatrain.engine.execute.space import Space
+from gigatrain.engine.execute.stores import BroadcastView, Store
 from gigatrain.engine.execute.tile_size import TileSizeLimit
-from gigatrain.engine.execute.tiles import Tile, TileProgram, read_around
+from gigatrain.engine.execute.tiles import Batch, TileProgram
 from gigatrain.engine.ir.graph import Broadcast, Graph, Reduction
 from gigatrain.engine.ir.layout import Region
 from gigatrain.engine.plan.plan import Sweep
@@ -45,13 +46,13 @@ class Shared:
     ranks: Ranks
     size_limit: TileSizeLimit
     allocator: Allocator
-    on_tile: Callable[[Sweep, bool], None]  # takes whether that was in backward
+    on_tiles: Callable[[Sweep, bool, int], None]  # takes whether in backward, and how many
     feeds: dict[int, Feed]  # by the node of each image
     sampling_error: SamplingError
     stores: dict[int, Store] = field(default_factory=dict)
     gradients: dict[int, Store] = field(default_factory=dict)
-    # The last tile of forward, with its autograd graph. It is computed again if it was dropped.
-    kept: dict[Region, tuple[Values, Values]] = field(default_factory=dict)
+    # The last batch of forward, with its autograd graph. It is computed again if it was dropped.
+    kept: dict[tuple[Region, ...], tuple[Values, Values]] = field(default_factory=dict)
 
 
 class SweepRun:
@@ -73,27 +74,19 @@ class SweepRun:
         }
         self.totals: dict[int, object] = {}  # of the reductions, before `finish`
 
-    def compute(self, tile: Tile, smalls: Values) -> Values:
-        """A tile's targets, without autograd."""
-        return self.program.compute(tile, self._read(tile, smalls), smalls, training=False)
+    def compute(self, batch: Batch, smalls: Values) -> Values:
+        """A batch's targets, without autograd."""
+        return self.program.compute(batch, self._read(batch, smalls), smalls, training=False)
 
-    def record(self, tile: Tile, smalls: Values) -> tuple[Values, Values]:
-        """Compute a tile under autograd: the leaves that want a gradient, and the targets.
+    def record(self, batch: Batch, smalls: Values) -> tuple[Values, Values]:
+        """Compute a batch under autograd: the leaves that want a gradient, and the targets.
 
-        `smalls` are from `as_leaves`, and serve all tiles.
+        `smalls` are from `as_leaves`, and serve all batches.
         """
-        sources = self._read(tile, smalls)
+        sources = self._read(batch, smalls)
         leaves = self._leaves(sources, smalls)
         with torch.enable_grad():
-            return leaves, self.program.compute(tile, sources, smalls, training=True)
-
-    def record_stacked(self, tiles: list[Tile], smalls: Values) -> tuple[Values, Tensor]:
-        """Record stacked tiles of one shape, and return the leaves and the stored field."""
-        each = [self._read(tile, smalls) for tile in tiles]
-        sources = {i: torch.stack([read.pop(i) for read in each]) for i in self.subgraph.sources}
-        leaves = self._leaves(sources, smalls)
-        with torch.enable_grad():
-            return leaves, self.program.compute_stacked(tiles, sources, smalls)
+            return leaves, self.program.compute(batch, sources, smalls, training=True)
 
     def as_leaves(self, smalls: Values) -> Values:
         return {
@@ -104,22 +97,40 @@ class SweepRun:
         inputs = sources | {index: smalls[index] for index in self.weights}
         return {i: t.requires_grad_() for i, t in inputs.items() if self.nodes[i].requires_grad}
 
-    def _read(self, tile: Tile, smalls: Values) -> Values:
+    def _read(self, batch: Batch, smalls: Values) -> Values:
         values, transfer = {}, self.shared.space.transfer
         for index in self.subgraph.sources:
-            layout, region = self.nodes[index].field, tile.held[index]
-            if index in tile.pixels:
-                values[index] = self.program.feeds[index].receive(tile.pixels[index])
+            if index in batch.pixels:
+                values[index] = self.program.feeds[index].receive_batch(batch.pixels[index])
                 continue
             source: Store | BroadcastView
             if index in self.broadcasts:
-                source = BroadcastView(smalls[self.broadcasts[index]].detach(), layout, transfer)
+                small = smalls[self.broadcasts[index]].detach()
+                source = BroadcastView(small, self.nodes[index].field, transfer)
             else:
                 source = self.shared.stores[index]
-            values[index] = layout.join(read_around(layout, region, source.read), region).detach()
+            values[index] = source.read(batch.held(index)).detach()
         return values
 
-    def inputs_of(self, index: int, box: Region, targets: Values) -> tuple[list[Tensor], Region]:
-        """A reduction's tiles, and their region."""
-        fields = self.nodes[index].fields
-        return [targets[field] for field in fields], self.program.owned(box, fields[0])
+    def inputs_of(
+        self, index: int, batch: Batch, targets: Values
+    ) -> Iterator[tuple[list[Tensor], Region]]:
+        """Yield a reduction's tiles and their region, for each tile of a batch, without twins.
+
+        A reduction to which places are all the same gets the whole batch, as one long tile.
+        """
+        fields, count = self.nodes[index].fields, len(batch.tiles)
+        regions = batch.owned(fields[0])
+        if count == 1:
+            yield [targets[field] for field in fields], regions[0]
+        elif self.reductions[index].positional:
+            tiles = zip(*(targets[field].chunk(count) for field in fields), strict=True)
+            yield from zip(map(list, tiles), regions, strict=True)
+        else:
+            joined = [self.nodes[f].field.side_by_side(targets[f], regions[0]) for f in fields]
+            yield [tile for tile, _ in joined], joined[0][1]
+
+    def twin_regions(self, index: int, batch: Batch) -> list[Region]:
+        """A reduction's regions in the twins of a batch, which is then a single tile."""
+        _, *twins = batch.tiles[0].boxes()
+        return [self.program.owned(box, self.nodes[index].fields[0]) for box in twins]

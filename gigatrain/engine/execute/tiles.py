@@ -1,60 +1,56 @@
-"""Computes one tile of a sweep, and reads the tiles of images ahead of it."""
+"""Computes one batch of a sweep's tiles, and reads the pixels of the next ahead of it."""
 
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gigatrain.engine.backend.internals import is_view, storage_id
-from gigatrain.engine.execute.feed import Feed, Request
+from gigatrain.engine.execute.feed import Feed, Strip
 from gigatrain.engine.execute.forks import find_forks, fork
 from gigatrain.engine.ir.graph import FieldOp, Graph, Node
-from gigatrain.engine.ir.layout import Layout, Region, Steps, fills_storage
-from gigatrain.engine.plan.plan import Sweep
-from gigatrain.engine.plan.subgraph import walk
+from gigatrain.engine.ir.layout import Region, fills_storage
+from gigatrain.engine.plan.plan import Sweep, TileBox
+from gigatrain.engine.plan.subgraph import Spans, walk
 
-_IMAGE_SHARE = 0.25  # of a tile's memory, for its images, which are made before all else
-
-# A box of a subgraph's extent, followed by the boxes of its twins.
-Boxes = list[Region]
+_IMAGE_SHARE = 0.25  # of a batch's memory, for its images, which are made before all else
 
 
 @dataclass
-class Tile:
-    """A box of a subgraph's extent, and each node's regions: see `Spans` in plan/subgraph.py."""
+class Batch:
+    """Tiles of one shape and phase that are computed together. It may be a single tile."""
 
-    box: Region
-    owned: dict[int, Region]
-    held: dict[int, Region]
-    needed: dict[int, Region]
-    pixels: dict[int, Request]  # of images
+    tiles: Sequence[TileBox]
+    spans: list[list[Spans]]  # for each tile and axis
+    pixels: dict[int, list[Strip]]  # of images
 
+    @property
+    def boxes(self) -> tuple[Region, ...]:
+        return tuple(tile.box for tile in self.tiles)
 
-def read_around(layout: Layout, region: Region, read: Callable[[Region], Tensor]) -> Tensor:
-    """Return `read(region)`, also for a region that wraps around the field's edges."""
-    pieces = list(layout.unwrap(region))
-    if len(pieces) == 1:
-        return read(pieces[0][0])
-    tile = None
-    for piece, place in pieces:
-        values = read(piece)
-        tile = values.new_empty(layout.split_shape(region)) if tile is None else tile
-        tile[place] = values
-    assert tile is not None
-    return tile
+    def owned(self, index: int, tiles: int | None = None) -> list[Region]:
+        """A target's region in each tile, or in the first `tiles`. See `Spans` for all three."""
+        return [tuple(axis.owned[index] for axis in axes) for axes in self.spans[:tiles]]
+
+    def held(self, index: int, tiles: int | None = None) -> list[Region]:
+        return [tuple(axis.held[index] for axis in axes) for axes in self.spans[:tiles]]
+
+    def needed(self, index: int, tiles: int | None = None) -> list[Region]:
+        return [tuple(axis.needed[index] for axis in axes) for axes in self.spans[:tiles]]
 
 
 class TileProgram:
     def __init__(self, graph: Graph, sweep: Sweep, feeds: dict[int, Feed]) -> None:
         self.graph, self.subgraph = graph, (subgraph := sweep.subgraph)
         self.feeds = {index: feeds[index] for index in subgraph.sources if index in feeds}
-        self._bytes_per_pixel = sweep.tile_bytes / math.prod(sweep.lengths)
+        self._bytes_per_pixel = sweep.tile_bytes / sweep.batch / math.prod(sweep.lengths)
         # Entering autocast takes as long as launching a kernel.
         runs = itertools.groupby(subgraph.nodes, lambda index: graph.nodes[index].mode)
         self._by_mode = [(mode, list(indices)) for mode, indices in runs]
@@ -73,11 +69,22 @@ class TileProgram:
         self._forks = find_forks(graph, subgraph)
 
         @cache
-        def spans(axis: int, lo: int, hi: int) -> list[dict[int, tuple[int, int]]]:
-            parts = vars(walk(graph, subgraph, axis, lo, hi)).values()
-            return [{i: (int(a), int(b)) for i, (a, b) in part.items()} for part in parts]
+        def on_grid(axis: int) -> Spans:
+            cuts = np.array(sweep.cuts[axis])
+            return walk(graph, subgraph, axis, cuts[:-1], cuts[1:])
+
+        @cache
+        def spans(axis: int, lo: int, hi: int) -> Spans:
+            place, cuts = lo // sweep.lengths[axis], sweep.cuts[axis]
+            if cuts[place : place + 2] == [lo, hi]:
+                return on_grid(axis).of_tile(place)
+            return walk(graph, subgraph, axis, np.array([lo]), np.array([hi])).of_tile(0)
 
         self._spans = spans
+
+    def estimate(self, tiles: Sequence[TileBox]) -> float:
+        """The peak bytes of a batch, in proportion to its pixels."""
+        return self._bytes_per_pixel * len(tiles) * math.prod(hi - lo for lo, hi in tiles[0].box)
 
     def owned(self, box: Region, target: int) -> Region:
         """A target's share of `box`."""
@@ -85,103 +92,83 @@ class TileProgram:
         axes = zip(box, sizes, self.subgraph.extent, strict=True)
         return tuple((lo * size // whole, hi * size // whole) for (lo, hi), size, whole in axes)
 
-    def tile(self, box: Region) -> Tile:
-        axes = [self._spans(axis, *span) for axis, span in enumerate(box)]
-        owned, held, needed = (
-            {index: tuple(axis[index] for axis in part) for index in part[0]}
-            for part in zip(*axes, strict=True)
-        )
-        room = _IMAGE_SHARE * self._bytes_per_pixel * math.prod(hi - lo for lo, hi in box)
-        pixels = {index: feed.request(held[index], room) for index, feed in self.feeds.items()}
-        return Tile(box, owned, held, needed, pixels)
+    def batch(self, tiles: Sequence[TileBox]) -> Batch:
+        spans = [[self._spans(k, *span) for k, span in enumerate(tile.box)] for tile in tiles]
+        batch, room = Batch(tiles, spans, {}), _IMAGE_SHARE * self.estimate(tiles)
+        for index, feed in self.feeds.items():
+            batch.pixels[index] = feed.request_batch(batch.held(index), room)
+        return batch
 
-    def tiles(self, boxes: Iterable[Region]) -> Generator[Tile]:
-        """While the caller computes one tile, a thread reads the next."""
+    def batches(self, order: Iterable[Sequence[TileBox]]) -> Generator[Batch]:
+        """While the caller computes one batch, a thread reads the next."""
         if not self.feeds:
-            yield from map(self.tile, boxes)
+            yield from map(self.batch, order)
             return
         with ThreadPoolExecutor(1, "gigatrain-read") as reader:
-            futures = (reader.submit(self.tile, box) for box in boxes)
+            futures = (reader.submit(self.batch, tiles) for tiles in order)
             for current, _ in itertools.pairwise(itertools.chain(futures, [None])):
                 assert current is not None
                 yield current.result()
 
     def compute(
-        self, tile: Tile, values: dict[int, Tensor], smalls: dict[int, Tensor], training: bool
+        self, batch: Batch, values: dict[int, Tensor], smalls: dict[int, Tensor], training: bool
     ) -> dict[int, Tensor]:
-        """The tile's share of each target, from `values` of the sources, which it uses up."""
+        """The batch's share of each target, from `values` of the sources, which it uses up."""
         nodes, spare, forked = self.graph.nodes, set[int](), dict[int, Tensor]()
         for mode, indices in self._by_mode:
             with mode.applied(self.graph.device, training):
                 for index in indices:
-                    self._compute_node(index, tile, values, smalls, spare, forked)
+                    self._compute_node(index, batch, values, smalls, spare, forked)
         return {
-            index: nodes[index].field.crop(values.pop(index), tile.held[index], region)
-            for index, region in tile.owned.items()
+            i: nodes[i].field.crop(values.pop(i), *batch.held(i, 1), *batch.owned(i, 1))
+            for i in self.subgraph.targets
         }
-
-    def compute_stacked(
-        self, tiles: list[Tile], values: dict[int, Tensor], smalls: dict[int, Tensor]
-    ) -> Tensor:
-        """The stored field under autograd, for tiles of one shape along a new first dimension."""
-        nodes, first = self.graph.nodes, tiles[0]
-
-        def cropped(field: int, want: Region, steps: Steps = ()) -> Tensor:
-            return nodes[field].field.crop_stacked(values[field], first.held[field], want, steps)
-
-        for mode, indices in self._by_mode:
-            with mode.applied(self.graph.device, training=True):
-                for node in map(nodes.__getitem__, indices):
-                    assert isinstance(node.op, FieldOp)
-                    values[node.index] = node.op.run_stacked(
-                        [cropped(f, first.needed[node.index], node.op.steps) for f in node.fields],
-                        [smalls[index] for index in node.smalls],
-                        [tile.needed[node.index] for tile in tiles],
-                        [tile.held[node.index] for tile in tiles],
-                    )
-                    for field in self._dying[node.index]:
-                        del values[field]
-        [(target, region)] = first.owned.items()
-        return cropped(target, region)
 
     def _compute_node(
         self,
         index: int,
-        tile: Tile,
+        batch: Batch,
         values: dict[int, Tensor],
         smalls: dict[int, Tensor],
         spare: set[int],
         forked: dict[int, Tensor],
     ) -> None:
         """Compute one node into `values`, and add it to `spare` if it may be overwritten."""
-        node, need, region = self.graph.nodes[index], tile.needed[index], tile.held[index]
+        node, count = self.graph.nodes[index], len(batch.tiles)
+        [need], [region] = batch.needed(index, 1), batch.held(index, 1)
         assert isinstance(node.op, FieldOp)
-        inputs = [self._input(node, field, tile, values[field], forked) for field in node.fields]
-        weights = [smalls[i] for i in node.smalls]
-        if node.op.overwrite and node.fields[0] in spare:
+        inputs = [self._input(node, field, batch, values[field], forked) for field in node.fields]
+        weights, owns_memory = [smalls[i] for i in node.smalls], False
+        if count > 1 and not node.op.takes_batches:
+            stacks = [tiles.unflatten(0, (count, -1)) for tiles in inputs]
+            stack = node.op.run_stacked(stacks, weights, batch.needed(index), batch.held(index))
+            values[index] = stack.flatten(0, 1).to(node.dtype)  # vmap may hide a call from autocast
+        elif node.op.overwrite and node.fields[0] in spare:
             values[index], owns_memory = node.op.overwrite(inputs), True
         else:
             values[index] = node.op.run(inputs, weights, need, region)
             owns_memory = index in self._spare and _is_new(values[index], inputs + weights)
         if owns_memory and index in self._spare:
             spare.add(index)
-        assert values[index].shape == node.field.tile_shape(region), node
+        first, *others = node.field.tile_shape(region)
+        assert values[index].shape == (count * first, *others), node
         for field in self._dying[index]:
-            if field not in tile.owned:
+            if field not in self.subgraph.targets:
                 del values[field]
 
     def _input(
-        self, node: Node, field: int, tile: Tile, value: Tensor, forked: dict[int, Tensor]
+        self, node: Node, field: int, batch: Batch, value: Tensor, forked: dict[int, Tensor]
     ) -> Tensor:
         """The part of `field` that `node` reads. A fork leaves its second part in `forked`."""
         if field in forked:
             return forked.pop(field)
-        layout, held, readers = self.graph.nodes[field].field, tile.held[field], self._forks
-        if field in readers and value.requires_grad and torch.is_grad_enabled():
-            indices = [layout.index(tile.needed[r.index], held, r.op.steps) for r in readers[field]]
+        layout, [held] = self.graph.nodes[field].field, batch.held(field, 1)
+        if field in self._forks and value.requires_grad and torch.is_grad_enabled():
+            readers = self._forks[field]
+            indices = [layout.index(batch.needed(r.index, 1)[0], held, r.op.steps) for r in readers]
             part, forked[field] = fork(value, indices)
             return part
-        return layout.crop(value, held, tile.needed[node.index], node.op.steps)
+        return layout.crop(value, held, batch.needed(node.index, 1)[0], node.op.steps)
 
 
 def _is_new(value: Tensor, operands: list[Tensor]) -> bool:

@@ -1,4 +1,4 @@
-"""The batches in which a GPU runs a patch encoder.
+"""The batches in which a GPU runs small tiles, or the patches of an encoder.
 
 cuDNN builds a plan for each batch size that it meets, so sizes are powers of two. With a largest
 batch of 256, a tile of 600 patches runs as 256, 256, 64, 16 and 8.
@@ -18,7 +18,7 @@ def largest_batch(elements: float) -> int:
 
 
 def batch_sizes(count: int, largest: int) -> list[int]:
-    """The sizes of the batches for `count` patches, from the largest down."""
+    """The sizes of the batches for `count` tiles or patches, from the largest down."""
     full, rest = divmod(count, largest)
     powers = (2**bit for bit in reversed(range(rest.bit_length())))
     return [largest] * full + [size for size in powers if rest & size]

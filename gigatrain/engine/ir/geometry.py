@@ -22,6 +22,11 @@ class Reach:
         return (lo,)
 
     @property
+    def repeats(self) -> bool:
+        """Whether intervals in different places can have the same `phase`."""
+        return type(self).phase is not Reach.phase
+
+    @property
     def excess(self) -> int:
         """The most output pixels that are computed beyond the wanted ones and cropped off."""
         return 0

@@ -6,6 +6,7 @@ tensor. A `FieldOp` makes a field from fields, a `Reduction` makes a small value
 """
 
 import math
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -83,6 +84,9 @@ class Op:
 class FieldOp(Op):
     # An in-place version of `run`, which overwrites its first tile and takes no small values.
     overwrite: Callable[[Sequence[Tensor]], Tensor] | None = None
+    # Whether `run` treats each index of the first dimension alike and apart, and so takes a batch
+    # of tiles as it takes one. Other operators get a batch through `run_stacked`.
+    takes_batches = False
 
     def run(
         self, tiles: Sequence[Tensor], smalls: Sequence[Tensor], need: Region, region: Region
@@ -98,8 +102,11 @@ class FieldOp(Op):
         regions: Sequence[Region],
     ) -> Tensor:
         """Apply `run` to tiles of one shape and phase, stacked along a new first dimension."""
-        if stacks and not self.positional and len(regions) > 1:
-            return torch.vmap(lambda *tiles: self.run(tiles, smalls, needs[0], regions[0]))(*stacks)
+        if stacks and not self.positional:
+            run = torch.vmap(lambda *tiles: self.run(tiles, smalls, needs[0], regions[0]))
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "There is a performance drop")  # it then loops
+                return run(*stacks)
         tiles = list(zip(*stacks, strict=True)) or [()] * len(regions)
         each = zip(tiles, needs, regions, strict=True)
         return torch.stack(

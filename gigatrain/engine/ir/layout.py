@@ -29,6 +29,7 @@ class Layout:
     """A field's shape. A tile has the same dimensions, with a region's lengths for the extent.
 
     The *split* form of a tile has one dimension per factor, so that regions can be sliced from it.
+    A *batch* is several tiles of one shape, concatenated along the first dimension.
     """
 
     shape: tuple[int, ...]
@@ -117,18 +118,35 @@ class Layout:
             inside = tuple((lo - turn, hi - turn) for lo, hi, turn in piece)
             yield inside, self.index(tuple((lo, hi) for lo, hi, _ in piece), region)
 
-    def crop(self, tile: Tensor, have: Region, want: Region, steps: Steps = ()) -> Tensor:
-        if have == want and not steps:
-            return tile
-        part = cut(self.split(tile, have), self.index(want, have, steps))
-        return self.join(part, _thinned(want, steps))
+    @cached_property
+    def is_sliceable(self) -> bool:
+        """Whether a tile is its own split form, and so a batch is sliced just as one tile is."""
+        return len(self.factors) == len(self.shape) and not self.dims[0]
 
-    def crop_stacked(self, tiles: Tensor, have: Region, want: Region, steps: Steps = ()) -> Tensor:
-        """Apply `crop` to each tile along the first dimension."""
+    def stacked(self, batch: Tensor, region: Region) -> Tensor:
+        """A batch of tiles as (tiles, *split form)."""
+        return batch.reshape(-1, *self.split_shape(region))
+
+    def batched(self, stack: Tensor, region: Region) -> Tensor:
+        """The inverse of `stacked`."""
+        if len(stack) == 1:  # a reshape would give the first dimension a stride of its choice
+            return self.join(stack.squeeze(0), region)
+        return stack.reshape(-1, *self.tile_shape(region)[1:])
+
+    def side_by_side(self, batch: Tensor, region: Region) -> tuple[Tensor, Region]:
+        """A batch of tiles as one long tile, with a region of its size."""
+        stack, dim = self.stacked(batch, region), self.factors.index(Axis(0))
+        long = ((0, len(stack) * (region[0][1] - region[0][0])), *region[1:])
+        return stack.movedim(0, dim).reshape(self.tile_shape(long)), long
+
+    def crop(self, batch: Tensor, have: Region, want: Region, steps: Steps = ()) -> Tensor:
+        """The part `want` of a tile, or of each tile in a batch."""
         if have == want and not steps:
-            return tiles
-        parts = cut(tiles.reshape(-1, *self.split_shape(have)), self.index(want, have, steps))
-        return parts.reshape(-1, *self.tile_shape(_thinned(want, steps)))
+            return batch
+        index = self.index(want, have, steps)
+        if self.is_sliceable:
+            return cut(batch, index)
+        return self.batched(cut(self.stacked(batch, have), index), _thinned(want, steps))
 
 
 def _thinned(region: Region, steps: Steps) -> Region:

@@ -8,7 +8,7 @@ import numpy as np
 from gigatrain.engine.backend.devices import Budget
 from gigatrain.engine.ir.graph import Broadcast, Constant, Graph
 from gigatrain.engine.plan.lifetimes import freed_after, lifetimes, stored_bytes
-from gigatrain.engine.plan.placement import place
+from gigatrain.engine.plan.placement import link_seconds, place
 from gigatrain.engine.plan.plan import Plan, Resident, Sample, Sweep, reads
 from gigatrain.engine.plan.schedule import Schedule
 from gigatrain.engine.plan.shards import borrowed_bytes, halos
@@ -52,6 +52,8 @@ def plan(
     on_device, on_host, on_disk = map(int, placed[:3])
 
     stores, moments, stored = lifetimes(graph, sweeps), sweeps + sweeps[::-1], stored.copy()
+    shares, blocks = np.array([(s.share, s.block_bytes) for s in sweeps]).reshape(-1, 2).T
+    spills = float(placed.seconds + link_seconds(stores, shares, blocks, stored, room, budget.kind))
     for store in stores:
         if store.is_gradient and moments[store.first].tiles == 1:  # it is made after that tile
             stored[store.first] -= math.ceil(store.nbytes * sweeps[store.maker].share)
@@ -83,9 +85,10 @@ def plan(
         decoded_bytes=min(2 * decoded, budget.host - on_host),
         host_bytes=on_host,
         scratch_bytes=on_disk,
+        spill_seconds=spills,
         tensor_bytes=resident.total + int(tensors.max(initial=0)),
         peak_bytes=resident.total + int(peaks.max(initial=0)),
-        seconds=sum(sweep.seconds for sweep in sweeps) + float(placed.seconds),
+        seconds=sum(sweep.seconds for sweep in sweeps) + spills,
         plain_flops=_plain_flops(schedule),
         own_rules=graph.own_rules,
         gathered=tuple(

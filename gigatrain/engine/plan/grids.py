@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -16,36 +15,15 @@ from gigatrain.engine.plan.sampling import Backbone, find_backbones
 from gigatrain.engine.plan.schedule import Schedule
 from gigatrain.engine.plan.shards import assign
 from gigatrain.engine.plan.subgraph import Subgraph, cuts, find_subgraph, walk
+from gigatrain.engine.plan.tile_sizes import batch_count, tile_batches, tile_lengths
 from gigatrain.engine.plan.time import TileTime
-
-_MOST_TILES = 4e6
-
-
-@lru_cache(maxsize=256)
-def _tile_lengths(extent: tuple[int, ...], shared_axis: int, ranks: int) -> np.ndarray:
-    """Ever smaller, nearly square tiles that cut `extent` evenly, of shape (axes, choices).
-
-    Each rank gets a whole number of slabs, so that it mostly reads what it stored itself.
-    """
-    grid = [1] * len(extent)
-    choices: dict[tuple[int, ...], None] = {}
-    while True:
-        grid[shared_axis] = -(-grid[shared_axis] // ranks) * ranks
-        lengths = [-(-n // count) for n, count in zip(extent, grid, strict=True)]
-        # Multiples of the usual strides, so that blank tiles start in the same phase.
-        rounded = (-(-n // 8) * 8 if n > 128 else n for n in lengths)
-        choices[tuple(map(min, rounded, extent))] = None
-        axis = lengths.index(max(lengths))
-        if lengths[axis] == 1 or math.prod(grid) > _MOST_TILES:
-            return np.array(list(choices)).T
-        grid[axis] = math.ceil(grid[axis] * 1.15)
 
 
 class Grids:
     """The candidate tile grids of one sweep, with the time and memory of each.
 
-    In the arrays, a row is a field of the subgraph and a column is a grid. Grids are priced from
-    their first, middle and last tile. `sweep` counts all tiles of one grid.
+    In the arrays, a row is a field of the subgraph and a column is a grid with a batch size. Grids
+    are priced from their first, middle and last tile. `sweep` counts all tiles of one grid.
     """
 
     def __init__(self, cache: "GridsCache", subgraph: Subgraph, cell: tuple[int, ...] = ()) -> None:
@@ -61,14 +39,15 @@ class Grids:
         wanted = (i for i in ends if graph.nodes[i].requires_grad and i not in cache.sampled)
         self.backward = bool(cell or (graph.training and [*wanted]))
         speeds, common = devices.SPEEDS[budget.kind], (graph, subgraph, self.rows, self.backward)
+        self._speeds = speeds
         self._memory = TileMemory(*common, budget.kind)
-        self._time = time = TileTime(*common, not cell, speeds, self._memory.weight_gradients)
+        self._time = time = TileTime(*common, not cell, budget.kind, self._memory.weight_gradients)
 
         extent = np.array(subgraph.extent)[:, None]
         if cell:
             self.lengths = np.minimum(np.array(cell)[:, None], extent)
         elif budget.tile is None:
-            self.lengths = _tile_lengths(subgraph.extent, self.shared_axis, self.ranks)
+            self.lengths = tile_lengths(subgraph.extent, self.shared_axis, self.ranks, budget.kind)
         else:
             self.lengths = -(-extent // -(-np.array(graph.extent)[:, None] // budget.tile))
         for backbone in cache.backbones:
@@ -76,40 +55,66 @@ class Grids:
                 # So that a cell lies in one block, and twin tiles consist of twin cells.
                 side = np.array(backbone.cell)[:, None]
                 self.lengths = np.minimum(-(-self.lengths // side) * side, extent)
-        self.counts = -(-extent // self.lengths)
-        tiles = self.counts.prod(0)
-        largest, pixels = self._sample()
+        counts = -(-extent // self.lengths)
+        tiles = counts.prod(0)
+        largest, pixels = self._sample(counts)
         shares = blanks.share(subgraph, self.lengths)  # of the tiles, that are computed
         for row, shared in self._shared():
             computed = (1 - sum(same.mean() for same in shared)) / shares + tiles / pixels[row]
             pixels[row] *= np.minimum(computed, 1)
 
-        seconds = time.per_pixel @ pixels + time.per_tile * tiles
+        seconds = time.per_pixel @ pixels
         if budget.kind == "cpu" and allocator.faults_pages(graph.device):
             large = self._memory.sizes[:, None] * math.prod(largest) > allocator.LARGEST_REUSED
             seconds += time.traffic @ (pixels * large) / speeds.faulted_bytes
-        seconds = shares * seconds + tiles / speeds.operators  # even a blank tile is merged
         # Arithmetic alone, which no grid and no other choice of stores can go below.
         least_flops = (shares * (time.flops @ pixels)).min() / self.ranks
         self.least_seconds = least_flops / speeds.flops * (0.5 if last else 1)
-        if self.ranks > 1:
-            busiest = np.ceil(shares * tiles / self.ranks) / (shares * tiles)
-            seconds, shares = seconds * busiest, shares * busiest
-        if last and self.backward:
-            seconds -= time.forward_flops @ pixels / tiles / speeds.flops
+        traffic = time.traffic @ pixels
+        first_forward = time.forward_flops @ pixels / tiles / speeds.flops
 
-        self.seconds, self.peaks = seconds, self._memory.peak(largest)[0]
+        choices, self.batches = np.arange(len(tiles)), np.ones(len(tiles), int)
+        if speeds.largest_batch > 1 and not cell and self._can_batch():
+            choices, self.batches = tile_batches(
+                shares * tiles / self.ranks, seconds / tiles, time.per_batch, speeds
+            )
+        self.lengths, largest = self.lengths[:, choices], [along[:, choices] for along in largest]
+        largest[0] = largest[0] * self.batches
+        tiles, shares, seconds, traffic, first_forward = (
+            values[choices] for values in (tiles, shares, seconds, traffic, first_forward)
+        )
+        computed = shares * tiles
+        busiest = np.ceil(computed / self.ranks) if self.ranks > 1 else computed
+        shares = shares * busiest / computed
+        self._traffic = shares * traffic
+        self._launches = (
+            time.per_batch * batch_count(busiest, self.batches, len(extent))
+            + time.per_tile * busiest
+            + time.per_blank * tiles * busiest / computed
+        )
+        self.seconds = shares * seconds + self._launches / speeds.operators
+        if last and self.backward:
+            self.seconds -= first_forward
+
+        self.peaks = self._memory.peak(largest, self.batches > 1)[0]
         if budget.kind == "cuda" and budget.tile is None:
             depths = np.array([node.field.depth for node in self.rows])[:, None]
             too_many = (depths * math.prod(largest)).max(0) > devices.MOST_ELEMENTS_ON_CUDA
             self.peaks[too_many] = np.inf
-        self._blocks = np.zeros(len(tiles))
+        self._blocks, self._channels_last = np.zeros(len(tiles)), False
         if subgraph.store is not None:
             node = graph.nodes[subgraph.store]
+            self._channels_last = devices.stores_channels_last(budget.kind, node.dtype, len(extent))
             dtype = node.gradient_dtype if self.backward else node.dtype
             self._blocks = node.field.depth * dtype.itemsize * self.lengths.prod(0)
         self._tabulate(shares)
         self._sweeps: dict[int, Sweep] = {}
+
+    def _can_batch(self) -> bool:
+        """Whether tiles can share a batch. A patch encoder makes batches of its own."""
+        ops = [node.op for node in self.rows]
+        repeat = all(reach.repeats for op in ops for reach in op.reach if reach)
+        return repeat and not any(op.cost.largest_batch for op in ops)
 
     def _shared(self) -> list[tuple[int, Sequence[np.ndarray]]]:
         """The rows that skip blank pixels within a tile, with those pixels."""
@@ -146,10 +151,10 @@ class Grids:
                 excess[row] = along.excess
         return lengths, lengths + excess
 
-    def _sample(self) -> tuple[list[np.ndarray], np.ndarray]:
+    def _sample(self, grids: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
         """Each field's longest tile and total pixels, from the first, middle and last tile."""
         largest, total = [], np.ones(1)
-        for axis, (lengths, counts) in enumerate(zip(self.lengths, self.counts, strict=True)):
+        for axis, (lengths, counts) in enumerate(zip(self.lengths, grids, strict=True)):
             lo = np.stack([0 * counts, (counts - 1) // 2, counts - 1]) * lengths
             hi = np.minimum(lo + lengths, self.subgraph.extent[axis])
             plain, padded = (
@@ -166,7 +171,9 @@ class Grids:
         bounds = [cuts(*axis) for axis in zip(self.subgraph.extent, lengths, strict=True)]
         spans = [self._lengths(axis, at[:-1], at[1:]) for axis, at in enumerate(bounds)]
         largest = [padded.max(1, keepdims=True) for _, padded in spans]
-        peak, tensors = (math.ceil(part[0]) for part in self._memory.peak(largest))
+        batch = int(self.batches[column])
+        largest[0] = largest[0] * batch
+        peak, tensors = (math.ceil(part[0]) for part in self._memory.peak(largest, batch > 1))
         twins = self.blanks.twins(self.subgraph, bounds)
         # Along each axis: each field's length in each tile, and last the tile's own.
         sides = [
@@ -185,18 +192,24 @@ class Grids:
         computed = (firsts == np.arange(pixels.size)).reshape(pixels.shape)
         owners = None
         if self.ranks > 1:
-            seconds = by_tile(np.append(time.per_pixel, 0)) + time.per_tile
+            launches = time.per_tile + time.per_batch / batch
+            seconds = by_tile(np.append(time.per_pixel, 0)) + launches / self._speeds.operators
             owners = assign(seconds * computed, self.shared_axis, self.ranks)[firsts]
         by_rank = np.bincount(0 * firsts if owners is None else owners, (pixels * computed).ravel())
         return Sweep(
             subgraph=self.subgraph,
             lengths=lengths,
+            batch=batch,
+            kinds=tile_kinds(self.graph, self.subgraph, bounds)[0].ravel() if batch > 1 else None,
             twins=twins,
             owners=owners,
             share=float(by_rank.max()) / math.prod(self.subgraph.extent),
             backward=self.backward,
+            channels_last=self._channels_last,
             seconds=float(self.seconds[column]),
             flops=float(by_tile(np.append(time.flops, 0))[computed].sum()),
+            traffic=float(self._traffic[column]),
+            launches=float(self._launches[column]),
             first_flops=float(by_tile(np.append(time.forward_flops, 0)).flat[0]),
             tile_bytes=peak,
             workspace_bytes=peak - tensors,

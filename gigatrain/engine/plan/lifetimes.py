@@ -11,6 +11,7 @@ Say that sweep 0 stores A, sweep 1 reads A and stores B, and sweep 2 reads B:
     A's gradient              x  x
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
@@ -37,28 +38,34 @@ class Lifetime(NamedTuple):
     nbytes: int  # of all of the field
     first: int
     last: int
+    moves: int  # the times that all of it is written or read
 
 
 def lifetimes(graph: Graph, sweeps: Sequence[Pass]) -> list[Lifetime]:
     end = 2 * len(sweeps) - 1
     last_read: dict[int, int] = {}
     first_gradient: dict[int, int] = {}
+    readers, in_backward = Counter[int](), Counter[int]()
     for moment, sweep in enumerate(sweeps):
         for source in sweep.subgraph.sources:
+            readers[source] += 1
             latest = end - moment if sweep.backward else moment
             last_read[source] = max(last_read.get(source, 0), latest)
             if sweep.backward:
                 first_gradient[source] = end - moment
+                in_backward[source] += 1
     stores = []
     for moment, sweep in enumerate(sweeps):
         if (index := sweep.subgraph.store) is None:
             continue
         node = graph.nodes[index]
         last = last_read.get(index, moment)
-        stores.append(Lifetime(index, False, moment, node.nbytes, moment, last))
+        moves = 1 + readers[index] + in_backward[index]
+        stores.append(Lifetime(index, False, moment, node.nbytes, moment, last, moves))
         if node.requires_grad and index in first_gradient:
             size = node.nbytes // node.dtype.itemsize * node.gradient_dtype.itemsize
-            stores.append(Lifetime(index, True, moment, size, first_gradient[index], end - moment))
+            span = first_gradient[index], end - moment
+            stores.append(Lifetime(index, True, moment, size, *span, 1 + in_backward[index]))
     return stores
 
 

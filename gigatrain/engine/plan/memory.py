@@ -1,6 +1,7 @@
 """The memory of one tile, followed through forward and backward."""
 
 from collections import defaultdict
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +10,8 @@ from gigatrain.engine.capture.ops import Sink
 from gigatrain.engine.ir.batches import most_batches
 from gigatrain.engine.ir.graph import Broadcast, Constant, Graph, ImageSource, Node
 from gigatrain.engine.plan.subgraph import Subgraph
+
+_ROW_INDEX = 24  # bytes for each pixel, to work out its place in a store
 
 
 class TileMemory:
@@ -54,6 +57,7 @@ class TileMemory:
         self._held = np.concatenate(phases)
         if kind == "cuda":
             self._held += self._in_transit(subgraph)
+        self._for_batches = self._gathered(subgraph)
         computed = fields[self.first :]
         self._fixed = self.weight_gradients + sum(node.op.cost.fixed_bytes for node in computed)
         self._training = training
@@ -88,6 +92,13 @@ class TileMemory:
             is_read = i < self.first and not isinstance(node.op, ImageSource)
             if is_read or node.index == subgraph.store or node.index in sunk:
                 sizes[i] = self.sizes[i] * (1 + self.wanted[i])
+        return sizes
+
+    def _gathered(self, subgraph: Subgraph) -> np.ndarray:
+        """The bytes that a batch adds to gather its sources, and to join its targets."""
+        sizes = np.zeros(len(self.fields))
+        sizes[self.targets] = self.sizes[self.targets] * bool(subgraph.reductions) + _ROW_INDEX
+        sizes[: self.first] += self.sizes[: self.first] + _ROW_INDEX
         return sizes
 
     def _is_read_in_place(self, node: Node) -> bool:
@@ -141,13 +152,14 @@ class TileMemory:
             after[i, inputs] += 2 * sizes[inputs] * (users[inputs] > 1)
         return [during + passing, before, after]
 
-    def peak(self, lengths: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    def peak(self, lengths: list[np.ndarray], batched: Any) -> tuple[np.ndarray, np.ndarray]:
         """The most bytes at any moment, with and without the workspace of convolutions.
 
-        `lengths` has for each axis an array with a row per field and a column per tile.
+        `lengths` has for each axis an array with a row per field and a column per tile. A batch is
+        given as one long tile, and `batched` says which columns are batches.
         """
         pixels = np.prod(lengths, axis=0)
-        held = self._held @ pixels + self._fixed
+        held = self._held @ pixels + self._fixed + batched * (self._for_batches @ pixels)
         for i, node in enumerate(self.fields):
             if self.kind == "cuda" and i >= self.first and self.wanted[i]:
                 held += _further_batches(node, pixels[i])

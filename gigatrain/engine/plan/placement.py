@@ -1,12 +1,15 @@
 """Where stores go: on the device as far as the tile leaves room, then in RAM, then on disk."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gigatrain.engine.backend.devices import SPEEDS, Budget
+from gigatrain.engine.plan.lifetimes import Lifetime
 
 _DISK_MOVES = 3  # a store is written, read in forward, and read again in backward
+_PIECE_OPERATORS = 30  # for each block that a GPU moves, as a tile reads it and its neighbours
 
 
 class Placement(NamedTuple):
@@ -38,3 +41,25 @@ def place(stores: Any, block: Any, room: Any, budget: Budget) -> Placement:
     fits = (room >= 0) & (on_disk <= budget.scratch)
     seconds = np.where(fits, on_disk * disk_price(budget.kind), np.inf)
     return Placement(on_device, on_host, on_disk, seconds)
+
+
+def link_seconds(
+    stores: Sequence[Lifetime],
+    shares: np.ndarray,
+    blocks: np.ndarray,
+    stored: np.ndarray,
+    room: Any,
+    kind: str,
+) -> Any:
+    """The seconds in which a GPU moves the stores that it has no `room` for, to RAM and back.
+
+    A store gets the room that is left when it is made. `shares` and `blocks` have a row for each
+    sweep, and `stored` has the bytes at each moment. Any columns are alternatives.
+    """
+    if kind == "cpu" or not stores or (stored.max(0) <= room).all():
+        return 0.0
+    speeds, shape = SPEEDS[kind], (-1, *[1] * (shares.ndim - 1))
+    _, _, makers, sizes, firsts, _, moves = map(np.array, zip(*stores, strict=True))
+    spilled = np.clip(stored[firsts] - room, 0, sizes.reshape(shape) * shares[makers])
+    per_block = _PIECE_OPERATORS / speeds.operators / np.maximum(blocks[makers], 1)
+    return (moves.reshape(shape) * spilled * (1 / speeds.link_bytes + per_block)).sum(0)

@@ -3,15 +3,30 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
+from gigatrain.engine.ir.batches import batch_sizes
 from gigatrain.engine.ir.layout import Region
 from gigatrain.engine.plan.shards import Grid, Halo
 from gigatrain.engine.plan.subgraph import Subgraph, cuts
+
+
+class TileBox(NamedTuple):
+    """A box that is computed, and the twins that it stands for."""
+
+    box: Region
+    twins: np.ndarray = np.zeros((0, 0), int)  # a row for each, with its offsets from `box`
+
+    def boxes(self) -> Iterator[Region]:
+        """Yield the box, and then those of its twins."""
+        yield self.box
+        for offsets in self.twins.tolist():
+            yield tuple((lo + by, hi + by) for (lo, hi), by in zip(self.box, offsets, strict=True))
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,19 +35,24 @@ class Sweep:
 
     subgraph: Subgraph
     lengths: tuple[int, ...]  # of a tile, in the subgraph's extent
+    batch: int  # the most tiles that are computed at once
+    kinds: np.ndarray | None  # for each tile in row order; tiles of one kind can share a batch
     twins: np.ndarray | None  # for each tile in row order, the first that is equal to it
     owners: np.ndarray | None  # for each tile in row order, the rank that computes it
     share: float  # of the subgraph's extent that the busiest rank computes, and stores
     backward: bool
+    channels_last: bool  # whether its store has each pixel's channels together
     seconds: float
     flops: float
+    traffic: float  # bytes that the kernels of the busiest rank move, by estimate
+    launches: float  # likewise, with the engine's own work counted as launches
     first_flops: float  # of the first tile's forward, which the last sweep need not repeat
-    tile_bytes: int  # the peak of the largest tile
+    tile_bytes: int  # the peak of the largest tile, or batch of tiles
     workspace_bytes: int  # the part of that which is inside convolution kernels
     block_bytes: int  # of a tile of its store, or of the store's gradient
     halos: tuple[Halo, ...] = ()
 
-    @property
+    @cached_property
     def cuts(self) -> list[list[int]]:
         return [
             cuts(*axis).tolist() for axis in zip(self.subgraph.extent, self.lengths, strict=True)
@@ -57,6 +77,13 @@ class Sweep:
         firsts = np.arange(math.prod(self.grid)) if self.twins is None else self.twins
         return Grid(self.cuts, firsts, 0 * firsts if self.owners is None else self.owners)
 
+    def box(self, number: int) -> Region:
+        spans = []
+        for axis in reversed(self.cuts):
+            number, place = divmod(number, len(axis) - 1)
+            spans.append((axis[place], axis[place + 1]))
+        return tuple(reversed(spans))
+
     def tiles_of(self, rank: int) -> list[int]:
         """The numbers of the tiles that a rank computes."""
         return np.unique(self.sharing.firsts[self.sharing.owners == rank]).tolist()
@@ -65,12 +92,33 @@ class Sweep:
         """The parts of other ranks' blocks that a rank reads, by block."""
         return {h.block: h.region for h in self.halos if (h.field, h.reader) == (field, rank)}
 
-    def boxes_of(self, rank: int) -> list[list[Region]]:
-        """The boxes of the tiles that a rank computes, each followed by its twins."""
-        groups: dict[int, list[Region]] = defaultdict(list)
-        for first, box in zip(self.sharing.firsts.tolist(), self.boxes, strict=True):
-            groups[first].append(box)
-        return [groups[first] for first in self.tiles_of(rank)]
+    def batches(self, numbers: Sequence[int]) -> list[list[int]]:
+        """Group these tiles into batches, in order. A tile with twins is a batch of its own."""
+        if self.kinds is None or not numbers:
+            return [[number] for number in numbers]
+        kinds = np.where(np.bincount(self.sharing.firsts)[numbers] > 1, -1, self.kinds[numbers])
+        groups: dict[int, list[int]] = defaultdict(list)
+        for number, kind in zip(numbers, kinds.tolist(), strict=True):
+            groups[kind].append(number)
+        batches = [[number] for number in groups.pop(-1, [])]
+        for group in groups.values():
+            ends = itertools.accumulate(batch_sizes(len(group), self.batch), initial=0)
+            batches += [group[start:stop] for start, stop in itertools.pairwise(ends)]
+        return sorted(batches)
+
+    def with_twins(self, batches: list[list[int]]) -> list[list[TileBox]]:
+        """The same batches, with a box and its twins in place of each tile's number."""
+        firsts = self.sharing.firsts
+        sizes = np.bincount(firsts)
+
+        def twinned(number: int) -> TileBox:
+            places = np.argwhere(firsts.reshape(self.grid) == number)
+            return TileBox(self.box(number), (places[1:] - places[0]) * self.lengths)
+
+        return [
+            [twinned(n) if sizes[n] > 1 else TileBox(self.box(n)) for n in batch]
+            for batch in batches
+        ]
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,6 +169,7 @@ class Plan:
     decoded_bytes: int  # of images in RAM: this one's blocks, and as many of the next
     host_bytes: int
     scratch_bytes: int
+    spill_seconds: float  # that the stores outside the device add
     tensor_bytes: int  # the most at any moment, on the device and the host together
     peak_bytes: int  # the same with the workspace of convolutions
     seconds: float  # by `devices.SPEEDS`
@@ -152,6 +201,18 @@ class Plan:
         spared = sum(sweep.first_flops * len(np.unique(sweep.sharing.owners)) for sweep in last)
         sampled = sum(sample.share * sample.cells.flops for sample in self.samples.values())
         return sum(sweep.flops for sweep in self.sweeps) - spared + sampled
+
+    @property
+    def traffic(self) -> float:
+        """The bytes that the kernels of the busiest rank move."""
+        sampled = (sample.share * sample.cells.traffic for sample in self.samples.values())
+        return sum(sweep.traffic for sweep in self.sweeps) + sum(sampled)
+
+    @property
+    def launches(self) -> float:
+        """The kernels that the busiest rank launches, with the engine's own work as so many."""
+        sampled = (s.share * s.cells.launches / s.batch for s in self.samples.values())
+        return sum(sweep.launches for sweep in self.sweeps) + sum(sampled)
 
     @property
     def work_ratio(self) -> float:

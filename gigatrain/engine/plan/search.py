@@ -11,6 +11,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +21,7 @@ from gigatrain.engine.plan import assemble
 from gigatrain.engine.plan.explain import explain
 from gigatrain.engine.plan.grids import Grids, GridsCache
 from gigatrain.engine.plan.lifetimes import lifetimes, stored_bytes
-from gigatrain.engine.plan.placement import place
+from gigatrain.engine.plan.placement import link_seconds, place
 from gigatrain.engine.plan.plan import Plan
 from gigatrain.engine.plan.schedule import Schedule
 from gigatrain.engine.plan.store_search import StoreSearch
@@ -128,20 +129,25 @@ class _Tilings:
     ) -> None:
         self._search, self._sweeps, self._limits, self._squeezed = search, sweeps, limits, squeezed
         table = np.array([grids.fastest(limits) for grids in sweeps]).reshape(-1, 5, len(limits))
-        self._columns, seconds, tiles, shares, blocks = table.swapaxes(0, 1)
-        self.seconds, self._blocks = seconds.sum(0), blocks.max(0, initial=0)
+        self._columns, seconds, tiles, self._shares, self._blocks = table.swapaxes(0, 1)
+        self.seconds, self._lifetimes = seconds.sum(0), lifetimes(search.graph, sweeps)
         self._room = search.free - tiles.max(0, initial=search.cell_bytes)
-        self._stores = stored_bytes(lifetimes(search.graph, sweeps), shares).max(0, initial=0)
+        self._stored = stored_bytes(self._lifetimes, self._shares)  # at each moment
         self._untried = np.ones(len(limits), bool)
+
+    def _with_spills(self, room: Any, block: Any) -> np.ndarray:
+        """The seconds, with those for the stores that do not fit into `room`."""
+        budget, stores = self._search.budget, (self._lifetimes, self._shares, self._blocks)
+        disk = place(self._stored.max(0, initial=0), block, room, budget).seconds
+        return self.seconds + disk + link_seconds(*stores, self._stored, room, budget.kind)
 
     def if_tiles_took_no_room(self, size: float) -> float:
         """The least seconds that tiles of at most `size` bytes could lead to."""
-        disk = place(self._stores, 0, self._search.free, self._search.budget).seconds
-        return (self.seconds + disk)[self._limits <= size].min()
+        return self._with_spills(self._search.free, 0)[self._limits <= size].min()
 
     def best(self) -> Iterator[Branch]:
-        disk = place(self._stores, self._blocks, self._room, self._search.budget).seconds
-        seconds = np.where(self._untried, self.seconds + disk, np.inf)
+        seconds = self._with_spills(self._room, self._blocks.max(0, initial=0))
+        seconds = np.where(self._untried, seconds, np.inf)
         limit = int(seconds.argmin())
         yield seconds[limit], partial(self._work_out, limit)
 
@@ -156,6 +162,7 @@ class _Tilings:
             if plan := assemble.plan(*common, sweeps, stored, self._squeezed):
                 yield plan.seconds, plan
             # The sample was about as far off for the other limits.
-            self._stores *= max(stored.max(initial=0), 1) / max(self._stores[limit], 1)
+            sampled = self._stored[:, limit].max(initial=0)
+            self._stored *= max(stored.max(initial=0), 1) / max(sampled, 1)
         if self._untried.any():
             yield from self.best()

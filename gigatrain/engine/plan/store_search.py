@@ -17,7 +17,8 @@ from gigatrain.engine.plan.lifetimes import lifetimes, stored_bytes
 from gigatrain.engine.plan.placement import disk_price
 from gigatrain.engine.plan.subgraph import find_subgraph
 
-_PRICES = 3.0 ** np.arange(-6, 13)  # of a byte, over what it costs on disk
+# Of a byte, over what it costs on disk. A GPU recomputes so fast that lower prices matter too.
+_PRICES = {"cpu": 3.0 ** np.arange(-6, 13), "cuda": 3.0 ** np.arange(-11, 13)}
 _SMALLER = 0.99  # times the bytes of the choice before, for a new one to be offered
 
 
@@ -78,7 +79,8 @@ class StoreSearch:
         self._drop_useless()
         offered, at_peak = self._peak()
         yield self.sweeps()
-        for price in disk_price(self._cache.budget.kind) * _PRICES:
+        kind = self._cache.budget.kind
+        for price in disk_price(kind) * _PRICES[kind]:
             while any(self._drop(index, price) for index in self._optional if index in at_peak):
                 self._drop_useless()
                 peak, at_peak = self._peak()

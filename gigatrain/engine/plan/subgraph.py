@@ -57,6 +57,13 @@ class Spans:
     held: dict[int, Span]  # what is computed or read of a field
     needed: dict[int, Span]  # what a node takes of its inputs
 
+    def of_tile(self, number: int) -> "Spans":
+        """One tile's intervals, as integers, from the arrays for several."""
+        parts = self.owned, self.held, self.needed
+        return Spans(
+            *({i: (lo.item(number), hi.item(number)) for i, (lo, hi) in p.items()} for p in parts)
+        )
+
 
 def walk(graph: Graph, subgraph: Subgraph, axis: int, lo: Any, hi: Any) -> Spans:
     """Go backwards from the tiles [lo, hi) of `subgraph.extent`, to what each node must supply."""

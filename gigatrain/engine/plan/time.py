@@ -1,12 +1,16 @@
-"""The time of a sweep, as seconds for each pixel of each field and for each tile."""
+"""The time of a sweep, as seconds for each pixel of each field, and as launches."""
 
 import numpy as np
 
-from gigatrain.engine.backend.devices import Speeds
-from gigatrain.engine.ir.graph import Graph, ImageSource, Node
+from gigatrain.engine.backend.devices import SPEEDS
+from gigatrain.engine.ir.graph import Broadcast, Graph, ImageSource, Node
 from gigatrain.engine.plan.subgraph import Subgraph
 
-_LOOP_OPERATORS = 4  # the tile loop's own work, as so many operators
+# The engine's own work, as so many operators.
+_LOOP = 4  # for each batch
+_BOOKKEEPING = 0.1  # for each tile, even a blank one
+_MERGE = 3  # of one tile into a reduction
+_VIEWS = 30, 6  # on a GPU, to make an image's pixels: for each batch, and for each tile
 
 
 def backward_flops(graph: Graph, node: Node) -> float:
@@ -24,6 +28,7 @@ class TileTime:
 
     The arrays have an entry for each of `fields`: the subgraph's sources, then its nodes. A node
     runs in `forward`, and again in `backward`. Differentiating it moves twice the bytes of a run.
+    Stores are taken to be on the device; placement.py adds what they cost elsewhere.
     """
 
     def __init__(
@@ -33,13 +38,15 @@ class TileTime:
         fields: list[Node],
         backward: bool,
         forward: bool,
-        speeds: Speeds,
+        kind: str,
         weight_gradients: int,
     ) -> None:
         row_of = {node.index: row for row, node in enumerate(fields)}
         sizes = [node.field.depth * node.dtype.itemsize for node in fields]
         self.flops, self.forward_flops, self.traffic, moving = np.zeros((4, len(fields)))
-        runs, operators, first = forward + backward, _LOOP_OPERATORS, len(subgraph.sources)
+        runs, first, speeds = forward + backward, len(subgraph.sources), SPEEDS[kind]
+        # Launches. Those for a blank tile are for the others too.
+        self.per_batch, self.per_tile, self.per_blank = float(_LOOP), float(runs), _BOOKKEEPING
 
         def passes(node: Node) -> int:
             return runs + 2 * (backward and node.requires_grad)
@@ -48,15 +55,30 @@ class TileTime:
             row, cost = row_of[node.index if node.layout else node.fields[0]], node.op.cost
             self.flops[row] += runs * cost.flops + backward * backward_flops(graph, node)
             self.forward_flops[row] += cost.flops if node.layout else 0
-            operators += passes(node) * cost.operators
+            if not node.op.positional:
+                self.per_batch += passes(node) * cost.operators
+            elif node.layout:
+                self.per_tile += passes(node) * cost.operators
+            else:
+                self.per_blank += passes(node) * _MERGE
             if not cost.is_view:
                 for touched in (row, *(row_of[index] for index in node.fields)):
                     self.traffic[touched] += passes(node) * sizes[touched]
         for row, node in enumerate(fields):
+            wanted = backward and node.requires_grad
+            gradient = wanted * node.field.depth * node.gradient_dtype.itemsize
             if isinstance(node.op, ImageSource):
                 moving[row] += runs * node.field.depth / speeds.image_bytes
-            if row < first or node.index == subgraph.store:
-                moving[row] += passes(node) * sizes[row] / speeds.store_bytes
-                operators += 2 * passes(node)
+                self.per_batch += runs * (_VIEWS[0] if kind == "cuda" else 2)
+                self.per_tile += runs * (_VIEWS[1] if kind == "cuda" else 0)
+            elif isinstance(node.op, Broadcast):
+                self.per_tile += 2 * passes(node)
+            elif row < first:
+                # The gradient is zeroed, added to, and searched for tiles that it does not reach.
+                self.traffic[row] += (2 * runs + wanted) * sizes[row] + 4 * gradient
+                self.per_batch += (runs + wanted) * 3 ** len(subgraph.extent) / 2
+            elif node.index == subgraph.store:
+                self.traffic[row] += (2 * forward + wanted) * sizes[row] + gradient
+                self.per_batch += 2 * passes(node)
         self.per_pixel = moving + self.traffic / speeds.bytes + self.flops / speeds.flops
-        self.per_tile = operators / speeds.operators + 3 * weight_gradients / speeds.bytes
+        self.per_batch += 3 * weight_gradients / speeds.bytes * speeds.operators

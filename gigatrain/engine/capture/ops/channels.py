@@ -20,7 +20,8 @@ def along(site: Site, x: Tensor, dims: tuple[int, ...]) -> Any:
     site.field(x, *(tensor for tensor in site.operands if tensor is not x))
     out = site.out if isinstance(site.out, Tensor) else site.out[0]
     dropped = () if out.ndim == x.ndim else tuple(d % x.ndim for d in dims)
-    return site.local([dim for d, dim in enumerate(layout.dims) if d not in dropped])
+    kept = [dim for d, dim in enumerate(layout.dims) if d not in dropped]
+    return site.local(kept, by_image=bool(dims) and all(d % x.ndim for d in dims))
 
 
 @rule(*methods("cat concat concatenate"))
@@ -30,7 +31,7 @@ def cat(site: Site, tensors: Any, dim: int = 0) -> Any:
     layout = next(filter(None, map(site.layout, tensors)))
     if layout.axis_of(dim) is not None:
         return _side_by_side(site, tensors, dim % site.out.ndim, layout)
-    return site.local(*site.line_up(tensors, dim))
+    return site.local(*site.line_up(tensors, dim), by_image=dim % site.out.ndim > 0)
 
 
 def _side_by_side(site: Site, tensors: Sequence[Tensor], dim: int, like: Layout) -> Tensor:

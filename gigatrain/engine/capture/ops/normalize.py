@@ -82,7 +82,7 @@ def batch_norm(
         or before.requires_grad != input.requires_grad
         or input.ndim != len(op.axes) + 2
     ):
-        return site.local(layout.dims)
+        return site.local(layout.dims, by_image=True)
     # Folded into the convolution before it, which halves what a tile keeps for backward.
     nodes = builder.graph.nodes
     kernel, *offset = (nodes[index] for index in before.smalls)
@@ -166,7 +166,7 @@ def layer_norm(
     layout = site.field(input, weight, bias)
     dims = tuple(range(input.ndim - len(normalized_shape), input.ndim))
     if not any(layout.dims[d] for d in dims):
-        return site.local(layout.dims)
+        return site.local(layout.dims, by_image=0 not in dims)
     variance, mean = moments(site, input, dims)
     out = (input - mean) * torch.rsqrt(variance + eps)
     out = out if weight is None else out * weight

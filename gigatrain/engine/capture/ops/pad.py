@@ -81,6 +81,7 @@ def pad(
     )
     cost = Cost(saves_inputs=() if mode == "constant" else (0,), is_view=True, may_copy=True)
     op = Pad(axes, borders, value, by_axis(site.rank, axes, borders), cost)
+    op.takes_batches = input.ndim >= count + 2
     return site.emit(op, site.out, [input], layout=layout.resized(tuple(site.out.shape)))
 
 

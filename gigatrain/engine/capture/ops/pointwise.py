@@ -23,7 +23,7 @@ def pointwise(site: Site) -> Any:
     dims, operands = site.line_up(site.operands)
     if site.out.device != site.builder.graph.device:
         raise NotLocal("moves a feature map to another device")
-    return site.local(dims, operands)
+    return site.local(dims, operands, by_image=True)
 
 
 @rule(Tensor.to, Tensor.type_as)
@@ -35,7 +35,7 @@ def convert(site: Site, x: Tensor, *args: Any, **kwargs: Any) -> Any:
 
 @rule(*methods("detach"), Tensor.data.__get__)  # type: ignore[attr-defined]
 def detach(site: Site, x: Tensor) -> Any:
-    return site.local(site.field(x).dims)
+    return site.local(site.field(x).dims, by_image=True)
 
 
 def _constant_field(site: Site, layout: Layout, value: Any) -> Tensor:

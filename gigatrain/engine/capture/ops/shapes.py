@@ -108,7 +108,7 @@ def reshape_in_place(site: Site, input: Tensor, *args: Any, **kwargs: Any) -> An
 
 def _permuted(site: Site, x: Tensor, order: Sequence[int]) -> Any:
     dims = site.field(x).dims
-    return site.local([dims[d] for d in order])
+    return site.local([dims[d] for d in order], by_image=order[0] % x.ndim == 0)
 
 
 @rule(*methods("permute"))

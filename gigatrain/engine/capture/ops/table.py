@@ -201,9 +201,16 @@ class Site:
         return builder.bind(like, node)
 
     def local(
-        self, dims: Sequence[Dim], operands: Sequence[Tensor] | None = None, flops: float = 0
+        self,
+        dims: Sequence[Dim],
+        operands: Sequence[Tensor] | None = None,
+        flops: float = 0,
+        by_image: bool = False,
     ) -> Any:
-        """Run the call itself on tiles, giving results with `dims`. `flops` is per element."""
+        """Run the call itself on tiles, giving results with `dims`. `flops` is per element.
+
+        `by_image` says that the call neither mixes, moves nor counts the first dimension.
+        """
         originals = self.operands
         operands = originals if operands is None else operands
         is_field = tuple(self.layout(tensor) is not None for tensor in operands)
@@ -214,11 +221,16 @@ class Site:
             raise NotLocal("joins feature maps of different sizes")
         call = replay(self)
         inputs = [t for t, kind in zip(originals, is_field, strict=True) if kind]
+        # Operands broadcast from the right, so none may differ in what its first dimension means.
+        ndim, images = fields[0].ndim, fields[0].shape[0]
+        by_image &= all((t.ndim, t.shape[0]) == (ndim, images) for t in fields)
+        by_image &= all(t.ndim < ndim or (t.ndim, t.shape[0]) == (ndim, 1) for t in smalls)
         results = []
         for number, out in enumerate(trees.tensors(self.out)):
             layout = Layout(tuple(out.shape), tuple(dims), extent)
             cost = self.observed_cost(out, layout, inputs)._replace(flops=flops * layout.depth)
             op = Local(call, is_field, None if out is self.out else number, cost)
+            op.takes_batches = by_image
             results.append(self.emit(op, out, fields, smalls, layout))
         return results
 

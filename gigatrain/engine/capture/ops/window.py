@@ -37,6 +37,7 @@ class Convolution(FieldOp):
     groups: int
     reach: tuple[Any, ...]
     cost: Cost
+    takes_batches: bool = False
     new_gradient = True
 
     @cached_property
@@ -66,23 +67,6 @@ class Convolution(FieldOp):
             starts.append(skipped)
         out = self.func(tiles[0], weight, bias, strides, paddings, self.dilation, self.groups)
         return crop_last(out, starts, self.axes, region)
-
-    def run_stacked(
-        self,
-        stacks: Sequence[Tensor],
-        smalls: Sequence[Tensor],
-        needs: Sequence[Region],
-        regions: Sequence[Region],
-    ) -> Tensor:
-        return _as_one_batch(self, len(self.axes), stacks[0], smalls, needs[0], regions[0])
-
-
-def _as_one_batch(
-    op: FieldOp, axes: int, stack: Tensor, smalls: Sequence[Tensor], need: Region, region: Region
-) -> Tensor:
-    """Run a stack of tiles as one batch. Unlike `torch.vmap`, this keeps channels last."""
-    batch = stack.shape[: -axes - 1]
-    return op.run([stack.flatten(0, len(batch) - 1)], smalls, need, region).unflatten(0, batch)
 
 
 class TransposedConvolution(Convolution):
@@ -127,7 +111,8 @@ def _convolve(
         saves_inputs=(0,) if out.requires_grad else (),
         convolved=Convolved(inputs, outputs, layout.depth // outputs, columns, x.requires_grad),
     )
-    op = kind(site.func, axes, dilation, groups, by_axis(site.rank, axes, reaches), cost)
+    reach = by_axis(site.rank, axes, reaches)
+    op = kind(site.func, axes, dilation, groups, reach, cost, x.ndim == count + 2)
     return site.emit(op, out, [x], smalls, layout)
 
 
@@ -202,15 +187,6 @@ class Aligned(FieldOp):
         starts = [region[k][0] - self.reach[k].first_output(need[k][0]) for k in self.axes]
         return crop_last(self.call(tiles), starts, self.axes, region)
 
-    def run_stacked(
-        self,
-        stacks: Sequence[Tensor],
-        smalls: Sequence[Tensor],
-        needs: Sequence[Region],
-        regions: Sequence[Region],
-    ) -> Tensor:
-        return _as_one_batch(self, len(self.axes), stacks[0], smalls, needs[0], regions[0])
-
 
 def aligned(site: Site, x: Tensor, reaches: Sequence[Any], call: Callable | None = None) -> Tensor:
     axes = site.axes(x, len(reaches))
@@ -218,6 +194,7 @@ def aligned(site: Site, x: Tensor, reaches: Sequence[Any], call: Callable | None
     call = call or replay(site)
     cost = site.observed_cost(site.out, layout, [x])
     op = Aligned(call, axes, by_axis(site.rank, axes, reaches), cost)
+    op.takes_batches = x.ndim >= len(axes) + 2
     return site.emit(op, site.out, [x], layout=layout)
 
 
