@@ -16,6 +16,7 @@ from gigatrain.engine import gpu_failure
 from gigatrain.errors import Error
 from gigatrain.features.writing import read_record, write_features
 from gigatrain.infer.embedders import Embedder, Settings, make_embedder
+from gigatrain.infer.finding import KEPT_PATCHES
 from gigatrain.infer.provenance import cost_of, is_unchanged, source_of
 from gigatrain.store.outputs import OutputFolder
 from gigatrain.text import printable, relative, unwritable
@@ -74,8 +75,16 @@ class _FeatureFolder:
                 )
         return pending
 
+    def _add_picture(self, name: str, picture: Path) -> None:
+        if self._files.is_free(name):
+            self._files.move_in(name, picture)
+        else:
+            log.warning(
+                "%s is not embed's own, or was edited, so it stays as it is.", self.path / name
+            )
+
     def add(self, embedder: Embedder, case: Case, file: Path, job: Job) -> int:
-        """Write the case's file, and return the number of vectors."""
+        """Write the case's file and its picture, and return the number of vectors."""
         # Before it is read, so that a change meanwhile shows next time.
         source = job.team.from_first(lambda: source_of(case.only_image))
         embedding, image = embedder(case), self._image_name(case)
@@ -83,16 +92,22 @@ class _FeatureFolder:
 
         def write() -> None:
             finished = self.path / f".{os.urandom(8).hex()}.unfinished"
+            picture = finished.with_suffix(".picture")
             try:
                 write_features(finished, file.stem, embedding, record)
+                if embedding.draw:
+                    embedding.draw().save(picture, "PNG")
                 with self._files.exclusive():  # another embed may run here too
                     if (before := self._record(file)) and before["image"] != image:
                         raise Error(f"{file} was taken meanwhile. Run the command again.")
+                    if embedding.draw:  # first, since the features mark the image as done
+                        self._add_picture(f"{KEPT_PATCHES}/{file.stem}.png", picture)
                     self._files.move_in(file.name, finished)
             except OSError as error:
                 raise unwritable(file, error) from None
             finally:
                 finished.unlink(missing_ok=True)
+                picture.unlink(missing_ok=True)
 
         job.team.from_first(write)
         return embedding.spool.count

@@ -19,6 +19,7 @@ from gigatrain.images.masks.labels import IGNORED
 from gigatrain.images.views.degraded import Blurred, Perturbed, coarsened
 from gigatrain.images.views.masked import under_mask
 from gigatrain.images.views.mosaic import random_patches
+from gigatrain.images.views.patches import on_patch_grid
 from gigatrain.images.views.spatial import Fill, Warped
 
 _CROP_TRIES = 50  # to find one that is not all background
@@ -70,7 +71,7 @@ class Augmenter:
             return Turned(image, order, flips) if any(flips) or order != sorted(order) else image
 
         def changed(image: Image, nearest: bool, fill: Fill) -> Image:
-            image = moved(image, nearest, fill)
+            image = on_patch_grid(image, lambda view: moved(view, nearest, fill))
             if patches and self.patch:
                 return random_patches(image, patches, self.patch, generator)
             return image

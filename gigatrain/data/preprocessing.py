@@ -23,6 +23,8 @@ from gigatrain.images.levels.pyramid import Approximate, Kind, Orientation, Pyra
 from gigatrain.images.masks.background import Detector
 from gigatrain.images.masks.options import MaskOptions
 from gigatrain.images.opening import without_background
+from gigatrain.images.views.masked import without_margin
+from gigatrain.images.views.patches import PatchRule, TissuePatches
 from gigatrain.images.views.spatial import Fill
 
 log = logging.getLogger("gigatrain.images")
@@ -53,6 +55,7 @@ class Preprocessing(pydantic.BaseModel):
     std: tuple[float, ...] = (1,)
     background: Detector | None
     own_masks: bool  # whether the user's masks stand in for the detector
+    patches: PatchRule | None = None  # if set, an encoder gets these patches, with all their pixels
     masks: MaskOptions = pydantic.Field(default_factory=MaskOptions)
     side: Side | None = None  # the edge that a breast is mirrored to
     without_markers: bool = False  # whether only the breast is kept of the foreground
@@ -94,6 +97,7 @@ class Preprocessing(pydantic.BaseModel):
         checks = {"usual_channels", "usual_spacing", "stated_spacing", "dtype", "expected"}
         unused = set() if self.scale else {"scale"}  # so that cached features keep their keys
         unused |= {"markers_version"} if self.markers_version == 1 else set()
+        unused |= set() if self.patches else {"patches"}
         return self.model_dump(mode="json", exclude=checks | unused)
 
     @property
@@ -152,7 +156,21 @@ class Preprocessing(pydantic.BaseModel):
             lows = enumerate(np.resize(tones.low, view.shape[0]).tolist())
             fill = tuple(min(low, AIR if c in ct_channels else 0) for c, low in lows)
         mirrored = self.side is not None and breast_side(image, tones) != self.side
+        if self.patches:
+            margin = self.background.margin if self.background and self.patches.least_share else 0
+            constant = self.background.value(pyramid) if self.background else 0
+            image = TissuePatches(view, without_margin(image, margin), self.patches, constant)
         return ScaledImage(image, tones, fill, mirrored=mirrored)
+
+    def patch_rule(self, size: int) -> PatchRule | None:
+        """The rule for an encoder's patches of that size, if they need a least share of tissue.
+
+        They do where glass is detected, from the detector's version 3 on. Otherwise every patch
+        that touches the mask is taken.
+        """
+        detector = None if self.own_masks else self.background
+        is_tissue = detector and detector.kind == "glass" and detector.version >= 3
+        return self.patches or (PatchRule(size) if is_tissue else None)
 
     def _with_air(self, pyramid: Pyramid) -> tuple[Pyramid, list[int]]:
         """`pyramid` with air where a CT has no values, and its channels that are CT."""

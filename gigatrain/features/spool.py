@@ -25,17 +25,21 @@ def _runs(mask: np.ndarray) -> Iterator[tuple[tuple[int, ...], int]]:
 
 
 class Spool:
-    """A sink for the engine. The last channel of `shape` is the mask, unless `mask` is given.
+    """A sink for the engine. The last channel of `shape` is the mask, which `within` may narrow.
 
     Each vector has its place in a sparse file, so their order does not depend on the tiles.
     """
 
     def __init__(
-        self, shape: Sequence[int], dtype: Any, folder: Path | None, mask: np.ndarray | None = None
+        self,
+        shape: Sequence[int],
+        dtype: Any,
+        folder: Path | None,
+        within: np.ndarray | None = None,
     ) -> None:
-        self.shape, self._has_mask = tuple(shape), mask is None
-        self.width = shape[0] - self._has_mask
-        self.mask = np.zeros(shape[1:], bool) if mask is None else mask
+        self.shape, self.width = tuple(shape), shape[0] - 1
+        self.mask = np.zeros(shape[1:], bool)
+        self._within = np.broadcast_to(True, shape[1:]) if within is None else within
         self.folder = folder or Path(tempfile.gettempdir())
         try:
             self._file = tempfile.TemporaryFile(dir=self.folder, buffering=0)  # noqa: SIM115
@@ -59,8 +63,7 @@ class Spool:
 
     def write(self, region: Region, array: np.ndarray) -> None:
         box = tuple(slice(*span) for span in region)
-        if self._has_mask:
-            self.mask[box] = array[-1] > 0
+        self.mask[box] = (array[-1] > 0) & self._within[box]
         vectors = np.moveaxis(array[: self.width], 0, -1)
         for index, length in _runs(self.mask[box]):
             run = np.ascontiguousarray(vectors[index[:-1]][index[-1] :][:length], FLOAT)

@@ -2,12 +2,14 @@
 
 import json
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
+import PIL.Image
 
 from gigatrain.features.spool import Spool
 from gigatrain.images.levels.pyramid import Pyramid
@@ -25,6 +27,7 @@ class Embedding:
     steps: list[float]  # level-0 pixels for each of those, along y and x
     encoder: str
     pooled: np.ndarray | None = None
+    draw: Callable[[], PIL.Image.Image] | None = None  # makes a picture of the kept patches
 
 
 def _magnification(pyramid: Pyramid) -> float:

@@ -1,12 +1,15 @@
 """Preview pictures: a thumbnail, and beside it a heatmap, a mask or another image."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import PIL.Image
 import PIL.ImageDraw
+import PIL.ImageFilter
 import PIL.ImageFont
+import PIL.ImageOps
 
 from gigatrain.images.image import Image
 from gigatrain.images.intensity import Intensity, Tones
@@ -23,6 +26,7 @@ _SIGNED_COLOURS = np.array(
     [(0, 40, 200), (0, 170, 255), (255, 255, 255), (255, 170, 0), (220, 0, 0)]
 )
 _OPACITY = 0.55
+_SHADE = 0, 0, 60  # the colour over what is skipped
 _FADE = 0.25  # the share of a scale, above its transparent part, over which colours fade in
 _SMALLEST, _LARGEST = 480, 1024  # pixels a side; captions do not fit under a smaller picture
 _GAP, _LINE = 12, 26
@@ -122,6 +126,20 @@ class Backdrop:
         box = 0, 0, covered[-1], covered[-2]
         return self._overlay(scale.colours(heat), scale.opacity(heat) * _OPACITY, box)
 
+    def with_kept(
+        self, kept: np.ndarray, covered: Sequence[float], mirror: bool
+    ) -> PIL.Image.Image:
+        """Outline the true cells of a grid, and shade the rest. The image spans `covered` cells."""
+        # `crop` adds the cells that the grid lacks.
+        cells = PIL.Image.fromarray(kept).crop((0, 0, *map(math.ceil, covered[::-1]))).convert("L")
+        inside = cells.resize(self.size, PIL.Image.Resampling.NEAREST, (0, 0, *covered[::-1]))
+        inside = PIL.ImageOps.mirror(inside) if mirror else inside
+        inside = inside.rotate(180) if self._turned else inside
+        picture = PIL.Image.blend(self.plain, PIL.Image.new("RGB", self.size, _SHADE), 0.3)
+        picture.paste((0, 200, 60), mask=inside.filter(PIL.ImageFilter.MaxFilter(5)))
+        picture.paste(self.plain, mask=inside)
+        return picture
+
     def with_labels(self, labels: Image, shaded: Image | None = None) -> PIL.Image.Image:
         """Overlay the classes in their colours. Ignored pixels are grey, and `shaded` ones dark."""
         values = class_numbers(self._plane(labels, nearest=True))[0]
@@ -129,7 +147,7 @@ class Backdrop:
         rgb, opacity = palette[values], (values != 0) * _OPACITY
         if shaded is not None:
             dark = self._plane(shaded, nearest=True)[0] != 0
-            rgb[dark], opacity[dark] = (0, 0, 60), _OPACITY
+            rgb[dark], opacity[dark] = _SHADE, _OPACITY
         return self._overlay(rgb, opacity, None)
 
 

@@ -19,6 +19,8 @@ from gigatrain.infer.predictions import written_files
 from gigatrain.store.run import Run
 from gigatrain.text import natural
 
+KEPT_PATCHES = "kept-patches"  # the folder of `embed`'s pictures, which are no input
+
 
 @dataclass(frozen=True)
 class Stated:
@@ -54,6 +56,8 @@ def case_of(*paths: Path, name: str = "") -> Case:
 def images_in(folder: Path, skipped: Path | None = None) -> Iterator[Path]:
     """The images at any depth. A folder that is one image, as a DICOM series, is not entered."""
     for path in sorted(folder.glob("[!.]*"), key=lambda path: natural(path.name)):
+        if path.name == KEPT_PATCHES:
+            continue
         if looks_like_image(path):
             yield path
         elif path.is_dir() and not (skipped and skipped.exists() and path.samefile(skipped)):

@@ -4,7 +4,7 @@ import itertools
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,8 +16,10 @@ from gigatrain.config.spec import RunSpec
 from gigatrain.data.inputs import SOURCES
 from gigatrain.data.preprocessing import Preprocessing
 from gigatrain.models.build import Frozen, NetworkRequirements, build
+from gigatrain.models.classifier import Classifier
 from gigatrain.models.encoders import CNN_PATCH
 from gigatrain.models.layers import Repeated
+from gigatrain.patchwise import Patchwise
 
 log = logging.getLogger("gigatrain")
 
@@ -84,6 +86,11 @@ def make_network(
         each = (rule.statistics or spec.input_statistics or own for rule, own in usual)
         mean, std = zip(*each, strict=True)
 
+    reading: dict[str, Any] = {"channels": built.channels, "mean": mean, "std": std}
+    net = built.module
+    if isinstance(net, Classifier) and isinstance(net.backbone, Patchwise) and net.foreground:
+        reading["patches"] = preprocessing.patch_rule(net.backbone.size)
+
     def make_another(channels: int, count: int) -> nn.Module:
         other = build(model, replace(required, channels=channels, outputs=count), weights)
         repeated = nn.Sequential(Repeated(other.channels), other.module)
@@ -92,7 +99,7 @@ def make_network(
     return Network(
         built.module,
         model.model_copy(update=built.offline),
-        preprocessing.model_copy(update={"channels": built.channels, "mean": mean, "std": std}),
+        preprocessing.model_copy(update=reading),
         built.library,
         built.frozen,
         built.misfit,

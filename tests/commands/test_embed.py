@@ -8,21 +8,27 @@ from pathlib import Path
 import h5py
 import numpy as np
 import openslide
+import PIL.Image
 import pytest
 import torch
 from numpy.testing import assert_allclose
 
+import gigatrain
 from gigatrain.distributed.job import Job
 from gigatrain.features.writing import read_record
 from gigatrain.infer import embedders
 from gigatrain.infer.ensemble import load_model
 from gigatrain.infer.finding import case_of
 from gigatrain.store.run import Run
+from gigatrain.tasks.pooled.frozen import encode
 from tests.support.encoders import MEAN, STD, save_timm
 from tests.support.files import write_volumes
 from tests.support.pooled import skip_report
+from tests.support.slides import write_slide
+from tests.support.stored import STORED, copy_stored
 
 EMBED = "--model tiny --patch 32 --output out"
+BESIDES = ".gigatrain-embed", "kept-patches"
 
 
 def read(path):
@@ -114,6 +120,58 @@ def test_a_run_gives_its_features_and_its_pooled_vector(run, settings, monkeypat
     assert "Leave out --patch" in run("embed 0.tiff --model runs/run --mpp 1 --output o", True)
 
 
+def test_embed_fit_and_predict_take_the_same_patches(run, monkeypatch):
+    """The slide has specks, tissue in the last 8 columns, and a patch of pure white in that."""
+    skip_report(monkeypatch)
+    copy_stored("1d07a9c/frozen")
+    picture = np.moveaxis(gigatrain.open("data/s0.tiff")[:], 0, -1).copy()
+    picture[:97, 40:], picture[32:64, 96:128] = (200, 140, 190), 255
+    write_slide(Path("data/s0.tiff"), picture, mpp=1)
+    pooled = []
+
+    def spy(*args):
+        pooled.append(spool := encode(*args))
+        return spool
+
+    monkeypatch.setattr("gigatrain.tasks.pooled.frozen.encode", spy)
+    run("fit frozen.yaml output=new train.epochs=1 train.precision=fp32")
+    run("embed data/s0.tiff --model nets.py:encoder --patch 32 --precision fp32 --output named")
+    run("embed data/s0.tiff --model new --output by-run")
+    named, by_run = read("named/s0.h5"), read("by-run/s0.h5")
+    tissue = np.zeros((7, 8), bool)
+    tissue[:4, 1:], tissue[1, 3] = True, False
+    for found in (named, by_run):  # `predict` opens an image as `embed` does with a run
+        assert found["coords"].tolist() == (32 * np.argwhere(tissue)[:, ::-1]).tolist()
+    assert_allclose(named["features"], by_run["features"], atol=1e-6)
+    (trained_on,) = (spool for spool in pooled if np.array_equal(spool.mask, tissue))
+    assert_allclose(next(trained_on.pieces())[1], named["features"], atol=1e-6)
+
+
+def test_the_picture_shades_what_is_left_out_and_is_no_input(run):
+    Path("out").mkdir()
+    shutil.copy("2.tiff", "out")
+    run(f"embed out {EMBED}")
+    picture = np.asarray(PIL.Image.open(path := Path("out/kept-patches/2.png")))
+    plain, kept = picture[38:488, 12:492].astype(int), picture[38:488, 504:984]
+    assert (kept == plain)[50:230, 70:270].all() and (kept < plain - 30)[350:, 400:].all()
+    path.write_text("mine")
+    Path("out/2.h5").unlink()
+    run(f"embed out {EMBED}")
+    assert path.read_text() == "mine" and sorted(written()) == ["2.h5", "2.tiff"]
+
+
+def test_a_folder_of_an_earlier_release_keeps_its_choice_of_patches(run):
+    shutil.copytree(STORED / "1d07a9c", ".", dirs_exist_ok=True)
+    before = read("embedded/s0.h5")
+    shutil.copy("data/s0.tiff", "again.tiff")
+    line = "embed again.tiff --model nets.py:encoder --patch 32 --precision fp32 --output"
+    run(f"{line} embedded")
+    run(f"{line} new")
+    for name, values in before.items():
+        assert_allclose(read("embedded/again.h5")[name], values, atol=1e-5)
+    assert read("new/again.h5")["coords"][:, 0].max() > before["coords"][:, 0].max()
+
+
 def test_volumes_get_a_pooled_vector_from_a_run(run, monkeypatch):
     skip_report(monkeypatch)
     write_volumes(Path(), 2)
@@ -134,7 +192,7 @@ def test_two_devices_share_an_image(run):
 
 
 def written():
-    return [path.name for path in Path("out").iterdir() if path.name != ".gigatrain-embed"]
+    return [path.name for path in Path("out").iterdir() if path.name not in BESIDES]
 
 
 def change_a_value(file):

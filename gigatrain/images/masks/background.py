@@ -19,6 +19,7 @@ from gigatrain.images.masks.labels import IGNORED
 from gigatrain.images.masks.layers import Layers
 from gigatrain.images.masks.options import MaskOptions
 from gigatrain.images.masks.placing import axes_are_open, uncropped, with_axes_of
+from gigatrain.images.masks.specks import without_specks
 from gigatrain.images.storage.arrays import InMemory
 from gigatrain.units import format_shape
 
@@ -31,6 +32,7 @@ _SOME = 0.05  # the least share of a picture that counts as a surround of black 
 _INK_BLUR = 3  # cells over which the edge of ink fades to a paler colour
 _STROKE = 0.08  # an ink stroke's least length, as a share of the image's side: about 3 mm
 _SMALL_HOLE = 0.002  # the largest small hole, as a share of the image: about 1 mm² of a slide
+_UNSTATED = 0.001, 0.001  # mm a pixel, by which specks are sized if a file states no resolution
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,8 @@ class Detector:
     """A foreground detector. Models store it, so any change in results needs a new `version`."""
 
     kind: Literal["glass", "air"]  # bright background that is set to white, or dark set to black
-    version: Literal[1, 2] = 2  # version 1 keeps all glass inside a black frame or a pen ring
+    # On glass, versions 1 and 2 keep specks, and 1 keeps all inside a black frame or a pen ring.
+    version: Literal[1, 2, 3] = 3
     cell: int = 8  # the smallest side of a mask cell, in pixels
     cells: int = 2048  # the largest number of cells along an axis
     contrast: float = 0.03  # the least difference from the background, where white is 1
@@ -72,45 +75,70 @@ class Detector:
 
     def find(self, pyramid: Pyramid) -> np.ndarray | None:
         """A coarse mask of the foreground, with the file's axes. None if all is to be kept."""
-        from scipy import ndimage
-
         if self.kind == "glass":
-            picture = _scaled_to_unit(self._coarse(pyramid), pyramid)
-            mask = self._on_glass(picture)
+            kept = self._on_glass(pyramid)
         else:
-            mask = self._in_air(self.above_air(pyramid))
-        if not mask.any():
+            kept = self._with_margin(self._in_air(self.above_air(pyramid)))
+        if not kept.any():
             log.warning("%s looks blank, so all of it is kept.", pyramid.levels[0]._name)
             return None
-        grown = ndimage.maximum_filter(mask, 2 * self.margin + 1)
-        kept = _filled(grown)
-        if self.version == 1 or self.kind != "glass" or not (ink := _strokes(picture)).any():
-            return kept
-        # Ink is kept, since a stain may have the same colour. A large hole is dropped if only ink
-        # encloses it.
-        tissue = mask & ~ndimage.maximum_filter(ink, 2 * _INK_BLUR + 1)
-        in_tissue = _filled(ndimage.maximum_filter(tissue, 2 * self.margin + 1))
-        holes = ndimage.label(kept & ~grown & ~in_tissue)[0]
-        large = np.bincount(holes.ravel()) > _SMALL_HOLE * holes.size
-        return kept & ~(large[holes] & (holes > 0))
+        return kept
 
-    def _on_glass(self, picture: np.ndarray) -> np.ndarray:
+    def _with_margin(self, mask: np.ndarray) -> np.ndarray:
+        """The mask with its margin, and with its holes filled."""
+        return _filled(_grown(mask, self.margin))
+
+    def _on_glass(self, pyramid: Pyramid) -> np.ndarray:
+        picture = _scaled_to_unit(self._coarse(pyramid), pyramid)
+        if (glass := self._glass_colour(picture)) is None:
+            return np.ones(picture.shape[1:], bool)
+        absorbed = glass - picture
+        mask = absorbed.max(0) > self.contrast
+        kept = self._with_margin(mask)
+        if self.version > 1 and (ink := _strokes(picture)).any():
+            kept &= ~self._enclosed_by_ink(mask, kept, ink)
+        if self.version < 3:
+            return kept
+        # Dust and shadows are grey, so a stain is measured by its colour, if the image has any.
+        stain = np.ptp(absorbed, axis=0) if len(absorbed) > 1 else absorbed[0]
+        axes = zip(
+            pyramid.spacing or _UNSTATED, pyramid.levels[0].shape[1:], mask.shape, strict=True
+        )
+        cell = tuple(spacing * pixels / cells for spacing, pixels, cells in axes)
+        return without_specks(kept, (stain - self.contrast).clip(0), self.margin, cell)
+
+    def _enclosed_by_ink(self, mask: np.ndarray, kept: np.ndarray, ink: np.ndarray) -> np.ndarray:
+        """The large holes that only ink encloses. Ink itself stays, as a stain may look like it."""
+        from scipy import ndimage
+
+        in_tissue = self._with_margin(mask & ~_grown(ink, _INK_BLUR))
+        holes = ndimage.label(kept & ~_grown(mask, self.margin) & ~in_tissue)[0]
+        large = np.bincount(holes.ravel()) > _SMALL_HOLE * holes.size
+        return large[holes] & (holes > 0)
+
+    def _glass_colour(self, picture: np.ndarray) -> np.ndarray | None:
+        """The colour of the glass, or None if there is next to none."""
         darkest, clear = picture.min(0), _looks_like_glass(picture)
         lit = 1 if self.version == 1 else max((picture.max(0) > _BLACK).mean(), _SMALL_HOLE)
         # Pure white is mostly padding round the scan, and would make the real glass look stained.
         scanned = clear & (darkest < 0.995)
         glass = scanned if scanned.mean() > 0.05 * lit else clear
         if glass.mean() < 0.01 * lit:
-            return np.ones(darkest.shape, bool)
+            return None
         # Use the brightest tenth, since pale tissue also looks like glass and may outnumber it.
         palest = glass & (darkest >= np.percentile(darkest[glass], 90))
-        colour = np.median(picture[:, palest], axis=1).reshape(-1, *[1] * darkest.ndim)
-        return (colour - picture).max(0) > self.contrast
+        return np.median(picture[:, palest], axis=1).reshape(-1, *[1] * darkest.ndim)
 
     def _in_air(self, brightest: np.ndarray) -> np.ndarray:
         top = np.percentile(brightest, 99.9)
         air = min(np.percentile(brightest, 1), 0.1 * top)
         return brightest > air + self.contrast * (top - air)
+
+
+def _grown(mask: np.ndarray, cells: int) -> np.ndarray:
+    from scipy import ndimage
+
+    return ndimage.maximum_filter(mask, 2 * cells + 1)
 
 
 def _filled(mask: np.ndarray) -> np.ndarray:
@@ -173,7 +201,8 @@ def choose_detector(setting: str, pyramids: Sequence[Pyramid]) -> Detector | Non
     few = pyramids[:: -(-len(pyramids) // 5)]
     if 2 * sum(_may_be_glass(p, setting) and _is_brightfield(p) for p in few) > len(few):
         return Detector("glass")
-    return Detector("air") if setting == "skip" else None
+    # Version 3 changed nothing in air. With 2, new and earlier runs share caches and ensembles.
+    return Detector("air", version=2) if setting == "skip" else None
 
 
 def _is_brightfield(pyramid: Pyramid) -> bool:
@@ -246,10 +275,8 @@ def labelled_cells(labels: Image, shape: Sequence[int]) -> np.ndarray:
     if isinstance(labels, Layers) and labels.is_drawn:
         return np.any([labelled_cells(part, shape) for part in labels.parts], axis=0)
     if hasattr(labels, "_coarse_foreground"):
-        from scipy import ndimage
-
         # Grow by one cell, since outlines and pixels are rounded to cells differently.
-        return ndimage.maximum_filter(labels._coarse_foreground(tuple(shape)), 3)
+        return _grown(labels._coarse_foreground(tuple(shape)), 1)
     return _any_in_cells(labels, shape, lambda v: (v != 0) & (v != np.int64(IGNORED)))
 
 

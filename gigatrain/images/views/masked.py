@@ -1,5 +1,6 @@
 """An image whose background is a constant."""
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -40,6 +41,13 @@ class Masked(Mapped):
         # The mask is packed, since a run holds thousands of them.
         self._bits, self._cells = np.packbits(mask).tobytes(), mask.shape
         self._foreground_share = float(mask.mean())
+
+    def _over(self, source: Image, constant: float) -> "Masked":
+        """A view of another image of the same grid through this mask."""
+        view = copy.copy(self)
+        Mapped.__init__(view, source)
+        view._constant, view._foreground_share = constant, self._foreground_share
+        return view
 
     def _cell(self, axis: int, position: Any) -> Any:
         return position * self._cells[axis] // self.shape[axis + 1]
@@ -93,8 +101,18 @@ def under_mask(image: Image, change: Callable[[Image], Image]) -> Image:
     return masked_like(image, change(image._source), image._constant)
 
 
+def without_margin(image: Image, cells: int) -> Image:
+    """The image with so many cells taken off the edge of its mask."""
+    from scipy import ndimage
+
+    if not isinstance(image, Masked) or not cells:
+        return image
+    mask = ndimage.minimum_filter(_unpacked(image._bits, image._cells)[0], 2 * cells + 1)
+    return Masked(image._source, mask, 0, image._constant)
+
+
 def masked_like(image: Image, other: Image, constant: float) -> Image:
     """Set `other`, which has the grid of `image`, to `constant` where `image` is background."""
     if not isinstance(image, Masked):
         return other
-    return Masked(other, _unpacked(image._bits, image._cells)[0], 0, constant)
+    return image._over(other, constant)

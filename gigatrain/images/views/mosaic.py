@@ -4,6 +4,7 @@ import numpy as np
 
 from gigatrain.images.image import Image, View
 from gigatrain.images.regions import Region
+from gigatrain.images.views.patches import touched_patches
 
 
 class Mosaic(View):
@@ -29,10 +30,7 @@ def random_patches(image: Image, count: int, size: int, generator: np.random.Gen
     A patch that would reach beyond the image is moved inside it.
     """
     extent = np.array(image.shape[1:])
-    starts = [np.arange(0, length, size) for length in extent]
-    spans = [(at, (at + size).clip(max=n)) for at, n in zip(starts, extent, strict=True)]
-    blank = image._blank(spans)
-    cells = np.argwhere(np.ones([len(at) for at in starts]) if blank is None else ~blank)
+    cells = np.argwhere(touched_patches(image, size))
     if len(cells) <= count or extent.min() < size:
         return image
     drawn = cells[np.sort(generator.choice(len(cells), count, replace=False))]

@@ -37,15 +37,18 @@ _LIBRARIES = "gigatrain", "timm", "torchvision", "transformers"  # that define b
 
 @torch.no_grad()
 def encode(
-    function: Callable[..., Tensor], image: Image, session: Session, mask: np.ndarray | None = None
+    function: Callable[..., Tensor],
+    image: Image,
+    session: Session,
+    within: np.ndarray | None = None,
 ) -> Spool:
     """An image's foreground vectors, with their places.
 
-    `function` gives a `Classifier.feature_map`; or, with a `mask`, the features alone.
+    `function` gives a `Classifier.feature_map`. `within` is a mask of the places that may be kept.
     """
-    sink = partial(Spool, folder=session.limits.scratch, mask=mask)
+    sink = partial(Spool, folder=session.limits.scratch, within=within)
     # A whole call would compute what the mask leaves out, too.
-    result = session.run(function, [image], sink=sink, always_tile=mask is not None)
+    result = session.run(function, [image], sink=sink, always_tile=within is not None)
     if isinstance(result, Spool):
         return result
     values = result[0].cpu().float().numpy()  # the image fitted whole
