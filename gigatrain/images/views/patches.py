@@ -1,5 +1,6 @@
 """The patches of an image that an encoder gets. `embed`, `fit` and `predict` all choose here."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -66,8 +67,10 @@ class TissuePatches(Masked):
     """
 
     def __init__(self, source: Image, tissue: Image, rule: PatchRule, constant: float) -> None:
-        super().__init__(source, rule.choose(tissue), 1, constant)
+        super().__init__(source, kept := rule.choose(tissue), 1, constant)
         self._tissue, self._rule = tissue, rule
+        heights, widths = (np.bincount(np.arange(n) // rule.size) for n in self.shape[1:])
+        self._foreground_share = int(heights @ kept @ widths) / math.prod(self.shape[1:])
 
     def _cell(self, axis: int, position: Any) -> Any:
         return position // self._rule.size

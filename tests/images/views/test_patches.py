@@ -39,6 +39,7 @@ def test_patches_with_enough_tissue_are_taken_whole_also_at_the_edge(least_share
     image = patches(block(), least_share=least_share)
     assert_array_equal(touched_patches(image, 32), kept)
     assert_array_equal(image[:], shown(PIXELS, kept))
+    assert image._foreground_share == (image[0] != 255).mean()
     assert_array_equal(
         under_mask(image, lambda _: InMemory(PIXELS + 1))[:], shown(PIXELS + 1, kept)
     )

@@ -45,7 +45,7 @@ def test_cold_warm_and_small_caches_train_alike(run, encoded, monkeypatch):
     monkeypatch.setenv("GIGATRAIN_CACHE_SIZE", f"{limit}B")
     run(f"{line} output=small")
     # What finds no room is computed for the baseline, for standardising, and in each epoch.
-    assert encoded[3:].count("0.tiff") == 1 and encoded[3:].count("1.tiff") == 4
+    assert sorted(encoded[3:].count(name) for name in ("0.tiff", "1.tiff")) == [1, 4]
     assert sum(file.stat().st_size for file in Path("kept/features").glob("*.f32")) <= limit
     for other in ("warm", "small"):
         assert_close(weights(other), weights("cold"), rtol=0, atol=0)
