@@ -360,6 +360,10 @@ class Model(Section):
         Literal["instance", "layer", "batch", "none"] | None, only.DENSE.refused, only.BUILT_HERE
     ] = None
     """In a U-Net or generator. By default `instance` [for volumes](segmentation.md#the-network) and for translation; else `none`. `layer` is over each pixel's channels."""
+    decoder: Annotated[Literal["full", "light"], only.SEGMENTATION.refused, only.BUILT_HERE] = (
+        "full"
+    )
+    """The [decoder](segmentation.md#the-network) of a timm CNN. By default `light` if that is pretrained. A patch encoder's is always light."""
     multiple: Annotated[Count | tuple[Count, ...] | None, only.DENSE] = None
     """A factory's network gets its input padded to a multiple of this, and its output cropped back. By default it is found by trial."""
 

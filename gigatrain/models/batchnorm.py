@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 
 from gigatrain.config.schema import Model
+from gigatrain.models.decoder import LightUNet
 from gigatrain.models.unet import UNet
 
 _LEARNS = "gigatrain_learns_statistics"  # an attribute on the layer, so that copies keep it
@@ -33,8 +34,13 @@ def frozen_layers(module: nn.Module) -> set[BatchNorm]:
 
 def _in_new_decoders(module: nn.Module) -> list[BatchNorm]:
     """The BatchNorm layers in the decoder that a U-Net adds to a published backbone."""
-    nets = (net for net in module.modules() if isinstance(net, UNet) and net.from_image)
-    return [layer for net in nets for layer in batchnorms(net.blocks)]
+    nets = (
+        net
+        for net in module.modules()
+        if isinstance(net, LightUNet) or (isinstance(net, UNet) and net.from_image)
+    )
+    parts = (part for net in nets for part in net.children() if part is not net.backbone)
+    return [layer for part in parts for layer in batchnorms(part)]
 
 
 def new_layers(module: nn.Module, model: Model, frozen: Set[BatchNorm]) -> list[BatchNorm]:

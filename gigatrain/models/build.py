@@ -17,6 +17,7 @@ from gigatrain.models import batchnorm
 from gigatrain.models.aggregator import Aggregated
 from gigatrain.models.backbones import Backbone, feature_map, make_backbone
 from gigatrain.models.classifier import Classifier, Foreground
+from gigatrain.models.decoder import LightUNet
 from gigatrain.models.factories import call_factory, describe_failure
 from gigatrain.models.gan import Generator
 from gigatrain.models.hub import WeightFiles
@@ -201,10 +202,13 @@ def _backbone(
 
 def _unet(model: Model, required: NetworkRequirements, backbone: Backbone, channels: int) -> Built:
     net: Any = backbone.net
-    steps = itertools.pairwise([1, *net.feature_info.reduction()])
-    strides, norm = [[b // a] * 2 for a, b in steps], model.norm or "none"
-    module = UNet(net, channels, net.feature_info.channels(), strides, required.outputs, norm)
-    module.with_bias(required.bias)
+    widths, strides = net.feature_info.channels(), net.feature_info.reduction()
+    norm, module = model.norm or "none", nn.Module()
+    if model.decoder == "light":
+        module = LightUNet(net, widths, strides, required.outputs, norm, required.bias)
+    else:
+        steps = [[b // a] * 2 for a, b in itertools.pairwise([1, *strides])]
+        module = UNet(net, channels, widths, steps, required.outputs, norm).with_bias(required.bias)
     return Built(module, channels, backbone.library, backbone.statistics, backbone.offline)
 
 

@@ -29,7 +29,9 @@ def earlier_network(config: Config) -> dict[str, Any]:
         has_heads = model.pooling == card.model.pooling == "attention"
         names = ["heads", "standardize"] if has_heads else ["standardize"]
     elif config.task == card.task == "segmentation" and not is_named:
-        names = ["name", "args", "norm"]
+        names = ["name", "args", "norm", "decoder"]
+    elif config.task == card.task == "segmentation" and model.name == card.model.name:
+        names = ["norm", "decoder"]
     return {f"model.{name}": getattr(card.model, name) for name in names}
 
 

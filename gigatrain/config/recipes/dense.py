@@ -110,7 +110,7 @@ def _on_encoder(config: Config, name: str, rate: float, batch: int) -> dict[str,
     A ResNet that is normalised by its batches takes nearly the decoder's rate. Other encoders,
     and one with frozen statistics, would lose what they have learnt.
     """
-    model, values = config.model, dict[str, Any]()
+    model, values = config.model, dict[str, Any]({"model.decoder": "light"})
     has_batches = batch >= _FOR_BATCHNORM
     adapts = has_batches and name.startswith("resnet") and model.batchnorm != "frozen"
     if has_batches:
