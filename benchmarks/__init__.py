@@ -14,6 +14,7 @@ BENCHMARKS = {
     "ranks": "two ranks on one image, beside one rank",
     "findings": "the time and memory of writing many findings",
     "heimed": "writes the table and the config of the HEI-MED study",
+    "idrid": "the AUPR of IDRiD's lesions at several sizes, by the default recipe",
     "gpu-check": "exactness, speed and memory on a real GPU",
 }
 

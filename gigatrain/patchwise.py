@@ -1,6 +1,6 @@
 """A network of fixed input size, run on each patch of a large image."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -17,8 +17,12 @@ class Patchwise(nn.Module):
 
         model = nn.Sequential(Patchwise(vit, 224), nn.AdaptiveAvgPool2d(1), nn.Flatten(), head)
 
+    If the encoder returns a map for each patch, such as a transformer's grid of tokens, the maps
+    are laid side by side: (N, D, h·⌈H/size⌉, w·⌈W/size⌉). A convolution can then cross their seams.
+
     Args:
-        encoder: any module from (n, C, size, size) to (n, D) that treats each of the n alone.
+        encoder: any module from (n, C, size, size) to (n, D) or (n, D, h, w) that treats each of
+            the n alone.
     """
 
     def __init__(self, encoder: nn.Module, size: int) -> None:
@@ -57,7 +61,14 @@ def encode_patches(x: Tensor, encoder: nn.Module, size: int) -> Tensor:
 def encode_at_once(x: Tensor, encoder: nn.Module, size: int) -> Tensor:
     patches = cut(x, size)
     features = encoded(encoder, patches.flatten(0, 2))
-    return features.unflatten(0, patches.shape[:3]).permute(0, 3, 1, 2).contiguous()
+    vectors = features.flatten(1).unflatten(0, patches.shape[:3]).permute(0, 3, 1, 2)
+    return side_by_side(vectors, features.shape[2:]) if features.ndim > 2 else vectors.contiguous()
+
+
+def side_by_side(vectors: Tensor, grid: Sequence[int]) -> Tensor:
+    """Lay out flattened maps, (N, D·h·w, rows, columns), as (N, D, h·rows, w·columns)."""
+    maps = vectors.unflatten(1, (-1, *grid)).permute(0, 1, 4, 2, 5, 3)
+    return maps.contiguous().flatten(4, 5).flatten(2, 3)
 
 
 def cut(x: Tensor, size: int) -> Tensor:
@@ -71,12 +82,17 @@ def encoded(encoder: Callable[[Tensor], Tensor], patches: Tensor) -> Tensor:
     features = encoder(patches)
     if isinstance(features, Tensor) and len(patches) == features.ndim == 1:
         return features[None]  # the encoder ends in `squeeze()`
-    if not isinstance(features, Tensor) or features.ndim != 2 or len(features) != len(patches):
+    if (
+        not isinstance(features, Tensor)
+        or features.ndim not in (2, 4)
+        or len(features) != len(patches)
+    ):
         returned = (
             tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
         )
         raise Error(
             f"The patch encoder returns {returned} for patches of {tuple(patches.shape)}. It must "
-            "return one tensor (n, D). Wrap it in a module that pools, or picks the class token."
+            "return one tensor (n, D), or a map (n, D, h, w). Wrap it in a module that pools, "
+            "picks the class token, or puts the tokens on their grid."
         )
     return features

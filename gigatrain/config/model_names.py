@@ -10,6 +10,8 @@ from gigatrain.text import as_path
 
 POOLING = "pooling"  # the model for feature files, which has no backbone
 BUILT_IN = "tiny", "unet", "generator", POOLING
+# How the names of timm's transformers begin. In segmentation, they run on patches.
+TRANSFORMERS = "vit_", "deit", "beit", "eva", "flexivit", "swin"
 WEIGHTED, TRANSFORMER = ("attention", "mean", "max"), "transformer"  # values of `model.pooling`
 
 

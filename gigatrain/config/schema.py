@@ -338,7 +338,7 @@ class Model(Section):
     """A run folder, whose weights are all taken where names and shapes agree."""
     partial_weights: bool = False
     """Go on even if the weights [fit the network only in part](models.md#weights)."""
-    patch: Annotated[Count | None, only.POOLED.refused, only.PIXELS] = None
+    patch: Annotated[Count | None, only.LABELLED.refused, only.PIXELS] = None
     """Run the backbone on each patch of this size. Automatic for a network of fixed input size."""
     tune: Annotated[Literal["all", "none", "lora"] | int, BeforeValidator(_tune), only.TUNABLE] = (
         "all"

@@ -8,12 +8,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gigatrain.config.model_names import BuiltIn, PresetName, TimmRepository, parse_model_name
+from gigatrain.config.model_names import (
+    TRANSFORMERS,
+    BuiltIn,
+    PresetName,
+    TimmRepository,
+    parse_model_name,
+)
 from gigatrain.config.presets import IMAGENET, Preset, Statistics
 from gigatrain.errors import Error
 from gigatrain.models import from_transformers, hub
 from gigatrain.models.inflating import inflate
-from gigatrain.models.patch_encoders import PatchEncoder, TimmEncoder, TransformersEncoder
+from gigatrain.models.patch_encoders import (
+    PatchEncoder,
+    TimmEncoder,
+    TimmTokens,
+    TransformersEncoder,
+    TransformersTokens,
+)
 from gigatrain.models.sources import Source, find_source, timm_args
 from gigatrain.models.tiny import tiny
 from gigatrain.models.weights import HEADS, load_weights, read_state, recorded_loads
@@ -30,6 +42,7 @@ class Backbone:
     weights: Path | None = None  # the file or folder that all of its weights came from
     repository: str | None = None  # the hub repository, if that folder is in the hub's cache
     misfit: str | None = None  # any mismatch of weights that the library reported
+    all_maps: bool = False  # whether `net` returns a feature map at each resolution
 
     def for_images(self) -> nn.Module | None:
         """The module that computes its feature map, or None if it can only run on patches."""
@@ -43,6 +56,16 @@ class Backbone:
         if self.preset:
             return kind(self.net, self.size, self.preset.crop, self.preset.with_mean)
         return kind(self.net, self.size if resize else None)
+
+    @property
+    def input_side(self) -> int | None:
+        """The side of the pixels that the network itself takes, after any resizing and cropping."""
+        return (self.preset and self.preset.crop) or self.size
+
+    def for_tokens(self, resize: bool) -> PatchEncoder:
+        """The encoder from patches to maps. It never crops, since every pixel needs its token."""
+        kind = TimmTokens if self.library == "timm" else TransformersTokens
+        return kind(self.net, self.input_side if resize else None)
 
 
 class _TimmFeatures(nn.Module):
@@ -67,7 +90,7 @@ def make_backbone(
     """Build the named backbone. `weights` is True for the published weights, or a file or folder.
 
     `library` is the one that a stored run was built with, so that the name keeps its meaning.
-    With `all_maps`, the backbone returns a feature map at each resolution, as a U-Net needs.
+    With `all_maps`, a timm CNN returns a feature map at each resolution, as a U-Net needs.
     `pretrained` selects the published input normalisation, even if no weights are loaded now.
     """
     parsed = parse_model_name(name)
@@ -80,15 +103,13 @@ def make_backbone(
     folder = weights if isinstance(weights, Path) and weights.is_dir() else None
     file = weights if isinstance(weights, Path) and not folder else None
     source = find_source(name, args, weights is True, folder, library)
-    if all_maps and (source.library != "timm" or source.preset):
-        raise Error(f"{name} cannot be a U-Net's encoder. Set model.name to unet or a timm CNN.")
     folder = folder or (source.folder if weights is True else None)
     download = weights is True and not folder
     try:
         if source.library == "transformers":
             return _transformers(source, file or folder, library is None)
         if source.library == "timm":
-            backbone = _timm(source, channels, download, folder, all_maps)
+            backbone = _timm(source, channels, download, folder, all_maps and _is_cnn(source))
         elif source.library == "torchvision":
             backbone = _torchvision(name, args, download, pretrained)
         else:
@@ -113,6 +134,16 @@ def make_backbone(
     if rank != 2 and source.library != "gigatrain":
         inflate(backbone.net, backbone.for_images(), channels, name)
     return backbone
+
+
+def _is_cnn(source: Source) -> bool:
+    """Whether a timm model has feature maps for a U-Net, and is not run on patches."""
+    import timm
+
+    name = source.name
+    if isinstance(parse_model_name(name), TimmRepository):
+        name = timm.models.load_model_config_from_hf(timm.models.parse_model_name(name)[1])[1]
+    return not (source.preset or name.startswith(TRANSFORMERS))
 
 
 def _timm(
@@ -144,7 +175,7 @@ def _timm(
     if source.preset and source.preset.crop:
         size = source.preset.size
     statistics = tuple(settings["mean"]), tuple(settings["std"])
-    backbone = Backbone(net, "timm", statistics, size, offline, source.preset)
+    backbone = Backbone(net, "timm", statistics, size, offline, source.preset, all_maps=all_maps)
     complete = all(id(parameter) in loads.loaded for parameter in net.parameters())
     # With these arguments, timm takes weights from elsewhere.
     if complete and not args.keys() & {"checkpoint_path", "pretrained_cfg_overlay", "cache_dir"}:

@@ -17,7 +17,7 @@ from gigatrain.models import batchnorm
 from gigatrain.models.aggregator import Aggregated
 from gigatrain.models.backbones import Backbone, feature_map, make_backbone
 from gigatrain.models.classifier import Classifier, Foreground
-from gigatrain.models.decoder import LightUNet
+from gigatrain.models.decoder import LightUNet, TokenPyramid
 from gigatrain.models.factories import call_factory, describe_failure
 from gigatrain.models.gan import Generator
 from gigatrain.models.hub import WeightFiles
@@ -161,6 +161,8 @@ def _from_factory(
 def _built_in(model: Model, required: NetworkRequirements) -> nn.Module:
     if not required.dense:
         raise Error(f"{model.name} gives an image. Choose tiny, or a CNN such as resnet18.")
+    if model.patch:
+        raise Error(f"model.patch is for a patch encoder, and {model.name} is none. Leave it out.")
     common = required.channels, required.outputs, model.norm or "none"
     try:
         if model.name == "unet":
@@ -192,8 +194,9 @@ def _backbone(
     channels = 3 if required.channels == 1 and not is_built_in else required.channels
     to_load = (model.pretrained or False) if weights else False
     rank, pretrained = required.rank, bool(model.pretrained)
+    all_maps = required.dense and not (model.patch and rank == 2)
     backbone = make_backbone(
-        model.name, model.args, channels, rank, to_load, library, required.dense, pretrained
+        model.name, model.args, channels, rank, to_load, library, all_maps, pretrained
     )
     if required.channels == 1 and backbone.library == "transformers":
         channels = backbone.offline["args"].get("num_channels", channels)
@@ -201,6 +204,8 @@ def _backbone(
 
 
 def _unet(model: Model, required: NetworkRequirements, backbone: Backbone, channels: int) -> Built:
+    if not backbone.all_maps:
+        return _on_tokens(model, required, backbone, channels)
     net: Any = backbone.net
     widths, strides = net.feature_info.channels(), net.feature_info.reduction()
     norm, module = model.norm or "none", nn.Module()
@@ -210,6 +215,34 @@ def _unet(model: Model, required: NetworkRequirements, backbone: Backbone, chann
         steps = [[b // a] * 2 for a, b in itertools.pairwise([1, *strides])]
         module = UNet(net, channels, widths, steps, required.outputs, norm).with_bias(required.bias)
     return Built(module, channels, backbone.library, backbone.statistics, backbone.offline)
+
+
+def _on_tokens(
+    model: Model, required: NetworkRequirements, backbone: Backbone, channels: int
+) -> Built:
+    """A decoder on the maps that a patch encoder gives, laid side by side."""
+    side = model.patch or backbone.input_side
+    if backbone.library not in ("timm", "transformers") or not side:
+        raise Error(
+            f"{model.name} cannot be a U-Net's encoder. Set model.name to unet, or to a model of "
+            "timm or transformers."
+        )
+    try:
+        shape = _patch_shape(net := Patchwise(backbone.for_tokens(False), side), model, channels)
+    except Error:  # it takes only one size
+        shape = _patch_shape(net := Patchwise(backbone.for_tokens(True), side), model, channels)
+    if side % shape[-1]:
+        raise Error(
+            f"{model.name} gives {shape[-1]} tokens along a patch of {side} pixels, so they lie "
+            f"between pixels. Set model.patch to a multiple of {shape[-1]}."
+        )
+    norm = model.norm or "none"
+    maps = TokenPyramid(channels, shape[0], side // shape[-1], norm)
+    module = LightUNet(
+        net, maps.channels, maps.strides, required.outputs, norm, required.bias, maps
+    )
+    offline = backbone.offline | {"patch": side}
+    return Built(module, channels, backbone.library, backbone.statistics, offline)
 
 
 def _classifier(
@@ -229,7 +262,7 @@ def _classifier(
             fact = "cannot run on patches of a volume" if model.patch else probe
             raise Error(f"The model {model.name} {fact}. {fix}.")
         net = Patchwise(backbone.for_patches(resize=isinstance(probe, str)), stride)
-        features, offline = _patch_features(net, model, channels), offline | {"patch": stride}
+        features, offline = _patch_shape(net, model, channels)[0], offline | {"patch": stride}
     foreground = None
     if required.background is not None and not model.pool_background:
         means, stds = _per_channel(required.statistics or backbone.statistics, channels)
@@ -268,15 +301,15 @@ def _pooled(
 
 
 @torch.no_grad()
-def _patch_features(net: Patchwise, model: Model, channels: int) -> int:
-    """The number of features per patch. Raises if the encoder cannot be trained on patches."""
+def _patch_shape(net: Patchwise, model: Model, channels: int) -> torch.Size:
+    """The shape of a patch's features. Raises if the encoder cannot be trained on patches."""
     if batchnorm.batchnorms(net) and model.batchnorm == "train" and model.tune != "none":
         raise Error(
             f"{model.name} has BatchNorm layers, which would make its patches depend on each "
             "other. Set model.batchnorm: frozen."
         )
     try:
-        return encoded(net.encoder.eval(), torch.zeros(1, channels, net.size, net.size)).shape[1]
+        return encoded(net.encoder.eval(), torch.zeros(1, channels, net.size, net.size)).shape[1:]
     except Error:
         raise
     except Exception as error:  # each network checks its input in its own way

@@ -1,5 +1,6 @@
-"""Wrappers that turn each library's network output into one feature vector per patch."""
+"""Wrappers that turn each library's network output into a vector, or a map, for each patch."""
 
+import math
 from typing import Any
 
 import torch
@@ -25,9 +26,13 @@ class PatchEncoder(nn.Module):
     def extra_repr(self) -> str:
         return f"size={self.size}, crop={self.crop}, with_mean={self.with_mean}"
 
-    def forward(self, x: Tensor) -> Tensor:
+    def resized(self, x: Tensor) -> Tensor:
         if self.size and x.shape[-1] != self.size:
-            x = F.interpolate(x, (self.size, self.size), mode="bilinear", antialias=True)
+            return F.interpolate(x, (self.size, self.size), mode="bilinear", antialias=True)
+        return x
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.resized(x)
         if self.crop:
             start = (x.shape[-1] - self.crop) // 2
             x = x[..., start : start + self.crop, start : start + self.crop]
@@ -64,3 +69,36 @@ class TransformersEncoder(PatchEncoder):
             return features
         has_class_token = hasattr(getattr(self.net, "embeddings", None), "cls_token")
         return features[:, 0] if has_class_token else features.mean(1)
+
+
+class TimmTokens(PatchEncoder):
+    """An encoder from patches to a timm network's last feature map, or its tokens on their grid."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        features = self.net.forward_features(self.resized(x))
+        if features.ndim == 3:
+            return _on_grid(features[:, getattr(self.net, "num_prefix_tokens", 0) :])
+        is_last = getattr(self.net, "output_fmt", None) == "NHWC"
+        return features.movedim(-1, 1) if is_last else features
+
+
+class TransformersTokens(PatchEncoder):
+    """The same for a network of transformers."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        output = self.net(pixel_values=self.resized(x), return_dict=True)
+        features = output.last_hidden_state
+        if features.ndim == 4:
+            return features
+        # The class token and any registers come first.
+        count = features.shape[1] - getattr(self.net.config, "num_register_tokens", 0)
+        tokens = features[:, -(math.isqrt(count) ** 2) :]
+        if (order := output.get("ids_restore")) is not None:  # a masked autoencoder shuffles them
+            tokens = tokens.take_along_dim(order[..., None], 1)
+        return _on_grid(tokens)
+
+
+def _on_grid(tokens: Tensor) -> Tensor:
+    """Tokens (n, side², D), which go row by row, as a map (n, D, side, side)."""
+    side = math.isqrt(tokens.shape[1])
+    return tokens.transpose(1, 2).unflatten(2, (side, side))

@@ -1,6 +1,7 @@
 """A training step. `fit` runs it, and `estimate-memory` and `verify` plan the very same one."""
 
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -56,6 +57,12 @@ def build_step(
             task = _with_windows(task, network, spec.data.crop)
     is_patch_encoder = isinstance(getattr(network.module, "backbone", None), Patchwise)
     spec = with_network(spec, network.settings, is_patch_encoder)
+    if task.outputs.dense and min(spec.data.crop or [math.inf]) <= (spec.model.patch or 0):
+        log.warning(
+            "A crop has no second patch of %d pixels, so the decoder learns nothing of the seams "
+            "between patches. Raise data.crop, or lower model.patch.",
+            spec.model.patch,
+        )
     objective = task.objective(network, spec)
     # SGD keeps one moving average of each gradient, and the others up to two.
     trained = sum(p.nbytes for p in objective.module.parameters() if p.requires_grad)

@@ -61,6 +61,18 @@ def test_a_batch_of_images_and_a_convolution_behind_it():
     assert_exact(liven(nn.Sequential(*layers)), picture(2, 3, 101, 90), tile=32)
 
 
+def test_the_maps_of_patches_lie_side_by_side():
+    x, network = picture(2, 3, 40, 17), liven(nn.Conv2d(3, 4, (4, 8), (4, 8)))
+    assert_close(gigatrain.Patchwise(network, SIZE)(x), network(F.pad(x, (0, 15, 0, 8))))
+
+
+def test_a_convolution_crosses_the_seams_of_maps_that_are_not_square():
+    network = nn.Sequential(nn.Conv2d(3, 4, (4, 8), (4, 8)), nn.GroupNorm(1, 4))
+    model = liven(nn.Sequential(gigatrain.Patchwise(network, SIZE), nn.Conv2d(4, 2, 3)))
+    assert_exact(model, picture(2, 3, 101, 90), tile=24)
+    compare(model, *with_islands(163, 181), tile=40)
+
+
 @pytest.mark.parametrize("lora", [False, True])
 @pytest.mark.parametrize("name", ["vit", "swin"])
 def test_blank_patches(name, lora):

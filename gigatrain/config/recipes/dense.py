@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from gigatrain.config.conditions import DataSummary
+from gigatrain.config.model_names import TRANSFORMERS, Architecture, parse_model_name
 from gigatrain.config.recipes.schedule import schedule
-from gigatrain.config.schema import Config
+from gigatrain.config.schema import Config, Model
 
 _MOST_STEPS, _EPOCHS = 100_000, (10, 100)
 _CROPS = {2: (224**2, 8), 3: (128**3, 2)}  # by rank: the pixels of a crop, and crops in a batch
@@ -34,6 +35,8 @@ def recipe(config: Config, summary: DataSummary) -> dict[str, Any]:
     crop, crops, batch = config.data.crop, config.data.crops or 1, config.train.batch_size or 1
     if config.task == "segmentation":
         pixels, usual_batch = _CROPS[summary.rank]
+        if patch := summary.rank == 2 and _patch_side(config.model):
+            pixels, usual_batch = (2 * patch) ** 2, _FOR_BATCHNORM  # so that crops have seams
         if crop is None and math.prod(size) > _WHOLE[summary.rank]:
             crop = values["data.crop"] = _crop(size, spacing, pixels)
             if summary.rank == 3 and not config.model.is_factory:
@@ -50,6 +53,13 @@ def recipe(config: Config, summary: DataSummary) -> dict[str, Any]:
         values |= _network(config, list(map(min, seen, size)), spacing, steps, batch)
     per_epoch = summary.cases * crops // batch
     return values | schedule(config.train, config.given, per_epoch, steps, _EPOCHS)
+
+
+def _patch_side(model: Model) -> int | None:
+    """The likely side of the encoder's patches, or None for a network that has none."""
+    parsed = parse_model_name(model.name)
+    is_cnn = isinstance(parsed, Architecture) and not model.name.startswith(TRANSFORMERS)
+    return model.patch or (_ENCODER_SIDE if model.is_published and not is_cnn else None)
 
 
 def _crop(size: Sequence[int], spacing: Sequence[float], pixels: int) -> tuple[int, ...]:
@@ -108,17 +118,20 @@ def _on_encoder(config: Config, name: str, rate: float, batch: int) -> dict[str,
     """The normalisation and the learning rates of a new decoder on a pretrained encoder.
 
     A ResNet that is normalised by its batches takes nearly the decoder's rate. Other encoders,
-    and one with frozen statistics, would lose what they have learnt.
+    and one with frozen statistics, would lose what they have learnt, and a transformer soonest.
     """
     model, values = config.model, dict[str, Any]({"model.decoder": "light"})
     has_batches = batch >= _FOR_BATCHNORM
-    adapts = has_batches and name.startswith("resnet") and model.batchnorm != "frozen"
+    is_resnet = name.startswith("resnet") and not model.patch and model.tune == "all"
+    adapts = has_batches and is_resnet and model.batchnorm != "frozen"
     if has_batches:
         values["model.norm"] = "batch"
         rate *= 2 if model.norm in (None, "batch") else 1
-    if model.tune == "all":
-        values |= {"model.batchnorm": "train"} if adapts else {}
-        values["train.backbone_lr"] = (config.train.lr or rate) / (2 if adapts else 10)
+    if adapts:
+        values["model.batchnorm"] = "train"
+    if model.tune != "none":
+        slower = 2 if adapts else 100 if _patch_side(model) and model.tune != "lora" else 10
+        values["train.backbone_lr"] = (config.train.lr or rate) / slower
     return values | {"train.lr": rate}
 
 

@@ -92,8 +92,10 @@ def _refuse(node: Node, reason: str, remedy: str) -> NoReturn:
 
 def _with_cells(schedule: Schedule, end: Node, fields: frozenset[int]) -> Backbone:
     graph, extent = schedule.graph, end.field.extent
-    cell = (1,) * len(extent)
-    if not any(isinstance(graph.nodes[index].op, Patches) for index in fields):
+    if patches := [index for index in fields if isinstance(graph.nodes[index].op, Patches)]:
+        grid = graph.nodes[min(patches)].field.extent  # a cell is a patch, also under a decoder
+        cell = tuple(-(-n // count) for n, count in zip(extent, grid, strict=True))
+    else:
         # A call may have images of several sizes, so go by the stride of this one's.
         first = graph.nodes[min(fields)]
         while first.fields:

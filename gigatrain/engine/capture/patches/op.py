@@ -1,5 +1,7 @@
 """The operator: a window whose kernel equals its stride, with any network inside."""
 
+import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,15 +11,16 @@ from torch import Tensor, nn
 
 from gigatrain.engine.backend import internals
 from gigatrain.engine.capture.builder import Builder
+from gigatrain.engine.capture.ops.window import Aligned
 from gigatrain.engine.capture.patches.encoder import Encoder
 from gigatrain.engine.capture.patches.independence import NotPatchwise
 from gigatrain.engine.capture.patches.leftovers import leave_values
 from gigatrain.engine.capture.patches.trial import Trial, try_encoder
 from gigatrain.engine.ir.batches import batch_sizes
-from gigatrain.engine.ir.geometry import Reach, Window
+from gigatrain.engine.ir.geometry import Enlarge, Reach, Window
 from gigatrain.engine.ir.graph import Cost, FieldOp, Graph, ImageSource, Node
 from gigatrain.engine.ir.layout import Layout, Region
-from gigatrain.patchwise import cut
+from gigatrain.patchwise import cut, side_by_side
 
 _CACHED_PIXELS = 2**19  # in a batch whose maps stay in a CPU's cache, which is a fifth faster
 
@@ -69,7 +72,7 @@ class Patches(FieldOp):
         )
         parts = self.encoder.run(batches, smalls[1:], smalls[0])
         features = torch.cat(parts) if len(parts) > 1 else parts[0]
-        return features[places].unflatten(0, here.shape).movedim(-1, 2).contiguous()
+        return features.flatten(1)[places].unflatten(0, here.shape).movedim(-1, 2).contiguous()
 
 
 def prepare(
@@ -118,11 +121,22 @@ def lower(builder: Builder, x: Tensor, size: int, encoder: Encoder, trial: Trial
         seed = torch.randint(2**31 - 1, (), dtype=torch.int32, device="cpu").to(x.device)
     else:
         seed = torch.zeros((), dtype=torch.int32, device=x.device)
-    shape = images, trial.width, *extent
+    shape = images, math.prod(trial.shape), *extent
     out = builder.stand_ins.new(shape, trial.dtype, graph.device, trial.requires_grad)
     with internals.without_function_modes():
         smalls = [builder.snapshot(tensor) for tensor in (seed, *encoder.tensors)]
-    return builder.bind(out, builder.add(op, out, [source], smalls, Layout.trailing(shape, 2)))
+    node = builder.add(op, out, [source], smalls, Layout.trailing(shape, 2))
+    return _laid_out(builder, node, trial) if trial.shape[1:] else builder.bind(out, node)
+
+
+def _laid_out(builder: Builder, vectors: Node, trial: Trial) -> Tensor:
+    """The patches' maps side by side. It is an operator of its own, so tiles hold whole patches."""
+    (images, _, *extent), (width, *grid) = vectors.shape, trial.shape
+    reach = tuple(map(Enlarge, extent, grid))
+    op = Aligned(lambda tiles: side_by_side(tiles[0], grid), (0, 1), reach, Cost())
+    shape = images, width, *map(operator.mul, extent, grid)
+    out = builder.stand_ins.new(shape, trial.dtype, builder.graph.device, trial.requires_grad)
+    return builder.bind(out, builder.add(op, out, [vectors], [], Layout.trailing(shape, 2)))
 
 
 def _blank_patches(graph: Graph, node: Node, size: int) -> np.ndarray | None:

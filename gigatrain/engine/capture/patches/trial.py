@@ -30,7 +30,7 @@ _REMEMBERED = 8  # trials of one encoder
 
 @dataclass(frozen=True)
 class Trial:
-    width: int
+    shape: tuple[int, ...]  # of a patch's features: (D,), or (D, h, w)
     dtype: torch.dtype
     requires_grad: bool
     cost: Cost  # of one patch
@@ -154,7 +154,7 @@ def _measure(module: _Watched, patch: Tensor, attention_draws: bool) -> Trial:
     tensors = {id(t): t for t in state + [t for t in few.gauge.reals if id(t) in in_both]}.values()
     gradients = requires_grad * sum(t.nbytes for t in tensors if t.requires_grad)
     return Trial(
-        width=shape[1],
+        shape=tuple(shape[1:]),
         dtype=dtype,
         requires_grad=requires_grad,
         cost=_cost(few, many, patch, requires_grad, gradients),
