@@ -72,10 +72,7 @@ def _print_step(name: str, step: RealStep, tally: Tally, listed: int, sweeps: bo
     with torch.autocast("cuda", torch.bfloat16):
         need = plain_need(network, [image], "cuda")
     gpu, budget = find_gpu("h100"), runner.budget(next(network.parameters()).device)
-    estimate = Forecast(budget, need, 0, plan=plan).roofline(
-        timing.FLOPS_EFFICIENCY * gpu.flops_per_second(torch.bfloat16),
-        timing.BANDWIDTH_EFFICIENCY * 1e9 * gpu.gigabytes_per_second,
-    )
+    estimate = Forecast(budget, need, 0, plan=plan).roofline(*timing.rates(gpu, torch.bfloat16))
     assert estimate
 
     def row(title: str, counted: float, base: float, planned: float | None, unit: float) -> None:
@@ -88,8 +85,8 @@ def _print_step(name: str, step: RealStep, tally: Tally, listed: int, sweeps: bo
         f"{name}, {format_shape(step.shape[1:])}", "counted", "plain", "over plain", "planned"
     )
     row("TFLOP", ours.total("flops"), plain.total("flops"), plan.flops, 1e12)
-    row("TB moved", ours.total("bytes"), plain.total("bytes"), getattr(plan, "traffic", 0), 1e12)
-    table_row("kernels", f"{ours.total('calls'):,}", "", "", "")
+    row("TB moved", ours.total("bytes"), plain.total("bytes"), plan.traffic, 1e12)
+    table_row("kernels", f"{ours.total('calls'):,}", "", "", f"{plan.launches:,.0f}")
     # Plain PyTorch could take larger inputs, so its launches are left out.
     row("seconds of kernels", ours.total("seconds"), plain.total("seconds"), None, 1)
     row("seconds with launches", ours.seconds, plain.total("seconds"), estimate[0], 1)

@@ -1,8 +1,7 @@
 """What a call will take in memory, work and time. Nothing here computes a pixel."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from statistics import fmean
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -17,13 +16,12 @@ from gigatrain.engine.capture.untiled import Untiled
 from gigatrain.engine.execute.feed import PINNED_BYTES
 from gigatrain.engine.ir.graph import Graph
 from gigatrain.engine.ir.inputs import find_arguments
+from gigatrain.engine.plan.advice import advice
 from gigatrain.engine.plan.plan import Plan
 from gigatrain.engine.plan.planner import Planner, Tiled
 from gigatrain.engine.plan.schedule import Schedule
 from gigatrain.engine.runner import warn_if_wasteful
 from gigatrain.errors import UnsupportedModel
-
-_STORE_MOVES = 4  # a store is written and read, and so is its gradient
 
 
 @dataclass
@@ -113,9 +111,21 @@ class Forecast:
             )
         return rows
 
-    def warn_if_wasteful(self, extent: tuple[int, ...]) -> None:
+    def warn_if_wasteful(self, extent: tuple[int, ...], sentences: list[str]) -> None:
+        """Warn as a run would. The `sentences` are those of `advice`."""
         if self.plan:
-            warn_if_wasteful(self.plan, extent, self.budget)
+            warn_if_wasteful(self.plan, extent, self.budget, lambda: sentences)
+
+    def advice(self, rates: tuple[float, float] | None = None) -> list[str]:
+        """A sentence for each budget of which more would help. `rates` are those of `roofline`."""
+        if not (self.plan and self.graph):
+            return []
+
+        def seconds(plan: Plan) -> float:
+            on_gpu = rates and replace(self, plan=plan).roofline(*rates)
+            return max(on_gpu) if on_gpu else plan.seconds
+
+        return advice(self.graph, self.budget, self.plan, seconds)
 
     def statistics(self) -> list[str]:
         """The layers that take a statistic of a whole feature map."""
@@ -125,20 +135,18 @@ class Forecast:
         """The seconds of computing and of launching, on a GPU with these rates a second.
 
         Arithmetic and memory traffic add up, since most operators are bound by only one of them.
-        Take a plain step of 10 TFLOP and 100 GB, at 500 TFLOP/s and 2000 GB/s. That is 0.02 +
-        0.05 s. If the plan does 1.4 times the work of plain training, it takes 0.098 s.
+        A step of 10 TFLOP and 100 GB, at 500 TFLOP/s and 2000 GB/s, takes 0.02 + 0.05 s.
         """
         need, plan, speeds, ranks = self.untiled, self.plan, SPEEDS["cuda"], self.budget.ranks
         if not need.complete:
             return None
-        seconds = need.flops / flops + need.traffic / bandwidth
         if plan is None:
-            return seconds, need.operators / speeds.operators
-        # An operator runs once for each tile of its sweep. Forward, a third of them, runs twice.
-        tiles = fmean([sweep.tiles for sweep in plan.sweeps for _ in sweep.subgraph.nodes] or [1])
-        launching = 4 / 3 * need.operators * tiles / ranks / speeds.operators
-        moving = plan.host_bytes / speeds.link_bytes + plan.scratch_bytes / speeds.disk_bytes
-        return max(seconds * plan.work_ratio / ranks, launching) + _STORE_MOVES * moving, 0
+            return need.flops / flops + need.traffic / bandwidth, need.operators / speeds.operators
+        share = plan.work_ratio / ranks  # of plain PyTorch's work, that one rank does
+        # The plan's own count leaves out what runs inside an operator, such as a patch encoder.
+        traffic = max(plan.traffic, share * need.traffic)
+        computing = share * need.flops / flops + traffic / bandwidth
+        return max(computing, plan.launches / speeds.operators) + plan.spill_seconds, 0
 
 
 def forecast(

@@ -22,6 +22,7 @@ from gigatrain.engine.execute.tile_size import TileSizeLimit
 from gigatrain.engine.execute.watch import OverBudget
 from gigatrain.engine.ir.inputs import Arguments, find_arguments
 from gigatrain.engine.ledger import Lease, Ledger, Limits
+from gigatrain.engine.plan.advice import advice
 from gigatrain.engine.plan.plan import Plan
 from gigatrain.engine.plan.planner import Planner, Tiled
 from gigatrain.engine.plan.whole import Whole
@@ -33,16 +34,15 @@ log = logging.getLogger("gigatrain")
 _WASTEFUL = 4  # times the work of plain PyTorch
 
 
-def warn_if_wasteful(plan: Plan, extent: tuple[int, ...], budget: Budget) -> bool:
+def warn_if_wasteful(
+    plan: Plan, extent: tuple[int, ...], budget: Budget, find_advice: Callable[[], list[str]]
+) -> bool:
     """Warn if the plan repeats too much work, unless tiles are forced. Return whether it did."""
     wasteful = plan.work_ratio > _WASTEFUL and budget.tile is None
     if wasteful:
-        log.warning(
-            "A %s image takes %.1f times the work of plain PyTorch in this little memory. "
-            "Raise the budgets to speed it up.",
-            format_shape(extent),
-            plan.work_ratio,
-        )
+        size, ratio = format_shape(extent), plan.work_ratio
+        fact = f"A {size} image takes {ratio:.1f} times the work of plain PyTorch."
+        log.warning("%s", " ".join([fact, *find_advice()]))
     return wasteful
 
 
@@ -144,7 +144,9 @@ class Runner:
             most = -1
         choice = self.planner.decide(arguments, budget, self.ranks, sink, most)
         if isinstance(choice, Tiled) and not (self._warned or self.ranks.rank):
-            self._warned = warn_if_wasteful(choice.plan, choice.captured.graph.extent, budget)
+            graph, plan = choice.captured.graph, choice.plan
+            find_advice = partial(advice, graph, budget, plan)
+            self._warned = warn_if_wasteful(plan, graph.extent, budget, find_advice)
         return choice
 
     def _run(self, arguments: Arguments, on_tile: OnTile | None, sink: ops.Opener | None) -> Any:

@@ -12,6 +12,7 @@ Report = dict[str, Any]
 
 # What a process grows by once it computes, besides tensors: kernels, threads, decoders, the heap.
 _RUNNING_BYTES = 250 * 2**20
+COSTLY = 2  # times the work of plain training
 _CUDA_BYTES = 2**30  # an allowance in RAM for CUDA's libraries, and for cuDNN's cache of plans
 
 
@@ -23,6 +24,12 @@ class PlannedCall(NamedTuple):
 def main_call(step: Sequence[PlannedCall]) -> PlannedCall:
     """The call whose plan stands for the step's: the one that plain PyTorch would need most for."""
     return max(step, key=lambda planned: planned.forecast.untiled.total)
+
+
+def is_costly(report: Report) -> bool:
+    """Whether a step repeats so much work, or uses the disk, that a user should hear why."""
+    ratio = report["foreground_work_ratio"] or report["work_ratio"]
+    return bool(report["sweeps"]) and (ratio > COSTLY or report["scratch_bytes"] > 0)
 
 
 def _flops(step: Sequence[PlannedCall]) -> int | None:
@@ -37,8 +44,9 @@ def step_report(step: Sequence[PlannedCall]) -> Report:
     plans = [forecast.plan for forecast in forecasts if forecast.plan]
     growth = max(forecast.resident_growth for forecast in forecasts) + _RUNNING_BYTES
     # A bag's first pass over its images is work that plain PyTorch would not do.
-    plain = sum((f.flops or 0) / f.work_ratio for c, f in step if c.gradients or c.cached)
-    flops = _flops(step)
+    needed = [(c, (f.flops or 0) / f.work_ratio) for c, f in step if c.gradients or c.cached]
+    plain, flops = sum(work for _, work in needed), _flops(step)
+    on_foreground = sum(work * own.foreground_share for own, work in needed)
     report = {
         "image": call.name,
         "size": call.extent,
@@ -55,6 +63,7 @@ def step_report(step: Sequence[PlannedCall]) -> Report:
         + (_CUDA_BYTES if budget.kind != "cpu" else 0),
         "step_flops": flops,
         "work_ratio": flops / plain if flops and plain and step[1:] else main.work_ratio,
+        "foreground_work_ratio": flops / on_foreground if flops and on_foreground else None,
         "breakdown": peak.breakdown(),
         "sweeps": main.sweeps(call.extent),
         "gathered": main.plan.gathered if main.plan else (),

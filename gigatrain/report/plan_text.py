@@ -6,12 +6,11 @@ from collections.abc import Callable
 
 from tqdm import tqdm
 
-from gigatrain.report.plan import Report
+from gigatrain.report.plan import COSTLY, Report
 from gigatrain.units import format_bytes, format_shape
 
 _LISTED_SWEEPS = 12
 _LISTED_LAYERS = 3
-_COSTLY = 2  # times the work of plain training
 
 
 def plan_lines(report: Report) -> list[str]:
@@ -28,7 +27,8 @@ def plan_lines(report: Report) -> list[str]:
         "  Backward is sampled: about {drawn} of {cells} cells".format(**sample)
         for sample in report["sampled"]
     ]
-    costly = report["statistics"] and report["work_ratio"] > _COSTLY
+    lines += [f"  {sentence}" for sentence in report.get("advice", ())]
+    costly = report["statistics"] and report["work_ratio"] > COSTLY
     return lines + (_about_statistics(report["statistics"]) if costly else [])
 
 
@@ -39,7 +39,7 @@ def _about_statistics(layers: list[str]) -> list[str]:
     text = (
         f"The extra work comes from layers that take a statistic of the whole image: {named}. "
         "Each needs a pass of its own, which starts again from the last stored feature map. "
-        "More RAM helps, or else a network without such layers: frozen BatchNorm "
+        "A network without such layers needs no such passes: frozen BatchNorm "
         "(model.batchnorm: frozen) or LayerNorm over channels (model.norm: layer, ConvNeXt) in "
         "place of InstanceNorm and GroupNorm, a backbone without squeeze-and-excitation (ResNet, "
         "ConvNeXt), or this backbone on each patch alone (model.patch)."
@@ -74,6 +74,8 @@ def _rows(cases: dict[str, Report]) -> list[list[str]]:
         ),
         row("FLOPs over plain training", lambda case: f"{case['work_ratio']:.2f}×"),
     ]
+    if any(case["foreground_share"] < 1 for case in cases.values()):
+        rows.append(row("  on the foreground alone", _format_foreground_work))
     if first.get("step_seconds") is not None:
         source = "computed" if first.get("card") else "measured on a probe"
         rows.append(row(f"seconds a step ({source})", _format_seconds))
@@ -86,6 +88,11 @@ def _format_flops(count: int | None) -> str:
     if count is None:
         return "unknown"
     return re.sub(r"(?<=\d)(?=[a-zA-Z])", " ", tqdm.format_sizeof(count, "FLOP"))
+
+
+def _format_foreground_work(case: Report) -> str:
+    ratio = case["foreground_work_ratio"]
+    return "unknown" if ratio is None else f"{ratio:.2f}×"
 
 
 def _format_seconds(case: Report) -> str:

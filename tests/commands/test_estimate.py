@@ -1,6 +1,7 @@
 """`estimate-memory`: FLOPs, times for a card, and the flags that describe an image."""
 
 import json
+import re
 from pathlib import Path
 
 import psutil
@@ -25,6 +26,12 @@ class Enlarging(nn.Conv2d):
 
     def forward(self, x):
         return F.interpolate(super().forward(x), scale_factor=4).mean((2, 3))
+
+def normalised():
+    layers = [nn.Conv2d(3, 4, 7, 2)]
+    for _ in range(5):
+        layers += nn.InstanceNorm2d(4), nn.Conv2d(4, 4, 7)
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 2))
 
 class Selecting(Enlarging):
     def forward(self, x):
@@ -191,6 +198,28 @@ def test_a_wasteful_plan_is_warned_of(ask, monkeypatch):
     monkeypatch.setattr("gigatrain.engine.runner._WASTEFUL", 1)
     ask(line)
     assert len(said) == 1 and f"{ratio:.1f} times the work of plain PyTorch" in said[0]
+
+
+def test_work_over_plain_training_on_the_foreground(ask, run):
+    line = "--model tiny --size 4000x4000 --memory 100MB"
+    plain = ask(f"{line} --memory 90GB")["step_flops"]
+    found = ask(f"{line} --tissue 0.25")
+    ratio = found["foreground_work_ratio"]
+    assert ratio == pytest.approx(found["step_flops"] / (0.25 * plain), 0.02) and ratio > 1.3
+    text = " ".join(run(f"estimate-memory {line} --tissue 0.25").split())
+    assert f"on the foreground alone {ratio:.2f}×" in text
+
+
+def test_more_ram_is_advised_only_where_it_helps(ask, run):
+    line = "--model more.py:normalised --size 4000x4000 --memory 20MB memory.scratch=false"
+    short = ask(f"{line} memory.host=100MB")
+    (sentence,) = (sentence for sentence in short["advice"] if "host RAM" in sentence)
+    assert sentence in run(f"estimate-memory {line} memory.host=100MB")
+    size = re.search(r"budget of (.*) of host RAM", sentence)[1].replace(" ", "")
+    assert ask(f"{line} memory.host={size}")["step_flops"] < 0.9 * short["step_flops"]
+    # A fast GPU computes these maps again in less time than they take to reach RAM.
+    on_gpu = ask(f"{line} memory.host=100MB --card h100")
+    assert on_gpu["work_ratio"] > 2 and "RAM" not in str(on_gpu["advice"])
 
 
 def test_statistics_that_make_a_plan_costly_are_named(run):

@@ -25,7 +25,7 @@ from gigatrain.config.schema import Memory
 from gigatrain.distributed.job import Job
 from gigatrain.engine import GPU_SHARE, autocast_dtype, default_device, describe_machine
 from gigatrain.errors import Error
-from gigatrain.report.plan import Report, main_call, step_report
+from gigatrain.report.plan import Report, is_costly, main_call, step_report
 from gigatrain.train.step import Step, build_step
 from gigatrain.train.study import Study
 from gigatrain.units import parse_bytes
@@ -47,7 +47,10 @@ def estimate(request: Request, study: Study | None = None) -> Report:
     planned = {name: list(map(step.plan_call, one.calls)) for name, one in chosen.items()}
     cases, times = {name: step_report(calls) for name, calls in planned.items()}, {}
     call, forecast = main_call(planned["largest"])
-    forecast.warn_if_wasteful(call.extent)
+    advice = []
+    if is_costly(cases["largest"]) and not request.quick:  # it takes two more plans
+        advice = forecast.advice(timing.rates(gpu, dtype) if gpu else None)
+    forecast.warn_if_wasteful(call.extent, advice)
     for name, case in cases.items() if gpu else ():
         case |= {"step_seconds": None, "cores_needed": None}
         if gpu and (time := timing.on_gpu(gpu, dtype, planned[name])):
@@ -73,6 +76,7 @@ def estimate(request: Request, study: Study | None = None) -> Report:
             "precision": str(dtype or torch.float32).removeprefix("torch."),
             "budget": {"device": budget.device, "host": budget.host, "scratch": budget.scratch},
             "median": cases.get("median"),
+            "advice": advice,
         }
     )
 

@@ -58,13 +58,17 @@ def _by_kind(step: Sequence[PlannedCall]) -> tuple[list[PlannedCall], list[Plann
     return [one for one in step if one.call.cached], [one for one in step if not one.call.cached]
 
 
+def rates(gpu: GpuSpec, dtype: torch.dtype | None) -> tuple[float, float]:
+    """The FLOPs and the bytes a second that a network's operators reach on that GPU."""
+    flops = FLOPS_EFFICIENCY * gpu.flops_per_second(dtype)
+    return flops, BANDWIDTH_EFFICIENCY * 1e9 * gpu.gigabytes_per_second
+
+
 def on_gpu(gpu: GpuSpec, dtype: torch.dtype | None, step: Sequence[PlannedCall]) -> StepTime | None:
     """The time by the GPU's data sheet. None if the network needs real pixels to run."""
-    flops = FLOPS_EFFICIENCY * gpu.flops_per_second(dtype)
-    bandwidth = BANDWIDTH_EFFICIENCY * 1e9 * gpu.gigabytes_per_second
     parts = []
     for calls in _by_kind(step):
-        each = [forecast.roofline(flops, bandwidth) for _, forecast in calls]
+        each = [forecast.roofline(*rates(gpu, dtype)) for _, forecast in calls]
         if None in each:
             return None
         computing, launching = map(sum, zip((0, 0), *filter(None, each), strict=True))
