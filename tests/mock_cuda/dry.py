@@ -114,6 +114,8 @@ class DryKernel(Kernel):
             *settings, groups = args[-4:]
             y = torch.convolution(*args[:2], None, *settings, False, [0], groups)
             return torch.empty_like(y, memory_format=cudnn_layout(*args[:2]))
+        if self.name == "batch_norm_update_stats":  # which has no kernel for meta tensors
+            return tuple(map(torch.empty_like, args[1:3]))
         result = self.on_cpu(*args, **kwargs)
         if self.name == "convolution":
             return torch.empty_like(result, memory_format=cudnn_layout(*args[:2]))

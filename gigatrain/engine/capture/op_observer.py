@@ -20,6 +20,10 @@ _POINTWISE = frozenset(
 )
 # Operators that only make or move a number, on the way to a pointwise one.
 _SCALAR = frozenset(("scalar_tensor", "lift_fresh", "device"))
+# Operators whose backward hands on the gradient, or views of it.
+_FREE_BACKWARD = frozenset(("add", "cat", "clone", "stack"))
+# The temporaries of a backward that is a formula of several kernels, such as that of `pow`.
+_BACKWARD_COPIES = {"abs": 1, "sin": 1, "sqrt": 1, "cos": 2, "pow": 2, "reciprocal": 2, "rsqrt": 2}
 _DEVICE = torch.ops.prim.device.default
 
 
@@ -31,6 +35,10 @@ class Observed:
     written: set[int] = field(default_factory=set)  # storage ids
     made: dict[int, torch.UntypedStorage] = field(default_factory=dict)  # new memory, by id
     saved: list[Tensor] = field(default_factory=list)  # by autograd, for backward
+    kernels: int = 0
+    moved_bytes: int = 0  # that those kernels read and write
+    free_backward: bool = True
+    backward_copies: int = 0  # of the result's size
 
     @property
     def made_bytes(self) -> int:
@@ -79,7 +87,14 @@ class OpObserver(internals.UncompiledMode):
         seen.reshapes_in_place |= torch.Tag.inplace_view in func.tags
         seen.written.update(map(internals.storage_id, written))
         old = set(map(internals.storage_id, operands))
-        for tensor in trees.tensors(result):
-            if (storage := internals.storage_id(tensor)) not in old:
-                seen.made[storage] = tensor.untyped_storage()
+        results = trees.tensors(result)
+        made = {
+            s: t.untyped_storage() for t in results if (s := internals.storage_id(t)) not in old
+        }
+        seen.made |= made
+        if made or written:
+            seen.kernels += 1
+            seen.moved_bytes += sum(t.numel() * t.dtype.itemsize for t in operands + results)
+            seen.free_backward &= name in _FREE_BACKWARD
+            seen.backward_copies += _BACKWARD_COPIES.get(name, 0)
         return result

@@ -52,6 +52,18 @@ class Mode(NamedTuple):
                 yield
 
 
+class Work(NamedTuple):
+    """The bytes that an operator moves for a pixel, and the kernels that it launches for a tile.
+
+    Backward is without the forward run that a field's tile repeats first.
+    """
+
+    bytes: float = 0
+    backward_bytes: float = 0
+    kernels: int = 0
+    backward_kernels: int = 0
+
+
 class Cost(NamedTuple):
     """An operator's cost per output pixel, or per input pixel for a reduction."""
 
@@ -63,9 +75,10 @@ class Cost(NamedTuple):
     convolved: Convolved | None = None  # of a convolution, for its workspace
     is_view: bool = False  # whether the output shares its input's memory
     may_copy: bool = False  # whether the view is a copy for some tiles
+    work: Work | None = None  # None: derived by `Graph.work`
     # For an operator that is a whole network:
     backward_flops: float | None = None  # None: derived as for a matrix product
-    operators: int = 1  # kernels that it launches for a tile
+    operators: int = 1  # layers that it runs for a tile
     fixed_bytes: int = 0  # memory that a tile of any size takes
     largest_batch: int = 0  # on a GPU, where a tile runs in several; see batches.py
     batch_bytes: int = 0  # memory kept per batch for backward, such as autocast's weights
@@ -244,6 +257,21 @@ class Graph:
     @property
     def training(self) -> bool:
         return any(self.nodes[index].requires_grad for index in self.outputs)
+
+    def work(self, node: Node) -> Work:
+        """The work of a field's operator or of a reduction.
+
+        Unless the operator says otherwise, it reads its inputs, writes its output, and writes and
+        reads its temporaries. Its backward does as much again.
+        """
+        cost, inputs = node.op.cost, [self.nodes[index] for index in node.fields]
+        if cost.work or (cost.is_view and not cost.may_copy):
+            return cost.work or Work()
+        own = node if node.layout else inputs[0]
+        maps = sum(field.nbytes for field in (*inputs, node) if field.layout)
+        moved = maps / math.prod(own.field.extent) + 2 * cost.temporary_bytes + cost.saved_bytes
+        kernels = 1 + math.ceil(cost.temporary_bytes / (own.field.depth * wide(own.dtype).itemsize))
+        return Work(moved, moved, kernels, kernels)
 
     def structure(self) -> tuple:
         """A key that is equal for the graphs of one network at different image sizes."""

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gigatrain.engine.backend.workspace import Convolved, convolution_bytes
-from gigatrain.engine.capture.ops import Sink
+from gigatrain.engine.capture.ops import Local, Sink
 from gigatrain.engine.ir.batches import most_batches
 from gigatrain.engine.ir.graph import Broadcast, Constant, Graph, ImageSource, Node
 from gigatrain.engine.plan.subgraph import Subgraph
@@ -145,7 +145,7 @@ class TileMemory:
             self.weight_gradients += sum(weight.nbytes for weight in weights)
             before[i, i] += sizes[i] * any(reach and reach.excess for reach in node.op.reach)
             # A broadcast weight's gradient is first made for every pixel, then summed.
-            pointwise = not node.op.reach and not node.op.cost.flops
+            pointwise = isinstance(node.op, Local) and not node.op.cost.flops
             during[i, i] += sizes[i] * pointwise * len(weights)
             during[i, inputs] += sizes[inputs]
             after[i, i] -= earlier[i, i]

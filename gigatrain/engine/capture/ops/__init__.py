@@ -20,11 +20,12 @@ from gigatrain.engine.capture.ops import (  # noqa: F401  # importing them fills
 )
 from gigatrain.engine.capture.ops.dispatch import lower
 from gigatrain.engine.capture.ops.outputs import Gather, Opener, Sink
-from gigatrain.engine.capture.ops.table import NotLocal, Site, dim_list, name_of, replay
+from gigatrain.engine.capture.ops.table import Local, NotLocal, Site, dim_list, name_of, replay
 from gigatrain.engine.capture.ops.writes import overwrite
 
 __all__ = [
     "Gather",
+    "Local",
     "NotLocal",
     "Opener",
     "Sink",

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gigatrain.engine.ir.graph import Cost, Reduction, wide
+from gigatrain.engine.ir.graph import Cost, Reduction, Work, wide
 from gigatrain.engine.ir.layout import Axis, Layout, Region
 
 
@@ -15,6 +15,8 @@ class _Over(Reduction):
     """A reduction over some dimensions. Totals are in split form, with 1 for what is reduced."""
 
     copies: float = 2  # the wide-float copies of a tile that it needs at once
+    # Its work, with bytes counted in passes over such a copy. None leaves that to `Graph.work`.
+    passes: Work | None = None
 
     def __init__(self, layout: Layout, dims: Sequence[int], like: Tensor) -> None:
         reduced = [d in dims for d, group in enumerate(layout.groups) for _ in group]
@@ -28,7 +30,10 @@ class _Over(Reduction):
             for factor, gone in zip(layout.factors, reduced, strict=True)
         )
         size = layout.depth * wide(like.dtype).itemsize
-        self.cost = Cost(saved_bytes=size, temporary_bytes=self.copies * size)
+        work = self.passes and self.passes._replace(
+            bytes=self.passes.bytes * size, backward_bytes=self.passes.backward_bytes * size
+        )
+        self.cost = Cost(saved_bytes=size, temporary_bytes=self.copies * size, work=work)
 
     def place(self, region: Region) -> tuple[slice, ...]:
         """The part of the total that a tile adds to."""
@@ -75,6 +80,9 @@ class Sum(_Over):
         self.cost = self.cost._replace(flops=flops, saved_bytes=0)  # its seed is small
         if share:
             self.total_shape = list(like.shape)
+        else:
+            size = layout.depth * like.dtype.itemsize
+            self.cost = self.cost._replace(work=Work(size, size, 3, 2))
 
     def place(self, region: Region) -> tuple[slice, ...]:
         return () if self.share else super().place(region)
@@ -105,6 +113,8 @@ class Sum(_Over):
 
 class Moments(_Over):
     """A reduction to the stacked biased variance and mean. Merging about the means is stable."""
+
+    passes = Work(7, 6, 25, 7)
 
     def partial(self, tiles: Sequence[Tensor], region: Region) -> tuple[int, Tensor, Tensor]:
         x = self.values(tiles, region)
@@ -146,6 +156,8 @@ class Moments(_Over):
 
 class LogSumExp(_Over):
     """A log-sum-exp, whose total is the maximum and the sum of exp(x - maximum)."""
+
+    passes = Work(6, 6, 20, 6)
 
     @staticmethod
     def _shift(top: Tensor) -> Tensor:
@@ -202,7 +214,7 @@ class Extreme(_Over):
     order gets it, as with `max(dim)` and max pooling.
     """
 
-    copies = 3.5
+    copies, passes = 3.5, Work(10, 5, 40, 15)
 
     def __init__(
         self, layout: Layout, dims: Sequence[int], like: Tensor, largest: bool, ties_share: bool

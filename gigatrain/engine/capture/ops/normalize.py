@@ -1,6 +1,5 @@
 """Normalisation layers. One that uses the whole image is a reduction, then a pointwise operator."""
 
-import math
 from dataclasses import replace
 from typing import Any
 
@@ -10,8 +9,9 @@ from torch import Tensor
 
 from gigatrain.engine.capture.builder import Like
 from gigatrain.engine.capture.ops.reduce import moments
+from gigatrain.engine.capture.ops.statistics import ChannelMoments, Standardize
 from gigatrain.engine.capture.ops.table import Site, rule
-from gigatrain.engine.capture.ops.window import Convolution
+from gigatrain.engine.capture.ops.window import Convolution, convolution_work
 from gigatrain.engine.ir.graph import Mode, wide
 
 
@@ -23,35 +23,47 @@ def _scale_and_shift(
     return scale, -mean * scale if bias is None else bias - mean * scale
 
 
+def _channel_moments(site: Site, x: Tensor, over_batch: bool) -> tuple[Tensor, Tensor]:
+    """The biased variance and the mean of each channel, of shape (samples or 1, channels)."""
+    both = site.new((2, 1 if over_batch else len(x), x.shape[1]), wide(x.dtype), x)
+    dims = (0,) * over_batch + tuple(range(2, x.ndim))
+    op = ChannelMoments(site.field(x), dims, both, x.dtype)
+    variance, mean = site.emit(op, both, [x]).unbind()
+    return variance, mean
+
+
 def _standardize(
-    x: Tensor, variance: Tensor, mean: Tensor, weight: Any, bias: Any, eps: float
+    site: Site, x: Tensor, variance: Tensor, mean: Tensor, weight: Any, bias: Any, eps: float
 ) -> Tensor:
     """Normalise `x` with these statistics, and apply a weight and a bias per channel."""
-    shape = (-1, *[1] * (x.ndim - 2))
-    weight, bias = (None if t is None else t.reshape(shape) for t in (weight, bias))
-    scale, shift = _scale_and_shift(variance, mean, weight, bias, eps)
-    return torch.addcmul(shift, x, scale)
+    # Taking the mean off first keeps the sums of backward from cancelling. The shift has its
+    # gradient, through a difference that is zero.
+    centre = mean.detach()
+    scale, shift = _scale_and_shift(variance, mean - centre, weight, bias, eps)
+    smalls = [values.to(mean.dtype) for values in (centre, scale, shift)]
+    layout = site.field(x)
+    return site.emit(Standardize(x, site.out, layout, len(mean)), site.out, [x], smalls, layout)
 
 
 def _with_own_statistics(
     site: Site,
     x: Tensor,
-    dims: tuple[int, ...],
+    over_batch: bool,
     running: tuple[Tensor | None, Tensor | None],
     affine: tuple[Tensor | None, Tensor | None],
     momentum: float,
     eps: float,
 ) -> Tensor:
-    variance, mean = moments(site, x, dims)
-    count = math.prod(x.shape[d] for d in dims)
+    variance, mean = _channel_moments(site, x, over_batch)
+    count = x.numel() // mean.numel()
     with torch.no_grad():
         for buffer, now, factor in zip(
             running, (mean, variance), (1, count / max(count - 1, 1)), strict=True
         ):
             if buffer is not None:
                 # Through `data`, so earlier calls that saved the buffer can still go backward.
-                buffer.data.mul_(1 - momentum).add_(now.mean(0).flatten(), alpha=momentum * factor)
-    return _standardize(x, variance, mean, *affine, eps)
+                buffer.data.mul_(1 - momentum).add_(now.mean(0), alpha=momentum * factor)
+    return _standardize(site, x, variance, mean, *affine, eps)
 
 
 @rule(F.batch_norm)
@@ -69,9 +81,8 @@ def batch_norm(
     site.field(input, running_mean, running_var, weight, bias)
     layout = site.across(input, 1)
     if training:
-        dims = (0, *range(2, input.ndim))
         running = running_mean, running_var
-        return _with_own_statistics(site, input, dims, running, (weight, bias), momentum, eps)
+        return _with_own_statistics(site, input, True, running, (weight, bias), momentum, eps)
 
     builder = site.builder
     before = builder.node(input)
@@ -107,8 +118,10 @@ def batch_norm(
     ]
     smalls = builder.derive(fold, [kernel, *offset], present, like)
     saves = (0,) if site.out.requires_grad else ()
-    op = replace(op, cost=op.cost._replace(saves_inputs=saves))
-    node = builder.add(op, site.out, [nodes[before.fields[0]]], smalls, layout)
+    source = nodes[before.fields[0]]
+    work = convolution_work(site, source, layout, smalls)
+    op = replace(op, cost=op.cost._replace(saves_inputs=saves, work=work))
+    node = builder.add(op, site.out, [source], smalls, layout)
     return builder.bind(site.out, node)
 
 
@@ -128,8 +141,8 @@ def instance_norm(
         return F.batch_norm(input, running_mean, running_var, weight, bias, eps=eps)
     site.field(input, running_mean, running_var, weight, bias)
     site.across(input, 0, 1)
-    dims, running = tuple(range(2, input.ndim)), (running_mean, running_var)
-    return _with_own_statistics(site, input, dims, running, (weight, bias), momentum, eps)
+    running = running_mean, running_var
+    return _with_own_statistics(site, input, False, running, (weight, bias), momentum, eps)
 
 
 @rule(F.group_norm)
@@ -144,14 +157,14 @@ def group_norm(
     site.field(input, weight, bias)
     site.across(input, 0, 1)
     # From the moments of each channel, so that the reduction reads the field as it is.
-    variance, mean = moments(site, input, tuple(range(2, input.ndim)))
+    variance, mean = _channel_moments(site, input, over_batch=False)
     variances, means = (t.unflatten(1, (num_groups, -1)) for t in (variance, mean))
     centre = means.mean(2, keepdim=True)
     spread = (variances + (means - centre) ** 2).mean(2, keepdim=True)
     variance, mean = (
         t.repeat_interleave(means.shape[2], 2).flatten(1, 2) for t in (spread, centre)
     )
-    return _standardize(input, variance, mean, weight, bias, eps)
+    return _standardize(site, input, variance, mean, weight, bias, eps)
 
 
 @rule(F.layer_norm)

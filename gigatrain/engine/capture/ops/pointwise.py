@@ -1,12 +1,15 @@
 """Calls in which each element depends on its own place alone, and constant fields."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from gigatrain.engine.backend.internals import storage_id
 from gigatrain.engine.capture.ops.table import (
+    Local,
     NotLocal,
     Site,
     is_large,
@@ -16,6 +19,12 @@ from gigatrain.engine.capture.ops.table import (
 )
 from gigatrain.engine.ir.layout import Layout
 
+# These reuse a tile that nothing else needs, even where the module did not write them in place.
+_IN_PLACE: dict[Any, Callable[..., Tensor]] = {
+    **dict.fromkeys([*methods("add"), Tensor.__add__], Tensor.add_),
+    **dict.fromkeys([*methods("relu"), F.relu], Tensor.relu_),
+}
+
 
 def pointwise(site: Site) -> Any:
     if any(storage_id(tensor) in site.seen.written for tensor in site.operands):
@@ -23,7 +32,23 @@ def pointwise(site: Site) -> Any:
     dims, operands = site.line_up(site.operands)
     if site.out.device != site.builder.graph.device:
         raise NotLocal("moves a feature map to another device")
-    return site.local(dims, operands, by_image=True)
+    results = site.local(dims, operands, by_image=True)
+    if (in_place := _IN_PLACE.get(site.func)) and _fits_its_first_operand(site):
+        op = site.builder.node(site.out).op
+        assert isinstance(op, Local)
+        op.overwrite = lambda tiles: in_place(*tiles)
+    return results
+
+
+def _fits_its_first_operand(site: Site) -> bool:
+    """Whether the call takes only fields that are like its result, and no options."""
+    out, first = site.out, site.operands[0]
+    return (
+        len(site.args) == len(site.operands)
+        and site.kwargs.keys() <= {"inplace"}
+        and all(site.layout(t) and (t.shape, t.dtype) == (out.shape, out.dtype) for t in site.args)
+        and (out.requires_grad or not first.requires_grad)
+    )
 
 
 @rule(Tensor.to, Tensor.type_as)

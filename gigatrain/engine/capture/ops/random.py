@@ -19,7 +19,7 @@ from gigatrain.engine.capture.ops.table import (
     name_of,
     rule,
 )
-from gigatrain.engine.ir.graph import Cost, FieldOp, wide
+from gigatrain.engine.ir.graph import Cost, FieldOp, Work, wide
 from gigatrain.engine.ir.layout import Axis, Layout, Region
 
 
@@ -61,7 +61,9 @@ def _uniform(site: Site, layout: Layout, generator: torch.Generator | None = Non
     graph.own_rules = True
     device, count = generator.device if generator else "cpu", len(layout.factors)
     seeds = torch.randint(2**31 - 1, [count], generator=generator, dtype=torch.int32, device=device)
-    op = Uniform(layout, graph.device, Cost(temporary_bytes=8 * layout.depth))
+    # `mix` makes 27 passes over the keys in 12 kernels, and runs twice for each factor.
+    work = Work(bytes=4 * layout.depth * (27 + 9), kernels=27 * count + 5)
+    op = Uniform(layout, graph.device, Cost(temporary_bytes=8 * layout.depth, work=work))
     return site.emit(op, site.new(layout.shape, torch.float32), [], [seeds], layout)
 
 

@@ -14,7 +14,7 @@ from gigatrain.engine.capture.ops.pad import by_axis
 from gigatrain.engine.capture.ops.table import NotLocal, Site, rule
 from gigatrain.engine.capture.ops.window import aligned, field_to_enlarge
 from gigatrain.engine.ir.geometry import Enlarge, Reach, Span
-from gigatrain.engine.ir.graph import Cost, FieldOp, wide
+from gigatrain.engine.ir.graph import Cost, FieldOp, Work, wide
 from gigatrain.engine.ir.layout import Region
 
 _HALOS = {"nearest": 0, "nearest-exact": 0, "linear": 1, "cubic": 2}
@@ -151,7 +151,11 @@ def resample(site: Site, x: Tensor, taps: Sequence[Taps], largest: bool = False)
         size = layout.depth * wide(x.dtype).itemsize
         width = taps[dim].table[0].shape[1]
         copies = width if largest else 2 * width if width > _FEW_TAPS else 2 * (width > 1)
+        # Each tap is picked and weighted. Backward scatters it into zeros as large as the input.
+        shrink, weighted = x.shape[dim] / shape[dim], width > 1
+        passes = 2 + 2.5 * weighted, 1 + 3 * shrink + weighted * (2 + 1.5 * shrink)
         cost = Cost(
+            work=Work(size * width * passes[0], size * width * passes[1], 2 * width, 4 * width),
             saves_inputs=(),
             saved_bytes=8 * layout.depth * largest,
             temporary_bytes=size * copies,

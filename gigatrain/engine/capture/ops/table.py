@@ -20,7 +20,7 @@ from gigatrain.engine.backend import trees
 from gigatrain.engine.backend.internals import storage_id
 from gigatrain.engine.capture.builder import Builder
 from gigatrain.engine.capture.op_observer import Observed
-from gigatrain.engine.ir.graph import Cost, FieldOp, Node, Op
+from gigatrain.engine.ir.graph import Cost, FieldOp, Node, Op, Work
 from gigatrain.engine.ir.layout import Dim, Layout, Region
 
 
@@ -241,13 +241,37 @@ class Site:
         others = {
             key: s.nbytes() // pixels for key, s in self.seen.made.items() if key != out_storage
         }
+        temporary = sum(size for storage, size in others.items() if storage not in saved)
+        in_backward = self.seen.backward_copies * out.requires_grad * out.dtype.itemsize
         return Cost(
             saves_inputs=tuple(i for i, t in enumerate(inputs) if storage_id(t) in saved),
             saves_output=out_storage in saved,
             saved_bytes=sum(size for storage, size in others.items() if storage in saved),
-            temporary_bytes=sum(size for storage, size in others.items() if storage not in saved),
+            temporary_bytes=max(temporary, in_backward * layout.depth),
             is_view=out_storage not in self.seen.made,
+            work=self._observed_work(out, inputs, pixels),
         )
+
+    def _observed_work(self, out: Tensor, inputs: Sequence[Tensor], pixels: int) -> Work:
+        """The work that the call was seen to do, and an estimate of its backward.
+
+        That reads the gradient and what was saved, and writes the gradients of the fields. A weight
+        takes one more pass over the gradient, and temporaries take as many as in forward.
+        """
+        seen = self.seen
+        if seen.free_backward:
+            return Work(seen.moved_bytes / pixels, 0, seen.kernels, 0)
+
+        def size(*tensors: Tensor) -> int:
+            return sum(tensor.numel() * tensor.dtype.itemsize for tensor in tensors)
+
+        wanted = [tensor for tensor in inputs if tensor.requires_grad]
+        weights = sum(tensor.requires_grad for tensor in self.operands) - len(wanted)
+        between = max(seen.moved_bytes - size(out, *inputs), 0) * (seen.kernels > 1)
+        passes = weights + 2 * seen.backward_copies
+        backward = size(out, *seen.saved, *wanted) + size(out) * passes + between
+        kernels = seen.kernels - 1 + len(wanted) + weights + seen.backward_copies
+        return Work(seen.moved_bytes / pixels, backward / pixels, seen.kernels, kernels)
 
     def line_up(
         self, operands: Sequence[Tensor], ignore: int | None = None

@@ -25,8 +25,8 @@ from gigatrain.engine.capture.ops.table import (
     rule,
 )
 from gigatrain.engine.ir.geometry import AlignedWindow, Enlarge, Spread, Window
-from gigatrain.engine.ir.graph import Cost, FieldOp
-from gigatrain.engine.ir.layout import Region, Steps
+from gigatrain.engine.ir.graph import Cost, FieldOp, Node, Work
+from gigatrain.engine.ir.layout import Layout, Region, Steps
 
 
 @dataclass(eq=False)
@@ -85,6 +85,22 @@ class TransposedConvolution(Convolution):
         return crop_last(out, starts, self.axes, region)
 
 
+def convolution_work(site: Site, x: Node, layout: Layout, smalls: Sequence[Tensor | Node]) -> Work:
+    """The work of a convolution from `x` to the call's result, with a weight and perhaps a bias."""
+    (weight, *bias), out = smalls, site.out
+    pixels, size = math.prod(layout.extent), out.numel() * out.dtype.itemsize
+    products = x.requires_grad + weight.requires_grad
+    added = bool(bias) and out.is_cuda  # cuDNN leaves the bias to a kernel of its own
+    summed = any(tensor.requires_grad for tensor in bias)
+    casts = [tensor for tensor in smalls if tensor is weight or tensor.dtype != out.dtype]
+    return Work(
+        bytes=(x.nbytes + size + 2 * size * added) / pixels,
+        backward_bytes=((x.nbytes + size) * products + size * summed) / pixels,
+        kernels=1 + added + len(casts),
+        backward_kernels=products + summed + sum(tensor.requires_grad for tensor in casts),
+    )
+
+
 def _convolve(
     site: Site,
     kind: type[Convolution],
@@ -110,6 +126,7 @@ def _convolve(
         flops=2 * taps,
         saves_inputs=(0,) if out.requires_grad else (),
         convolved=Convolved(inputs, outputs, layout.depth // outputs, columns, x.requires_grad),
+        work=convolution_work(site, site.builder.node(x), layout, smalls),
     )
     reach = by_axis(site.rank, axes, reaches)
     op = kind(site.func, axes, dilation, groups, reach, cost, x.ndim == count + 2)

@@ -6,7 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gigatrain.engine.backend.internals import storage_id
 from gigatrain.engine.capture.builder import Builder
+from gigatrain.engine.capture.ops.statistics import Standardize
 from gigatrain.engine.capture.ops.table import Local, NotLocal, Site, name_of, replay, rule
 from gigatrain.engine.ir.graph import Node
 
@@ -40,10 +42,27 @@ def in_place(site: Site) -> Any:
         and node.fields == tuple(operand.index for operand in inputs)
         and site.out is site.operands[0]
         and node.dtype == inputs[0].dtype
-        and not node.op.cost.saves_inputs
     ):
-        node.op.overwrite = replay(site)
+        cost = node.op.cost
+        if cost.saves_inputs and _keeps_only_its_result(site, inputs[0], node):
+            node.op.cost = cost = cost._replace(saves_inputs=(), saves_output=True)
+        if not cost.saves_inputs:
+            node.op.overwrite = replay(site)
     return result
+
+
+def _keeps_only_its_result(site: Site, before: Node, node: Node) -> bool:
+    """Whether backward needs only the result, as after LeakyReLU, and every tile can be reused.
+
+    Out of place, that activation would keep its input too. After a normalisation that nothing else
+    reads, a tile is never a crop or a view.
+    """
+    nodes = site.builder.graph.nodes[before.index : node.index]
+    return (
+        isinstance(before.op, Standardize)
+        and not any(before.index in other.fields for other in nodes)
+        and all(storage_id(saved) == storage_id(site.out) for saved in site.seen.saved)
+    )
 
 
 def _out_of_place(site: Site) -> Any:

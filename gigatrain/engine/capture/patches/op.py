@@ -106,11 +106,14 @@ def lower(builder: Builder, x: Tensor, size: int, encoder: Encoder, trial: Trial
         shared = [same for shape in range(4) if (same := blank & (shapes == shape)).any()]
     for same in shared:
         keys[same] = keys[same][0]
+    work = trial.cost.work
+    assert work
     cost = trial.cost._replace(
+        work=work._replace(bytes=images * work.bytes, backward_bytes=images * work.backward_bytes),
         **{
             name: images * getattr(trial.cost, name)
             for name in ("flops", "backward_flops", "saved_bytes", "temporary_bytes")
-        }
+        },
     )
     reach = tuple(Window(length, size, size, 0) for length in x.shape[2:])
     op = Patches(encoder, size, keys, reach, cost)

@@ -20,7 +20,7 @@ from gigatrain.engine.capture.patches.encoder import Encoder, SideEffects
 from gigatrain.engine.capture.patches.independence import NotPatchwise, PixelFlow, Trace
 from gigatrain.engine.capture.patches.probe import probe
 from gigatrain.engine.ir.batches import largest_batch
-from gigatrain.engine.ir.graph import Cost, Mode
+from gigatrain.engine.ir.graph import Cost, Mode, Work
 from gigatrain.engine.ir.inputs import find_arguments
 from gigatrain.patchwise import encoded
 
@@ -171,12 +171,16 @@ def _cost(few: _FakeRun, many: _FakeRun, patch: Tensor, backward: bool, gradient
     held, peak = many.need.held / _MANY, many.need.peak / _MANY
     copy = patch.numel() * patch.element_size()  # of the patch, in its batch
     batch_bytes = int(max(few.need.held - _FEW * held, 0))
+    # Forward is taken for a third of a step's work. The weights are read once for many patches.
+    operators = few.need.operators // (1 + 2 * backward)
+    moved = (many.need.traffic - few.need.traffic) / (_MANY - _FEW) / (1 + 2 * backward)
     return Cost(
         flops=many.gauge.forward_flops / _MANY,
         backward_flops=(many.need.flops - many.gauge.forward_flops) / _MANY,
         saved_bytes=held + copy,
         temporary_bytes=peak - held * backward + 2 * copy + draws.TEMPORARY_BYTES * drawn,
-        operators=few.need.operators // (1 + 2 * backward),
+        operators=operators,
+        work=Work(moved, 2 * moved * backward, operators, 2 * operators * backward),
         fixed_bytes=int(max(few.need.peak - gradients - _FEW * peak, batch_bytes)),
         batch_bytes=batch_bytes * backward,
         largest_batch=largest_batch(many.need.largest / _MANY),
