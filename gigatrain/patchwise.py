@@ -73,19 +73,20 @@ def side_by_side(vectors: Tensor, grid: Sequence[int]) -> Tensor:
 
 def cut(x: Tensor, size: int) -> Tensor:
     """Cut (N, C, H, W) into zero-padded patches of shape (N, rows, columns, C, size, size)."""
-    below, right = (-n % size for n in x.shape[2:])
-    x = F.pad(x, (0, right, 0, below)) if below or right else x
-    return x.unflatten(3, (-1, size)).unflatten(2, (-1, size)).permute(0, 2, 4, 1, 3, 5)
+    rows, columns = ((n + size - 1) // size for n in x.shape[2:])
+    below, right = rows * size - x.shape[2], columns * size - x.shape[3]
+    x = F.pad(x, (0, right, 0, below)) if torch.compiler.is_exporting() or below or right else x
+    return x.unflatten(3, (columns, size)).unflatten(2, (rows, size)).permute(0, 2, 4, 1, 3, 5)
 
 
 def encoded(encoder: Callable[[Tensor], Tensor], patches: Tensor) -> Tensor:
     features = encoder(patches)
-    if isinstance(features, Tensor) and len(patches) == features.ndim == 1:
+    if isinstance(features, Tensor) and features.ndim == 1 == patches.shape[0]:
         return features[None]  # the encoder ends in `squeeze()`
     if (
         not isinstance(features, Tensor)
         or features.ndim not in (2, 4)
-        or len(features) != len(patches)
+        or features.shape[0] != patches.shape[0]
     ):
         returned = (
             tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__

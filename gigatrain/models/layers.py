@@ -53,7 +53,7 @@ class Averaged(nn.Module):
 
 
 def rounded_up(extent: Sequence[int], multiple: Sequence[int]) -> list[int]:
-    return [-(-size // step) * step for size, step in zip(extent, multiple, strict=True)]
+    return [(size + step - 1) // step * step for size, step in zip(extent, multiple, strict=True)]
 
 
 def normalisation(name: str, channels: int, rank: int) -> nn.Module:
@@ -81,4 +81,5 @@ def block(before: int, after: int, norm: str, rank: int, kernel: Any = 3, **opti
 def crop_or_pad(x: Tensor, extent: Sequence[int]) -> Tensor:
     """Crop or zero-pad `x` to `extent` at the far end of each axis, where strides round."""
     changes = [want - have for want, have in zip(extent, x.shape[2:], strict=True)]
-    return F.pad(x, [n for change in changes[::-1] for n in (0, change)]) if any(changes) else x
+    is_needed = torch.compiler.is_exporting() or any(changes)  # an export serves all sizes
+    return F.pad(x, [n for change in changes[::-1] for n in (0, change)]) if is_needed else x

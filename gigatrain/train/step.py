@@ -145,7 +145,9 @@ class Step:
 
     def plan(self, batch: Batch, training: bool = True) -> list[PlannedCall]:
         """Forecast each call that the batch takes, and raise if one cannot run."""
-        return list(map(self.plan_call, self.calls(batch, training)))
+        calls = self.calls(batch, training)  # in which one call may stand several times
+        planned = {key: self.plan_call(call) for key, call in {id(c): c for c in calls}.items()}
+        return [planned[id(call)] for call in calls]
 
     def plan_call(self, call: Call) -> PlannedCall:
         with self._as_in(call) as options:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from gigatrain.engine.backend.devices import MOST_ELEMENTS_ON_CUDA, Budget
 from gigatrain.engine.capture import untiled
@@ -15,7 +15,6 @@ from gigatrain.errors import Error, UnsupportedModel
 from gigatrain.units import format_bytes
 
 _FILLED = 0.95  # of the budget, by a trial image
-_LOOSE = 0.25  # of the budget: a smaller need does not have to be known exactly
 
 
 def _exceeds_a_batch(node: Node) -> bool:
@@ -63,27 +62,21 @@ class UntiledCheck:
         return self._if_fits(verdict)
 
     def required(self, advice: str) -> Whole:
-        """Decide for a module that is never tiled, or raise with its `advice`.
-
-        Its need is taken to grow with its input. So after a first call, one trial at a power of two
-        serves all smaller sizes, if it leaves plenty of room.
-        """
-        extents = [tuple(1 << (n - 1).bit_length() for n in self._extent), self._extent]
-        for extent in extents if self.sizes.measured else extents[1:]:
-            if extent not in self.sizes.measured:
-                need = self._need(arguments := self.arguments.resized(extent))
-                given = [i for i in arguments.inputs if isinstance(i.value, torch.Tensor)]
-                more = sum(math.prod(i.layout.shape) * i.dtype.itemsize for i in given)
-                need = replace(need, peak=need.peak + more, tensors=need.tensors + more)
-                self.sizes.add(extent, Whole(need, f"It does not fit in the budget. {advice}"))
-            need = (verdict := self.sizes.measured[extent]).need
-            if need.complete and need.peak <= _LOOSE * (self.budget.device - need.weights):
-                return verdict
+        """Decide for a module that is never tiled, or raise with its `advice`."""
+        if not (verdict := self._measured):
+            need = self._need(self.arguments)
+            given = sum(
+                i.value.nbytes for i in self.arguments.inputs if isinstance(i.value, Tensor)
+            )
+            need = replace(need, peak=need.peak + given, tensors=need.tensors + given)
+            verdict = Whole(need, f"It does not fit in the budget. {advice}")
+            self.sizes.add(self._extent, verdict)
+        need = verdict.need
         if need.total > self.budget.device or need.peak > self.most_bytes:
             needed, have = (n + self.budget.taken for n in (need.total, self.budget.device))
             lack = f"the budget is {format_bytes(have)}"
             raise Error(
-                f"{math.prod(extent):,} vectors take {format_bytes(needed)} in this call, and "
+                f"{math.prod(self._extent):,} vectors take {format_bytes(needed)} here, and "
                 f"{lack if needed > have else 'the device has run out of memory'}. {advice}"
             )
         return verdict

@@ -19,7 +19,7 @@ from gigatrain.images.writers import write_nifti
 
 def dense_output(output: Any, x: Tensor, channels: int) -> Tensor:
     """The first tensor that a model returns for `x`, in float32 at least."""
-    tensors, wanted = tensors_in(output), (len(x), channels, *x.shape[2:])
+    tensors, wanted = tensors_in(output), (x.shape[0], channels, *x.shape[2:])
     if not tensors or tensors[0].shape != wanted:
         returned = f"the shape {tuple(tensors[0].shape)}" if tensors else "no tensor"
         raise Error(

@@ -22,6 +22,7 @@ from gigatrain.tasks.objective import Call
 from gigatrain.tasks.pooled.replay import summaries
 
 _BLOCK = 2**20  # values that are read at a time
+_PLENTY = 0.25  # of the free budget: a smaller need does not have to be known exactly
 _SHARES = 32  # the room for the aggregator is whole such shares of the budget, so few plans differ
 
 
@@ -30,6 +31,11 @@ class Member(NamedTuple):
 
     given: Image  # what the network takes: its pixels, or its vectors
     source: ScaledImage
+
+
+class _Bound(NamedTuple):
+    peak: int  # the most bytes that a call takes
+    room: float  # the bytes that calls may take without being measured
 
 
 class _WholeCall(nn.Module):
@@ -55,18 +61,27 @@ class Aggregation:
 
     def __init__(self, network: Aggregated) -> None:
         self.network, self._whole = network, _WholeCall(network)
+        self._bounds: dict[tuple, _Bound] = {}  # see `_small_need`
 
     def calls(
         self, cases: Sequence[Sequence[Member]], session: Session, samples: int | None = None
     ) -> list[Call]:
         """The calls that `pooled` makes, in the present grad mode. Nothing is computed."""
-        calls: list[Call] = []
-        for group in self._groups(cases):
-            pooling, gathering = self._calls(group, session, samples)
-            again = gathering if len(gathering) > 1 else []
-            again = again + (pooling + gathering if len(group) < len(cases) else [])
-            calls += [call._replace(gradients=False) for call in again if call.gradients]
-            calls += pooling + gathering
+        groups, needs = self._groups(cases), self._needs_together(cases, session)
+        calls, alike = list[Call](), dict[tuple, Call]()
+        for group in groups:
+            count, gathering = self._gathering(group, session, samples)
+            arguments = self._made_up(count, self._is_tuned(gathering))
+            spare = sum(needs) - max(needs, default=0)
+            pooling = [Call(self._whole, arguments, torch.is_grad_enabled(), spare=spare)]
+            again = gathering * (len(gathering) > 1)
+            again += pooling + gathering if len(groups) > 1 and not needs else []
+            first = [call._replace(gradients=False) for call in again if call.gradients]
+            for call in first + pooling * len(group) + gathering:
+                is_pooling = call.function is self._whole
+                calls.append(
+                    alike.setdefault((count, call.gradients), call) if is_pooling else call
+                )
         return calls
 
     def pooled(
@@ -76,16 +91,18 @@ class Aggregation:
         samples: int | None = None,
         upcoming: Sequence[Image] = (),
     ) -> Tensor:
-        """The pooled vectors (cases, K). Only one case's activations are in memory at a time.
+        """The pooled vectors (cases, K). Unless they are small, cases run one at a time.
 
         The `upcoming` images are decoded meanwhile.
         """
-        groups = self._groups(cases)
+        groups, ahead = self._groups(cases), [i for i in upcoming if not isinstance(i, Vectors)]
 
         def of_group(number: int) -> Tensor:
             each = self._gather(groups[number], session, samples)
-            return torch.cat([self.pool(rows, session, upcoming)[0] for rows in each])
+            return torch.cat([self.pool(rows, session, ahead)[0] for rows in each])
 
+        if self._needs_together(cases, session):
+            return torch.cat(list(map(of_group, range(len(groups)))))
         return summaries(self.network, of_group, len(groups))
 
     def rows(self, member: Member, session: Session) -> Tensor:
@@ -105,10 +122,13 @@ class Aggregation:
             arguments = self._as_field(rows), network.has_coords(rows)
             return session.run(self._whole, arguments, upcoming=upcoming)
 
-        if session.ranks.size == 1:
+        if session.ranks.size > 1:
+            trained = [p for p in network.aggregator.parameters() if p.requires_grad]
+            return _Agreed.apply(session.ranks, run, torch.is_grad_enabled(), rows, *trained)
+        if upcoming or not self._small_need(len(rows), rows.requires_grad, session):
             return run(rows)
-        trained = [p for p in network.aggregator.parameters() if p.requires_grad]
-        return _Agreed.apply(session.ranks, run, torch.is_grad_enabled(), rows, *trained)
+        with session.autocast():  # the session's own checks would take longer than the call
+            return self._whole(self._as_field(rows), network.has_coords(rows))
 
     def _as_field(self, rows: Tensor) -> Tensor:
         return rows.T[(None, ..., *[None] * (self.network.rank - 1))]
@@ -131,38 +151,77 @@ class Aggregation:
         cells = np.argwhere(~blank)  # or else one blank cell, which its mask then leaves out
         return torch.tensor(cells if len(cells) else np.zeros((1, len(extent)), int))
 
-    def _calls(
+    def _made_up(self, count: int, is_tuned: bool) -> list[Any]:
+        """The aggregator's arguments for `count` rows, to plan with. They take no memory."""
+        network = self.network
+        rows = torch.linspace(0, 1, max(count, 1))[:, None].to(network.head.weight)
+        field = self._as_field(rows.expand(-1, network.width + network.rank))
+        return [field.requires_grad_(is_tuned), True]
+
+    def _is_tuned(self, gathering: Sequence[Call]) -> bool:
+        trained = (p.requires_grad for p in self.network.backbone.parameters())
+        return bool(gathering) and torch.is_grad_enabled() and any(trained)
+
+    def _small_need(self, count: int, is_tuned: bool, session: Session) -> _Bound | None:
+        """A bound on the bytes that `count` rows need, if it leaves plenty of room; or None.
+
+        A trial takes far longer than a small case does, so one at a power of two serves for all
+        counts below it.
+        """
+        count, mode = 1 << (count - 1).bit_length(), self.network.aggregator.training
+        key = count, is_tuned, mode, torch.is_grad_enabled(), session.budget, session.dtype
+        if key not in self._bounds:
+            arguments = self._made_up(count, is_tuned)
+            need, free = session.plan_untiled(self._whole, arguments)
+            room = _PLENTY * (free.device - need.weights) * (need.complete and not need.guessed)
+            self._bounds[key] = _Bound(need.peak + arguments[0].nbytes, room)
+        bound = self._bounds[key]
+        return bound if bound.peak <= bound.room else None
+
+    def _needs_together(self, cases: Sequence[Sequence[Member]], session: Session) -> list[int]:
+        """The need of each case, if they are all vectors and so small that none needs a replay."""
+        needs = []
+        for case in cases:
+            counts = [m.given.count for m in case if isinstance(m.given, Vectors)]
+            if len(counts) < len(case):
+                return []
+            if (need := self._small_need(sum(counts), False, session)) is None:
+                return []
+            needs.append(need)
+        peaks = [need.peak for need in needs]
+        return peaks if sum(peaks) <= min(need.room for need in needs) else []
+
+    def _gathering(
         self, cases: Sequence[Sequence[Member]], session: Session, samples: int | None
-    ) -> tuple[list[Call], list[Call]]:
-        """The aggregator's calls on made-up rows, and the calls that gather the rows of pixels."""
-        network, gradients = self.network, torch.is_grad_enabled()
+    ) -> tuple[int, list[Call]]:
+        """The most rows that one of the cases has, and the calls that gather those of pixels.
+
+        Raises if the aggregator cannot take so many.
+        """
+        network, calls = self.network, list[Call]()
         images = [member.given for case in cases for member in case]
-        arguments: list[list[Any]] = []
         count = sum(image.count for image in images if isinstance(image, Vectors))
         for image in [BatchOfImages(images)] if len(cases) > 1 else images:
             if not isinstance(image, Vectors):
                 cells = self._cells(image) if len(cases) == 1 else None
                 every = math.prod(-(-size // network.stride) for size in image.shape[1:])
                 count += every if cells is None else len(cells)
-                arguments.append([image] if cells is None else [image, cells])
-        rows = torch.linspace(0, 1, max(count, 1))[:, None].to(network.head.weight)
-        is_tuned = arguments and any(p.requires_grad for p in network.backbone.parameters())
-        field = self._as_field(rows.expand(-1, network.width + network.rank))
-        field.requires_grad_(bool(is_tuned and gradients))
-        pooling = [Call(self._whole, [field, True], gradients)] * len(cases)
-        # A bag's rows are also there as they were gathered, with their gradient.
-        need = len(cases) * session.whole_bytes(self._whole, pooling[0].images) + field.nbytes
+                arguments: list[Any] = [image] if cells is None else [image, cells]
+                calls.append(Call(network.summarize, arguments, torch.is_grad_enabled(), samples))
+        made_up = self._made_up(count, is_tuned := self._is_tuned(calls))
+        bound = self._small_need(count, is_tuned, session)
+        need = bound.peak if bound else session.whole_bytes(self._whole, made_up)
+        need = (
+            len(cases) * need + made_up[0].nbytes
+        )  # the rows are also there as they were gathered
         share = max(session.budget.device // _SHARES, 1)
-        spare = -(-need // share) * share
-        return pooling, [
-            Call(network.summarize, one, gradients, samples, spare=spare) for one in arguments
-        ]
+        return count, [call._replace(spare=-(-need // share) * share) for call in calls]
 
     def _gather(
         self, cases: Sequence[Sequence[Member]], session: Session, samples: int | None
     ) -> list[Tensor]:
         """The foreground rows of each case, for cases that run together."""
-        network, calls = self.network, iter(self._calls(cases, session, samples)[1])
+        network, calls = self.network, iter(self._gathering(cases, session, samples)[1])
 
         def run(call: Call, part: tuple[int, int] = (0, 1)) -> Tensor:
             with session.leaving(call.spare):
