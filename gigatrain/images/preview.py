@@ -130,9 +130,12 @@ class Backdrop:
         self, kept: np.ndarray, covered: Sequence[float], mirror: bool
     ) -> PIL.Image.Image:
         """Outline the true cells of a grid, and shade the rest. The image spans `covered` cells."""
+        height, width = covered
         # `crop` adds the cells that the grid lacks.
-        cells = PIL.Image.fromarray(kept).crop((0, 0, *map(math.ceil, covered[::-1]))).convert("L")
-        inside = cells.resize(self.size, PIL.Image.Resampling.NEAREST, (0, 0, *covered[::-1]))
+        cells = (
+            PIL.Image.fromarray(kept).crop((0, 0, math.ceil(width), math.ceil(height))).convert("L")
+        )
+        inside = cells.resize(self.size, PIL.Image.Resampling.NEAREST, (0, 0, width, height))
         inside = PIL.ImageOps.mirror(inside) if mirror else inside
         inside = inside.rotate(180) if self._turned else inside
         picture = PIL.Image.blend(self.plain, PIL.Image.new("RGB", self.size, _SHADE), 0.3)

@@ -156,7 +156,8 @@ class _NamedEmbedder:
                 constant = (background - np.array(encoder.mean)) / encoder.std
                 foreground = Foreground(constant.tolist(), encoder.patch)
             network = Classifier(encoder.module, encoder.width, 1, "mean", foreground)
-            self._networks[background] = network.eval().to(self.session.device)
+            del network.head  # it is not used, and its random weights would differ between ranks
+            self._networks[background] = network.eval()
         return self._networks[background]
 
     def _preprocessing(self, opened: PixelInput, name: str) -> Preprocessing:

@@ -2,22 +2,13 @@
 
 import numpy as np
 
+from gigatrain.images.negligible import negligible
+
 _SPECK = 0.01  # the largest area of a speck, in mm²
 _SPECK_SHARE = 0.005  # the same as a share of the image, which matters in a small crop
 _SPECK_STAIN = 1e-4 * 0.25  # a speck's most stain: 100 µm² at a strength of 0.25, or two nuclei
 _GAP = 0.05  # parts that are closer than this, in mm, are one piece, as the walls of fat cells are
 _MOST_LOST = 0.01  # the largest share of a slide's stain that may go with its specks
-
-
-def negligible(amounts: np.ndarray, small: np.ndarray, share: float) -> np.ndarray:
-    """The mask of the `small` items that can go, the least first, within a `share` of the sum.
-
-    So where most items are small, as the cells of a smear are, they stay. Equal items go or stay
-    together, which makes the result independent of their order.
-    """
-    ordered = np.sort(amounts[small])
-    too_much = ordered[np.cumsum(ordered, dtype=float) > share * amounts.sum(dtype=float)]
-    return small & (amounts < too_much[0]) if len(too_much) else small
 
 
 def without_specks(

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gigatrain.images.image import Image
-from gigatrain.images.masks.specks import negligible
+from gigatrain.images.negligible import negligible
 from gigatrain.images.views.masked import Masked
 
 _POINTS = 32  # along each side of a patch, at which its share of tissue is measured

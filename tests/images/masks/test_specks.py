@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gigatrain.images.masks.background import Detector
-from gigatrain.images.masks.specks import negligible
+from gigatrain.images.negligible import negligible
 from gigatrain.images.opening import open_pyramid
 from tests.support.slides import write_slide
 
