@@ -50,8 +50,10 @@ def _check(config: Config, output: Path, quick: bool) -> None:
         if config.model.start_from:
             _ = Run(config.model.start_from).card
         study.prepare()
-        counts = study.dataset.for_each("Counting labels", lambda case: _labels(study, case))
-        _print_summary(study, counts)
+        counts = study.dataset.for_each(
+            "Counting labels", lambda case: {part: _labels(study, part) for part in case.parts}
+        )
+        _print_summary(study, {part: n for own in counts.values() for part, n in own.items()})
         if SOURCES[config.data.source].has_pixels:
             _draw(study, OutputFolder(output, "check"))
     except Error as error:  # of the whole table, often because of the rows' problems
@@ -62,7 +64,8 @@ def _check(config: Config, output: Path, quick: bool) -> None:
 
 
 def _labels(study: Study, case: Case) -> dict[int, int]:
-    labels = study.sample(case).labels
+    sample = study.sample(case)
+    labels = sample.labels or sample.source.evidence
     return class_counts(labels) if labels else {}
 
 
@@ -85,9 +88,16 @@ def _print_summary(study: Study, counts: dict[Case, dict[int, int]]) -> None:
         named = any(i.kind == "patient" and i.binding for case in cases for i in case.identifiers)
         of_patients = f"; patients: {len({case.cluster for case in cases})}" if named else ""
         print(f"{split} images: {study.count(split)}{of_patients}")
+        if (
+            len(annotated := [part for part in parts_of(cases) if counts[part]])
+            < len(parts_of(cases))
+            and study.task.mask_classes
+        ):
+            print(f"  annotated, with or without findings: {len(annotated)} images")
+        cases = annotated
         pixels = sum((Counter(counts[case]) for case in cases), Counter())
         for number, total in sorted(pixels.items()):
-            name = "ignored or skipped" if number == IGNORED else study.task.classes[number]
+            name = "ignored or skipped" if number == IGNORED else study.task.mask_classes[number]
             images = sum(number in counts[case] for case in cases)
             share = total / sum(map(study.pixels, cases))
             print(f"  {name}: {100 * share:.3g}% of the pixels, in {images} images")
@@ -112,7 +122,7 @@ def _thumbnail(study: Study, case: Case) -> tuple[str, PIL.Image.Image]:
 
 def _draw(study: Study, folder: OutputFolder) -> None:
     """Draw one sheet at a time, so that memory does not grow with the table."""
-    classes = study.task.classes if study.task.outputs.dense else []
+    classes = study.task.mask_classes
     pictures: list[tuple[str, PIL.Image.Image]] = []
     names = (f"thumbnails-{number}.png" for number in itertools.count(1))
     failures: list[Error] = []  # in writing, which are no row's problem

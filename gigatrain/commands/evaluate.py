@@ -1,7 +1,7 @@
 """`evaluate`: a run's metrics on a split or another table, with intervals and a row per case."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from gigatrain.distributed.job import Job
@@ -100,6 +100,10 @@ def _cohort(runs: Sequence[Run], against: Sequence[Run], options: Options, job: 
             f"seen in training, so none can be scored as held out: {listed(cohort.seen)}. Give "
             "other cases with --data. For the scores of the training cases, use --split train."
         )
+    has_annotations = any(image.is_annotated for case in cohort.cases for image in case.images)
+    if cohort.table.columns.annotations == "evidence" and not has_annotations:
+        note = "No case has a mask or boxes, so nothing says how well findings are located."
+        return replace(cohort, notes=[*cohort.notes, note])
     return cohort
 
 

@@ -64,6 +64,11 @@ def trains_on_vectors(config: Any) -> bool:
     return is_pooled and bool(data.features or is_cached)
 
 
+def has_annotations(config: Any) -> bool:
+    """Whether the config's images may have masks or boxes."""
+    return config.task != "translation" and bool(config.data.mask or config.data.boxes)
+
+
 def _has_no_critic(config: Any) -> bool:
     weight = config.translation.adversarial
     return config.translation.kind != "unpaired" if weight is None else weight == 0
@@ -75,7 +80,9 @@ SURVIVAL = for_tasks(*TIMED_TASKS)
 SEGMENTATION, TRANSLATION = for_tasks("segmentation"), for_tasks("translation")
 LABELLED = for_tasks(*POOLED_TASKS, "segmentation")
 CROPS = Idle("without data.crop", lambda c: not c.data.crop, is_error=True)
-MASKS = Idle("in {0.task}", lambda c: c.task != "segmentation" and not c.data.foreground)
+ANNOTATED = Idle("without data.mask or data.boxes", lambda c: not has_annotations(c))
+MASKS = replace(ANNOTATED, of_config=lambda c: not (has_annotations(c) or c.data.foreground))
+BOXES = Idle("without data.boxes", lambda c: not c.data.boxes)
 
 _FEATURES = "with data.features, whose files take the place of the images and the backbone"
 PIXELS = Idle(_FEATURES, lambda c: c.data.features, is_error=True)

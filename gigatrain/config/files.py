@@ -136,10 +136,11 @@ def apply_override(given: dict, override: str) -> None:
     verbatim = key.startswith("data.mask.") or (
         verbatim and not (key == "data.mask" and _MAP.fullmatch(text))
     )
-    value = text if verbatim else _parse(text, override)
+    value = text if verbatim and override != "data.mask=null" else _parse(text, override)
     is_path = key in (
         "output",
         "data.table",
+        "data.boxes",
         "memory.scratch",
         "model.pretrained",
         "model.start_from",

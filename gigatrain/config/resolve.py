@@ -33,6 +33,10 @@ def with_defaults(config: Config) -> Config:
     model.pretrained = _or(model.pretrained, model.is_published)
     if (preset := find_preset(model.name)) and not (data.mpp or data.spacing or data.scale):
         data = data.model_copy(update={"mpp": preset.mpp})
+    if config.task == "segmentation" and not data.boxes:
+        data = data.model_copy(update={"mask": data.mask or "mask"})
+    elif data.mask == "mask" and (data.boxes or data.features or config.task == "translation"):
+        data = data.model_copy(update={"mask": None})  # which a run's config.yaml may list
     # Features can be kept only of images that are the same in every epoch.
     is_frozen = config.task in POOLED_TASKS and model.tune == "none" and not model.is_whole_network
     if (data.features or is_frozen) and "data.augment" not in given:

@@ -158,14 +158,32 @@ class Data(Section):
     """Columns whose equal rows are [one case](tables.md#bags), with its images pooled together: a patient's slides, an exam's views."""
     covariates: Annotated[Columns | None, only.POOLED.refused] = None
     """Columns of numbers or categories that join the pooled vector. Cells may be empty."""
-    mask: Annotated[str | dict[Text, Text], only.SEGMENTATION.now_refused] = "mask"
-    """For segmentation: the column or template of label images or annotation files. Or a map with [one for each class](masks.md#a-file-for-each-class), where classes may overlap and an absent file means an absent class."""
+    mask: Annotated[
+        str | dict[Text, Text] | None, only.LABELLED.now_refused, only.PIXELS.now_refused
+    ] = None
+    """By default `mask` in segmentation. The column or template of label images or annotation files. Or a map with [one for each class](masks.md#a-file-for-each-class), where classes may overlap and an absent file means an absent class. A task that pools takes masks as [evidence for its labels](evidence.md)."""
+    boxes: Annotated[Location | None, only.LABELLED.refused, only.PIXELS] = None
+    """In place of `mask`: [a table of findings](boxes.md), each with its image, its class, and a box, a circle or a point. In pixels, or for volumes in mm."""
+    box_columns: Annotated[dict[Text, Text], only.BOXES] = {}
+    """[The columns of that table](boxes.md#columns) whose names do not tell, as in `{image: file, class: kind}`."""
+    box_coordinates: Annotated[
+        Literal["auto", "top_left", "bottom_left", "lps", "ras"], only.BOXES
+    ] = "auto"
+    """The corner that its pixels count from, or the directions of its mm. `auto` is `top_left`, `bottom_left` for MIAS's columns, and `lps` for volumes."""
+    point_radius: Annotated[Positive, only.BOXES] = 5
+    """The radius of the circle that a point in that table stands for, in its units."""
+    unannotated: Annotated[Literal["auto", "background", "ignore"], only.ANNOTATED] = "auto"
+    """What [an image without a mask or boxes](boxes.md#images-without-boxes) is: one with no finding (`background`), or one that nobody has annotated (`ignore`). `auto` is the first in segmentation, and the second in a task that pools."""
     target: Annotated[str, only.TRANSLATION.now_refused, only.TARGETS] = "target"
     """For translation: the column or template of the images to translate into."""
     labels: Annotated[
         Annotated[dict[Text, Text], Field(min_length=1)] | None, only.LABELLED.refused
     ] = None
     """A map from labels, mask values or annotation names to classes, or to `ignore`. Where shapes overlap, the smaller is painted over the larger."""
+    mask_labels: Annotated[
+        Annotated[dict[Text, Text], Field(min_length=1)] | None, only.POOLED.refused, only.ANNOTATED
+    ] = None
+    """In a task that pools, where `labels` is for the rows' labels: the same for masks and boxes."""
     regions: Annotated[
         Annotated[
             dict[Text, Annotated[tuple[Text, ...], Field(min_length=1), BeforeValidator(_listed)]],
@@ -175,12 +193,12 @@ class Data(Section):
         only.SEGMENTATION.refused,
     ] = None
     """[Overlapping classes](segmentation.md#regions), each a list of mask values or class names."""
-    outside: Annotated[Literal["background", "ignore"], only.SEGMENTATION] = "background"
+    outside: Annotated[Literal["background", "ignore"], only.ANNOTATED] = "background"
     """What a pixel is where no annotation is drawn."""
     mask_axes: Annotated[Literal["auto", "xy", "yx"], only.MASKS] = "auto"
     """The axis order of a NIfTI mask whose image has no place in space: `xy` as ITK writes it, or `yx` as a picture's array."""
     annotation_origin: Annotated[
-        Literal["auto", "bounds", "image"], only.SEGMENTATION, only.PLANAR
+        Literal["auto", "bounds", "image"], only.ANNOTATED, only.PLANAR
     ] = "auto"
     """Where GeoJSON and HALO coordinates count from: the slide's scanned area, or the image's corner. `auto` takes the only reading that fits, or stops."""
     where: dict[Text, Text | list[Text]] = {}
@@ -286,6 +304,8 @@ class Data(Section):
             raise ValueError("With background: keep, the foreground masks would do nothing.")
         if isinstance(self.image, tuple) and len(set(self.image)) < len(self.image):
             raise ValueError("image names one file twice. Give each channel its own.")
+        if self.boxes and (self.regions or self.mask not in (None, "mask")):
+            raise ValueError("With boxes, leave out mask and regions.")
         if isinstance(self.mask, dict):
             _check_class_masks(self.mask, bool(self.regions))
         self.nested = self.nested or self.fold == "all"
@@ -448,6 +468,8 @@ class Train(Section):
     """[A built-in loss](training.md#losses), `file.py:factory` or `package.module:factory`. By default, the task's own."""
     loss_args: dict[str, Any] = {}
     """Keyword arguments for it."""
+    mask_weight: Annotated[Weight, only.POOLED.refused, only.ANNOTATED] = 1
+    """In a task that pools: the weight of [the loss on masks or boxes](evidence.md). With 0 there is no dense head, and they only serve `evaluate`."""
     deep_supervision: Annotated[bool | None, only.SEGMENTATION.refused] = None
     """Whether the network's further outputs are coarser logits, [each with a loss](segmentation.md#deep-supervision). By default as `model.args.deep_supervision`."""
     batch_size: Annotated[Count | None, only.LABELLED.refused] = None

@@ -18,7 +18,7 @@ from gigatrain.images.intensity import Jitter
 from gigatrain.images.masks.labels import IGNORED
 from gigatrain.images.views.degraded import Blurred, Perturbed, coarsened
 from gigatrain.images.views.masked import under_mask
-from gigatrain.images.views.mosaic import random_patches
+from gigatrain.images.views.mosaic import Mosaic, random_patches
 from gigatrain.images.views.patches import on_patch_grid
 from gigatrain.images.views.spatial import Fill, Warped
 
@@ -71,13 +71,16 @@ class Augmenter:
             return Turned(image, order, flips) if any(flips) or order != sorted(order) else image
 
         def changed(image: Image, nearest: bool, fill: Fill) -> Image:
-            image = on_patch_grid(image, lambda view: moved(view, nearest, fill))
-            if patches and self.patch:
-                return random_patches(image, patches, self.patch, generator)
-            return image
+            return on_patch_grid(image, lambda view: moved(view, nearest, fill))
 
         def changed_scaled(old: ScaledImage) -> ScaledImage:
-            return replace(old, image=changed(old.image, False, old.fill))
+            image = changed(old.image, False, old.fill)
+            evidence = old.evidence and changed(old.evidence, True, IGNORED)
+            if patches and self.patch:
+                image = random_patches(image, patches, self.patch, generator)
+                if evidence and isinstance(image, Mosaic):
+                    evidence = Mosaic(evidence, np.array(image.corners), self.patch)
+            return replace(old, image=image, evidence=evidence)
 
         return Sample(
             replace(changed_scaled(source), jitter=jitter if any(strengths) else None),

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from gigatrain.config.schema import Data
 from gigatrain.images.levels.pyramid import Orientation
+from gigatrain.images.masks.boxes import Boxes
 from gigatrain.text import as_number, natural
 
 IGNORE = "ignore"  # the label of what is left out of the loss and the metrics
@@ -30,6 +31,17 @@ class ImageFiles:
     line: int = field(default=0, compare=False)  # of its row
     name: str = field(default="", compare=False)  # of its case, if the file's name is not that
     class_masks: tuple[tuple[str, Path], ...] = ()  # in place of `mask`: each class that has a file
+    boxes: Boxes | None = None  # in place of masks. If they are empty, it has no finding
+
+    @property
+    def is_annotated(self) -> bool:
+        """Whether the place of any of its findings is known, or that it has none."""
+        if self.boxes:
+            return bool(self.boxes.boxes or not self.boxes.unplaced)
+        return bool(self.mask or self.class_masks)
+
+    def without_annotations(self) -> "ImageFiles":
+        return replace(self, mask=None, class_masks=(), boxes=None)
 
     def masks_of(self, classes: Iterable[str]) -> list[Path | None]:
         """The file of each class, or None where the class is absent."""

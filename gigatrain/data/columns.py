@@ -53,6 +53,8 @@ class TaskColumns:
     optional_labels: bool = False  # whether an empty cell is an unknown label, and no mistake
     ranked: bool = True  # whether rows with different labels have a highest
     class_masks: Mapping[str, str] = field(default_factory=dict)  # the template of each class
+    # What masks and boxes are to the task: its target, or evidence that only some rows have.
+    annotations: Literal["target", "evidence"] | None = None
 
     @property
     def kinds(self) -> tuple[LabelKind, ...]:

@@ -1,5 +1,6 @@
 """The cases of a run, with their files opened. Ranks share the work of checking them."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -67,6 +68,12 @@ class Dataset:
     def of_split(self, split: str) -> list[Case]:
         """The cases of a split that have an image."""
         return [case for case in self.cases if case.split == split and case.paths]
+
+    def subset(self, chosen: Callable[[Sequence[Case]], list[Case]]) -> "Dataset":
+        """The data set of the `chosen` cases, or of single images. No file is opened again."""
+        subset = copy.copy(self)
+        subset.cases, subset.all_cases = chosen(self.cases), chosen(self.all_cases)
+        return subset
 
     def for_each(self, label: str, action: Callable[[Case], T]) -> dict[Case, T]:
         results = for_each(label, action, self.cases, self.problems, self.job)

@@ -10,6 +10,7 @@ from typing import Any
 from unicodedata import normalize
 
 from gigatrain.config.schema import Data
+from gigatrain.data.annotated import with_annotations
 from gigatrain.data.cases import IGNORE, Case, ImageFiles, canonical_label
 from gigatrain.data.cells import LITERAL_MISSING, is_missing, plain_numbers
 from gigatrain.data.columns import LabelKind, TaskColumns
@@ -88,9 +89,11 @@ class _RowReader:
             self.patient = _NO_COLUMN
         if images_only:
             self.patient = self.split = _NO_COLUMN
+        files = [*self.channels, *self.templates.values(), *columns.class_masks.values()]
+        if columns.annotations == "evidence":  # which another table need not have
+            files = [*self.channels, *(t for name, t in self.templates.items() if name != "mask")]
         self.required: list[str] = [
-            *(c for text in (*self.channels, *self.templates.values()) for c in columns_in(text)),
-            *(c for text in columns.class_masks.values() for c in columns_in(text)),
+            *(column for text in files for column in columns_in(text)),
             *columns.labels,
             *data.where,
             *(data.score_by or ()),
@@ -160,7 +163,17 @@ class _RowReader:
         optional = name in self.columns.optional_files
         if optional and not all(row[column] for column in columns_in(template)):
             return None
-        return self._located(self._text(row, template))
+        path = self._located(self._text(row, template))
+        # A template gives every row a path, also the rows that nobody has annotated.
+        may_lack = optional and self.columns.annotations == "evidence"
+        return (
+            None if may_lack and not (_FIELD.fullmatch(template) or os.path.lexists(path)) else path
+        )
+
+    def image_of(self, row: Row) -> Path | None:
+        """The first file of the image that a row of any table names, if it has the columns."""
+        is_filled = all(row[column] for column in columns_in(self.channels[0]))
+        return self._located(filled_in(self.channels[0], row)) if is_filled else None
 
     def _located(self, text: str) -> Path:
         return Path(os.path.normpath(self.data.table.parent / as_path(text)))
@@ -284,6 +297,8 @@ def read_cases(
         except Error as error:
             problems.add(row.line, str(error))
     problems.warn(reader.absent, "Its class counts as absent. Correct the path, or empty the cell.")
+    if columns.annotations:
+        cases = with_annotations(cases, data, columns, table, reader.image_of, problems)
     one_label = not isinstance(data.label, tuple)
     if one_label and (ignored := sum(case.labels == (IGNORE,) for case in cases)):
         log.info("data.labels leaves out %d rows", ignored)

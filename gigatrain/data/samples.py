@@ -12,6 +12,7 @@ from gigatrain.data.cases import Case
 from gigatrain.data.crops import LabelPlaces
 from gigatrain.images.image import Image, Region, View
 from gigatrain.images.intensity import Jitter, Normalized, Tones
+from gigatrain.images.masks.matching import Shapes
 from gigatrain.images.reading.reader import Kept, Reader
 from gigatrain.images.views.spatial import Fill
 from gigatrain.images.views.stacked import Stacked
@@ -26,6 +27,11 @@ class ScaledImage:
     fill: Fill  # the stored value for corners that a rotation brings in
     jitter: Jitter | None = None
     mirrored: bool = False  # whether the network sees it with left and right exchanged
+    evidence: Image | None = None  # in a task that pools: its labels on the grid of `image`, if any
+
+    @property
+    def evidence_as_seen(self) -> Image | None:
+        return self.evidence.flip(-1) if self.evidence and self.mirrored else self.evidence
 
     @cached_property  # the engine recognises an image that it has read ahead by its identity
     def _as_seen(self) -> Image:
@@ -58,6 +64,7 @@ class Sample:
     places: LabelPlaces | None = None  # if crops follow the labels
     # The pixels of each class, also in skipped background. Set where validation skips some.
     label_counts: dict[int, int] | None = None
+    shapes: Shapes | None = None  # its boxes, for pictures
 
     @staticmethod
     def of_bag(sources: Sequence[ScaledImage]) -> "Sample":

@@ -233,7 +233,13 @@ def _parse_all(path: Path) -> list[_Candidate]:
     if data.startswith(_ZIP):
         return _sheets(path, data)
     text = decoded(data, path)
-    return [_parse(text, delimiter) for delimiter in _DELIMITERS]
+    return [_parse(text, delimiter) for delimiter in _DELIMITERS + " " * _is_spaced(text)]
+
+
+def _is_spaced(text: str) -> bool:
+    """Whether spaces may part the cells, as in MIAS's Info.txt, since nothing else does."""
+    lines = filter(str.strip, text.splitlines())
+    return not set(_DELIMITERS) & set(text) and all(len(line.split()) > 2 for line in lines)
 
 
 def read_table(path: Path, required: Sequence[str], optional: Sequence[str] = ()) -> Table:

@@ -16,6 +16,7 @@ from gigatrain.images.intensity import Intensity, Tones
 from gigatrain.images.levels.pyramid import Pyramid
 from gigatrain.images.masks.labels import IGNORED
 from gigatrain.images.masks.layers import class_numbers
+from gigatrain.images.masks.matching import Shapes
 from gigatrain.images.storage.arrays import InMemory
 from gigatrain.images.views.spatial import Resampled
 from gigatrain.images.writers import class_colour
@@ -29,6 +30,7 @@ _OPACITY = 0.55
 _SHADE = 0, 0, 60  # the colour over what is skipped
 _FADE = 0.25  # the share of a scale, above its transparent part, over which colours fade in
 _SMALLEST, _LARGEST = 480, 1024  # pixels a side; captions do not fit under a smaller picture
+_MARKER = 4  # the smallest radius of a finding's outline
 _GAP, _LINE = 12, 26
 _PLANES = 128  # at most this many planes of a volume are searched for the one to show
 
@@ -152,6 +154,17 @@ class Backdrop:
             dark = self._plane(shaded, nearest=True)[0] != 0
             rgb[dark], opacity[dark] = _SHADE, _OPACITY
         return self._overlay(rgb, opacity, None)
+
+    def outline(self, picture: PIL.Image.Image, shapes: Shapes, extent: Sequence[int]) -> None:
+        """Draw the shapes of an image of that extent, none too small to be seen."""
+        pen, scale = PIL.ImageDraw.Draw(picture), np.divide(self.size[::-1], extent[-2:])
+        for label, centre, radii, is_round in zip(*shapes, strict=True):
+            if len(extent) == 3 and abs(centre[0] - self._depth * extent[0]) > max(radii[0], 1):
+                continue
+            centre = np.subtract(extent[-2:], centre[-2:]) if self._turned else centre[-2:]
+            reach = np.maximum(radii[-2:] * scale, _MARKER)
+            box = [*(centre * scale - reach)[::-1], *(centre * scale + reach)[::-1]]
+            (pen.ellipse if is_round else pen.rectangle)(box, outline=tuple(class_colour(label)))
 
 
 def page(

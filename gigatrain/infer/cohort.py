@@ -19,7 +19,8 @@ from gigatrain.text import printable, relative
 OUT_OF_FOLD = "out_of_fold"
 _COLUMNS = """table image label mask target labels outside where repeats patient patient_pattern
 features time event censored bag score_by split source_mpp source_spacing foreground orientation
-mask_axes annotation_origin"""
+mask_axes annotation_origin boxes box_columns box_coordinates point_radius
+unannotated mask_labels"""
 _ALLOWED_OVERRIDES = {"translation.kind", *(f"data.{key}" for key in _COLUMNS.split())}
 
 
@@ -32,6 +33,16 @@ def config_for(run: Run, table: Path | None, overrides: Sequence[str]) -> Config
     other = [f"data.table={table}"] if table else []
     if table and stated_resolution(run.config().data):
         other += ["data.source_mpp=null", "data.source_spacing=null"]
+    given = {".".join(override.partition("=")[0].split(".")[:2]) for override in overrides}
+    if "data.boxes" in given:
+        other.append("data.mask=null")
+    elif "data.mask" in given:
+        other.append("data.boxes=null")
+    elif table and (own := run.config().data).boxes and table.absolute() != own.table:
+        # Its rows might fit other images that have the same names.
+        if run.task.outputs.dense:
+            raise Error(f"Give the boxes of {table} too, as in data.boxes={own.boxes}.")
+        other.append("data.boxes=null")
     return run.config([*other, *overrides])
 
 

@@ -161,13 +161,22 @@ class PooledEnsemble(Model):
         result = Result(self._pooled.predict(mean), mean)
         if not files:
             return result
-        distances = np.array([np.linalg.norm(one.scores - mean.scores) for one in records])
-        # Two members are always equally close, and rounding must not choose between them.
-        closest = int(np.isclose(distances, distances.min(), 1e-3, 1e-6).argmax())
+        closest = closest_to_mean(records)
         member, (case, images) = self.members[closest], opened.each[closest]
+        member.options = self.options
         alone = f", by {member.runs[0].path.absolute().name} alone"
         named = OpenCase(case, [replace(image, suffix=alone) for image in images])
-        return replace(result, writers=member.predict(named, session, files).writers)
+        own = member.predict(named, session, files)
+        prediction = replace(result.prediction, dense=own.prediction.dense)
+        return replace(result, prediction=prediction, writers=own.writers)
+
+
+def closest_to_mean(records: Sequence[PooledRecord]) -> int:
+    """The number of the member whose heatmaps and masks stand for an ensemble's."""
+    mean = PooledRecord.mean(records)
+    distances = np.array([np.linalg.norm(one.scores - mean.scores) for one in records])
+    # Two members are always equally close, and rounding must not choose between them.
+    return int(np.isclose(distances, distances.min(), 1e-3, 1e-6).argmax())
 
 
 def load_model(runs: Sequence[Run], trust_code: bool = False) -> Model:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
+from typing import NamedTuple
 
 from gigatrain.config.schema import Data
 from gigatrain.data.cases import Case
@@ -16,15 +17,24 @@ from gigatrain.distributed.garbage import short_collections
 from gigatrain.distributed.job import Job
 from gigatrain.distributed.progress import Progress
 from gigatrain.infer.cohort import Cohort, holders
-from gigatrain.infer.ensemble import load_model, merged_task
+from gigatrain.infer.ensemble import closest_to_mean, load_model, merged_task
 from gigatrain.infer.flags import MaskFlags
 from gigatrain.infer.model import Model, OpenCase
 from gigatrain.infer.scores import Scores
 from gigatrain.store.baselines import read_baseline
 from gigatrain.store.run import Run, members_of
+from gigatrain.tasks.pooled.evidence import mask_settings
+from gigatrain.tasks.pooled.locating import Located, LocatedScores, Locator
+from gigatrain.tasks.pooled.task import Pooled
 from gigatrain.tasks.records import Record
 
 log = logging.getLogger("gigatrain")
+
+
+class _Scored(NamedTuple):
+    record: Record
+    baseline: Record | None
+    located: list[Located]  # of a pooled case's annotated images
 
 
 @dataclass
@@ -47,15 +57,23 @@ class Evaluator:
         else:
             work = [([member], numbers) for member in members]
         records, baselines = defaultdict(list), defaultdict[int, list](list)
+        located = defaultdict[int, list](list)
         for part, own in (pair for pair in work if pair[1]):
             own_task = merged_task(part)
-            for number, (record, baseline) in zip(own, self._records(part, own), strict=True):
+            for number, scored in zip(own, self._records(part, own), strict=True):
+                record, baseline, places = scored
+                located[number].append(places)
                 records[number].append(task.convert(own_task, record))
                 baselines[number].append(baseline and task.convert(own_task, baseline))
         task = task.for_table(cohort.table.data, cohort.translation)
         mean, is_complete = task.record_type.mean, all(map(all, baselines.values()))
         linear = [mean(baselines[n]) for n in numbers] if is_complete else []
-        return Scores(task, cohort.cases, [mean(records[n]) for n in numbers], folds, linear)
+        scores = Scores(task, cohort.cases, [mean(records[n]) for n in numbers], folds, linear)
+        if not isinstance(task, Pooled) or not any(own[0] for own in located.values()):
+            return scores
+        each = [located[n][closest_to_mean(records[n])] for n in numbers]
+        example = next(record for own in each for record in own)
+        return replace(scores, located=each, locating=LocatedScores(task.evidence, example))
 
     def _folds(self, run: Run) -> list[int]:
         """For each case, the number of the fold that held it out."""
@@ -71,22 +89,22 @@ class Evaluator:
             )
         return [fold or 0 for fold in folds]
 
-    def _records(
-        self, runs: Sequence[Run], numbers: Sequence[int]
-    ) -> list[tuple[Record, Record | None]]:
+    def _records(self, runs: Sequence[Run], numbers: Sequence[int]) -> list[_Scored]:
         """The records that these runs, as one model, and their baseline give some of the cases."""
         job, (config, cases) = self.job, self.cohort.as_read_by(runs[0])
         cases, trained = [cases[number] for number in numbers], load_model(runs, self.trust_code)
         task = trained.task.for_table(config.data, config.translation)
-        network = replace(
-            trained.network, preprocessing=_for_table(trained.preprocessing, config.data)
-        )
+        data = mask_settings(config.data) if isinstance(task, Pooled) else config.data
+        network = replace(trained.network, preprocessing=_for_table(trained.preprocessing, data))
         model = Model(task, network, runs, caches_features=True)
         model.options = replace(self.masks.for_model(model), probabilities=True)
         task.check(cases, problems := Problems(config.data.table))
 
-        def prepare(case: Case) -> tuple[OpenCase, Callable]:
-            return (opened := model.open(case)), task.scorer(case, opened.images)
+        def prepare(case: Case) -> tuple[OpenCase, Callable, Callable | None]:
+            opened, locate = model.open(case), None
+            if isinstance(task, Pooled) and any(image.is_annotated for image in case.images):
+                locate = Locator(task.evidence, config.data).scorer(case, opened.images)
+            return opened, task.scorer(case, opened.images), locate
 
         prepared = for_each("Preparing images", prepare, cases, problems, job)
         costs = [sum(computed_pixels(i.scaled.image) for i in prepared[c][0].images) for c in cases]
@@ -95,14 +113,17 @@ class Evaluator:
 
         baseline = read_baseline(runs[0].path)  # runs that have one come one at a time
 
-        def record(case: Case) -> tuple[Record, Record | None]:
-            opened, score = prepared[case]
+        def record(case: Case) -> _Scored:
+            opened, score, locate = prepared[case]
             session.upcoming = iter(
                 model.first_input(prepared[after[case]][0]) if case in after else ()
             )
-            result = model.predict(opened, session)
+            result = model.predict(opened, session, files=bool(locate))
             linear = baseline.predict(model.predictor, *opened, session) if baseline else None
-            return job.team.from_first(lambda: score(result, model.options)), linear
+            places = job.team.from_first(lambda: locate(result, model.options)) if locate else []
+            return _Scored(
+                job.team.from_first(lambda: score(result, model.options)), linear, places
+            )
 
         with Progress(sum(costs), job.leads) as progress, short_collections():
             session.on_tile = progress.on_tile

@@ -8,6 +8,8 @@ from gigatrain.infer.model import Model
 from gigatrain.tasks.dense.task import Dense
 from gigatrain.tasks.prediction import Inference
 
+_OF_DENSE_HEADS = frozenset(("probabilities", "min_size", "largest", "tolerance"))
+
 
 @dataclass(frozen=True)
 class MaskFlags:
@@ -26,6 +28,8 @@ class MaskFlags:
     def for_model(self, model: Model) -> Inference:
         """The inference options. Mirror axes and window size come from the model's training."""
         taken, run = model.task.options if isinstance(model.task, Dense) else (), model.runs[0]
+        if not isinstance(model.task, Dense) and model.task.mask_classes:
+            taken = _OF_DENSE_HEADS
         if refused := [name for name in self.given() if name not in taken]:
             raise Error(
                 f"--{refused[0].replace('_', '-')} is for segmentation, and {run} is a "

@@ -13,6 +13,8 @@ from tqdm import tqdm
 from gigatrain.data.cases import Case
 from gigatrain.data.splits import patient_of
 from gigatrain.tasks import Task
+from gigatrain.tasks.charts import Chart, ConfusionMatrix
+from gigatrain.tasks.pooled.locating import Located, LocatedScores
 from gigatrain.tasks.records import Record, SumOfGaps
 from gigatrain.text import relative
 
@@ -29,9 +31,13 @@ class Scores:
     records: Sequence[Record]
     folds: Sequence[int] = ()  # for each case, if they are out of fold
     baseline: Sequence[Record] = ()  # the linear baseline's records, if every model has one
+    # Of a pooled task with masks or boxes: for each case, the records of its annotated images.
+    located: Sequence[Sequence[Located]] = ()
+    locating: LocatedScores | None = None
 
     def subset(self, numbers: Sequence[int]) -> Self:
-        parts = [name for name in ("cases", "records", "folds", "baseline") if getattr(self, name)]
+        names = "cases", "records", "folds", "baseline", "located"
+        parts = [name for name in names if getattr(self, name)]
         kept: Row = {name: [getattr(self, name)[n] for n in numbers] for name in parts}
         return replace(self, **kept)
 
@@ -39,12 +45,28 @@ class Scores:
         """The scores of the cases with each value. `values` has one for each case."""
         return {value: self.subset(numbers) for value, numbers in _places(values).items()}
 
+    @property
+    def _annotated(self) -> list[Located]:
+        return [record for own in self.located for record in own]
+
     def metrics(self) -> dict[str, float]:
-        return self.task.metrics(self.cases, self.records, full=True)
+        metrics = self.task.metrics(self.cases, self.records, full=True)
+        return metrics | (self.locating.metrics(self._annotated) if self.locating else {})
+
+    def charts(self) -> list[Chart | ConfusionMatrix]:
+        charts = self.task.charts(self.cases, self.records, full=True)
+        return charts + (self.locating.charts(self._annotated) if self.locating else [])
+
+    def notes(self) -> list[str]:
+        """What a reader must know of the metrics."""
+        notes, images = list(self.task.notes()), sum(len(case.images) for case in self.cases)
+        return (
+            [*notes, self.locating.note(len(self._annotated), images)] if self.locating else notes
+        )
 
     def baseline_metrics(self) -> dict[str, float]:
         """The baseline's metrics. Empty if there is no baseline."""
-        return replace(self, records=self.baseline).metrics() if self.baseline else {}
+        return replace(self, records=self.baseline, located=()).metrics() if self.baseline else {}
 
     def of_draw(self, picks: _Picks) -> dict[str, float]:
         drawn = self.subset([number for number, _ in picks])
@@ -90,6 +112,7 @@ class Scores:
         """The result of a case or a group, with the folds that gave it."""
         part = self.subset(numbers)
         cells = self.task.cells(part.cases, part.records)
+        cells |= self.locating.cells(part._annotated) if self.locating else {}
         return cells | ({"fold": ";".join(map(str, sorted(set(part.folds))))} if self.folds else {})
 
 

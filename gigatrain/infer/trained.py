@@ -44,6 +44,7 @@ class Trained:
         """Predict an image, read as in training, and on a GPU in the run's precision.
 
         The result has `prediction` and, by task, `probabilities`, `values` or a lazy `image`.
+        If a pooled model has a dense head, `dense` has that result for each image.
         `source_mpp` or `source_spacing` overrides the file's resolution. `foreground` is the
         image's mask, for a model that was trained with masks. For a model of bags, `path` and
         `foreground` may be lists, and so may `path` for an image with a file for each
@@ -62,7 +63,8 @@ class Trained:
         model.check_covariates(cells)
         case = Case(0, images, covariates=tuple(covariate_text(cells[k]) for k in model.covariates))
         model.check(case)
-        return model.predict(model.open(case), self._session).prediction
+        has_head = bool(model.task.mask_classes) and not model.task.outputs.dense
+        return model.predict(model.open(case), self._session, files=has_head).prediction
 
     def _current_model(self) -> Model:
         """The model, rebuilt if the caller has replaced `module` or moved it to another device."""

@@ -106,13 +106,19 @@ class Aggregated(Classifier):
     def forward(self, x: Tensor, covariates: Tensor | None = None) -> Tensor:
         return self.logits(torch.cat([self.merge(rows) for rows in self.summarize(x)]), covariates)
 
-    def summarize(self, x: Tensor, cells: Tensor | None = None) -> Tensor:
+    def summarize(
+        self,
+        x: Tensor,
+        cells: Tensor | None = None,
+        *,
+        encoded: tuple[Tensor, Tensor] | None = None,
+    ) -> Tensor:
         """The rows (N, n, D + rank + 1) of each image, for its whole feature map in row order.
 
         `cells` (n, rank) limits them to those squares of `stride` pixels, so that a slide's glass
         takes no memory.
         """
-        features, mask = self.encode(x)
+        features, mask = encoded or self.encode(x)
         shape, device = features.shape[2:], features.device
         first = torch.tensor(first_cell(x.shape[2:], shape, self.stride), device=device)
         sizes = torch.tensor(shape, device=device)

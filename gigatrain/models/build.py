@@ -42,6 +42,7 @@ class NetworkRequirements:
     patch: int | None = None  # if set, even a CNN runs on patches; this is their default size
     covariates: int = 0  # how many values are appended to the pooled vector
     bias: float | None = None  # that a new U-Net's logits start at
+    dense_head: tuple[float, ...] = ()  # of a pooled network: the logits that it starts at
     batches: bool = False  # whether several crops go through the network together
     fits_heads: bool = False  # whether to take fewer heads if they do not divide the features
     is_new: bool = False  # false for a stored run, which skips calibration and the padding search
@@ -90,6 +91,8 @@ def build(
                 frozen_norms = batchnorm.frozen_layers(backbone.net) if model.backbone else set()
                 add_head = _unet if required.dense else _classifier
                 built = add_head(model, required, backbone, channels)
+    if required.dense_head and isinstance(built.module, Classifier):
+        built.module.add_dense_head(required.dense_head, required.rank)
     built.misfit = (backbone and backbone.misfit) or loads.left_random(built.module)
     if not is_stock(model):  # timm drops layers on purpose, as for a U-Net's encoder
         built.misfit = built.misfit or loads.left_over()

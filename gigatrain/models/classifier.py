@@ -119,6 +119,7 @@ class Classifier(nn.Module):
         self.head = nn.Linear(channels, classes)
         # The head's columns for the covariates, which join the pooled vector.
         self.covariates = nn.Parameter(torch.zeros(classes, covariates)) if covariates else None
+        self.dense_head: nn.Module | None = None  # gives logits for each position of the map
 
     @property
     def width(self) -> int:
@@ -148,8 +149,19 @@ class Classifier(nn.Module):
         """Each image's summary (N, D + heads): its pooled vector, and each head's total weight."""
         return self._pool(self._standardized(features), mask)[0]
 
-    def summarize(self, x: Tensor) -> Tensor:
-        return self.pool(*self.encode(x))
+    def summarize(self, x: Tensor, *, encoded: tuple[Tensor, Tensor] | None = None) -> Tensor:
+        """The summary of each image. `encoded` is what `encode` gave for it, if that has run."""
+        return self.pool(*(encoded or self.encode(x)))
+
+    def add_dense_head(self, biases: Sequence[float], rank: int) -> None:
+        """Add a linear layer on each feature vector, with an output for each of the `biases`."""
+        self.dense_head = head = layer("Conv", rank)(self.width, len(biases), 1)
+        head.bias = nn.Parameter(torch.tensor(biases))
+
+    def dense_logits(self, features: Tensor) -> Tensor:
+        assert self.dense_head
+        logits = self.dense_head(self._standardized(features))
+        return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
     def summarize_padded(self, x: Tensor) -> Tensor:
         """The summaries of a batch of feature maps, whose last channel is their mask."""
@@ -200,9 +212,9 @@ class Classifier(nn.Module):
         """The number of channels of all `maps` together."""
         return 1 + self.heads * (1 + self.head.out_features)
 
-    def maps(self, x: Tensor, cells: int) -> Maps:
+    def maps(self, x: Tensor, cells: int, encoded: tuple[Tensor, Tensor] | None = None) -> Maps:
         """Maps of at most `cells` a side. They need no total, so they take no second pass."""
-        features, mask = self.encode(x)
+        features, mask = encoded or self.encode(x)
         features, shape = self._standardized(features), features.shape[2:]
         summary, weights = self._pool(features, mask)
         heads, rank = self.heads, len(shape)

@@ -41,7 +41,7 @@ class Evaluation:
     @classmethod
     def of(cls, scores: Scores, model: str, cohort: str, notes: Sequence[str]) -> "Evaluation":
         notes = [*notes, _BASELINE] if scores.baseline else notes
-        return cls(model, cohort, scores, with_intervals(scores), [*scores.task.notes(), *notes])
+        return cls(model, cohort, scores, with_intervals(scores), [*scores.notes(), *notes])
 
     @property
     def heading(self) -> str:
@@ -121,8 +121,7 @@ def write_files(
     files: OutputFolder, tables: Mapping[str, Sequence[Row]], evaluation: Evaluation
 ) -> None:
     """Write the tables that have rows, report.html and each chart, in place of earlier ones."""
-    scores = evaluation.scores
-    made = scores.task.charts(scores.cases, scores.records, full=True)
+    made = evaluation.scores.charts()
     charts = [chart for chart in made if not isinstance(chart, ConfusionMatrix)]
     texts = {name: as_csv(rows) for name, rows in tables.items() if rows}
     matrices = [chart for chart in made if isinstance(chart, ConfusionMatrix)]

@@ -42,6 +42,7 @@ def case_digests(cases: Sequence[Case], folder: Path) -> list[str]:
                 i.source_spacing,
                 i.orientation,
                 *i.class_masks,
+                *([i.boxes.digest] if i.boxes else ()),
             )
             for i in case.images
         ]

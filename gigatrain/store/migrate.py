@@ -156,8 +156,20 @@ def _decided(settings: Fields, kind: str, rank: int) -> Fields:
 
 def notes(stored: Fields) -> Fields:
     """A checkpoint's notes. Those of format 1 lack what the functions below find again."""
-    if stored["format"] > 2:
+    stored = stored if stored["format"] > 2 else _as_format_3(stored)
+    spec = stored["spec"]
+    if "data.boxes" in spec or spec["task"] == "segmentation":
         return stored
+    # No other task read data.mask, whatever its value.
+    return stored | {"spec": spec | {"data.mask": None}, "idle_mask": spec.get("data.mask")}
+
+
+def has_idle_mask(stored: ModelCard) -> bool:
+    """Whether the data.mask in a run's config.yaml was never read."""
+    return stored.format < 4 and stored.task != "segmentation"
+
+
+def _as_format_3(stored: Fields) -> Fields:
     if stored["format"] == 1:  # one mapping had the settings, the preprocessing and the cases
         settings = stored["identity"]
         parts = ((*key.partition("."), value) for key, value in settings.items())

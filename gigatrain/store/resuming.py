@@ -55,6 +55,7 @@ def decisions(
         "defaults": sorted((values.keys() - spec.given) | (before.defaults if before else set())),
         "cases": joint_digest(case_digests(cases, spec.data.table.parent)),
         "literal_table": spec.data.literal,
+        "idle_mask": before and before.idle_mask,
         "splits": [case.split for case in cases],
         "preprocessing": network.preprocessing.model_dump(mode="json"),
         "classes": task.classes,
@@ -69,6 +70,7 @@ class Resumed:
     def __init__(self, run: Path, notes: dict[str, Any]) -> None:
         self.run, self._notes = run, migrate.notes(notes)
         self.literal_table: bool = self._notes["literal_table"]
+        self.idle_mask: str | None = self._notes.get("idle_mask")  # a data.mask that it never read
         self.defaults: set[str] = set(self._notes["defaults"])  # the keys that were not given
         self.preprocessing = Preprocessing.model_validate(self._notes["preprocessing"])
         self._digests, self._best = read_stored_cases(run)
@@ -86,6 +88,10 @@ class Resumed:
 
         The keys in `free` may differ from the stored ones.
         """
+        if config.data.mask == self.idle_mask:
+            config = config.model_copy(
+                update={"data": config.data.model_copy(update={"mask": None})}
+            )
         spec = resolve(config.with_literal_table(self.literal_table), self.preprocessing.summary)
         stored, kept, changes = self._notes["spec"], {}, []
         for key, value in _fixed_values(spec).items():

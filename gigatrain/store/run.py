@@ -113,7 +113,8 @@ class Run:
 
     def config(self, overrides: Sequence[str] = ()) -> Config:
         """The run's config, which reads tables as the run did."""
-        config = load_config(self.path / CONFIG, overrides)
+        idle = ["data.mask=null"] if migrate.has_idle_mask(self.card) else []
+        config = load_config(self.path / CONFIG, [*idle, *overrides])
         return config.with_literal_table(self.card.literal_table)
 
     def spec(self, overrides: Sequence[str] = ()) -> RunSpec:

@@ -31,6 +31,7 @@ class Outputs(NamedTuple):
     dense: bool = False  # whether it gives them for each pixel
     covariates: int = 0  # numbers that join the pooled vector
     bias: float | None = None  # that a new U-Net's logits start at
+    dense_head: tuple[float, ...] = ()  # of a pooled network: the logits that it starts at
 
 
 @dataclass
@@ -63,6 +64,7 @@ def requirements(outputs: Outputs, preprocessing: Preprocessing) -> NetworkRequi
         preprocessing.normalisation,
         covariates=outputs.covariates,
         bias=outputs.bias,
+        dense_head=outputs.dense_head,
     )
 
 

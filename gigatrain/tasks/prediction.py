@@ -29,6 +29,7 @@ class Prediction:
     # At the model's resolution: class numbers, a layer for each class, or the translation.
     image: Image | None = None
     millilitres: dict[str, float] = field(default_factory=dict)  # of a volume's classes and regions
+    dense: Sequence["Prediction"] = ()  # of a pooled model's dense head, for each image
 
 
 def table_cells(result: Prediction, exact: bool = False) -> dict[str, Any]:

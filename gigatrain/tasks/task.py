@@ -97,6 +97,11 @@ class Task(pydantic.BaseModel, Generic[R]):
         return False
 
     @property
+    def mask_classes(self) -> list[str]:
+        """The classes of a sample's labels, from the background on. Empty if it has none."""
+        return []
+
+    @property
     def used_covariates(self) -> Sequence[Covariate]:
         return ()
 

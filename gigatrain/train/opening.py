@@ -75,10 +75,16 @@ def open_study(
     else:
         inputs, kind = _training_inputs(given if data.folds else (), dataset), SOURCES[data.source]
         count = _cases_in_fold(data, table, given) if data.folds else len(dataset.of_split("train"))
+        is_pooled = columns.annotations == "evidence"
+        if is_pooled:  # whose images are read as they would be without masks
+            inputs = [one.with_files(one.files.without_annotations()) for one in inputs]
         summary = replace(kind.summarize(config.data, inputs), cases=count)
         spec = resolve(config, summary, earlier_network(config))
         masks = [image.mask for case in dataset.cases for image in case.images]
-        by_names = not data.labels and can_go_by_names(masks, spec.train.class_weights)
+        labels, weighted = (
+            (data.mask_labels, {}) if is_pooled else (data.labels, spec.train.class_weights)
+        )
+        by_names = not labels and can_go_by_names(masks, weighted)
         preprocessing = kind.measure(spec.data, inputs, spec.summary, by_names)
     dataset.for_each(
         "Opening images",

@@ -80,9 +80,10 @@ def _plan_at_real_size(step: Step) -> None:
 
 
 def _image_to_compare(step: Step) -> Case:
-    """The largest training image, preferably one with skipped background."""
+    """The largest training image, preferably one with evidence and skipped background."""
     study = step.study
     cases = study.images_by_size("train")[::-1]
+    cases = [case for case in cases if study.sample(case).source.evidence] or cases
     for case in cases if study.preprocessing.background else ():
         if background_value(study.sample(case).source.normalized(0, 1)) is not None:
             return case

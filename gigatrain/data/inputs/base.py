@@ -1,5 +1,6 @@
 """The interface that every source of inputs implements."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -30,6 +31,12 @@ class Input(ABC):
     @abstractmethod
     def __init__(self, files: ImageFiles, orientation: Orientation) -> None:
         self.files = files
+
+    def with_files(self, files: ImageFiles) -> Self:
+        """The same opened image, with other masks or boxes."""
+        other = copy.copy(self)
+        other.files = files
+        return other
 
     @classmethod
     @abstractmethod

@@ -115,9 +115,16 @@ class PixelInput(Input):
         """The image as the network sees it. Labels are in colour, and skipped background dark."""
         view, tones = sample.source.image, sample.source.tones
         zeros = InMemory(np.broadcast_to(np.uint8(0), (1, *view.shape[1:])))
-        depth = preview.busiest_plane(labels := sample.labels or zeros)
+        labels, shapes = sample.labels or sample.source.evidence or zeros, sample.shapes
+        stored = self.pyramid.grid(None)[0]
+        if shapes and len(shapes.labels):  # a volume shows the plane through its largest finding
+            depth = min(shapes.centres[shapes.radii.prod(1).argmax(), 0] / stored[0], 1 - 1e-9)
+        else:
+            depth = preview.busiest_plane(labels)
         backdrop = preview.Backdrop(self.pyramid, view, tones, depth, side)
         picture = backdrop.with_labels(labels, masked_like(view, zeros, 1))
+        if shapes:
+            backdrop.outline(picture, shapes, stored)
         return PIL.ImageOps.mirror(picture) if sample.source.mirrored else picture
 
     def canvas(self, image: PreparedImage) -> Canvas:

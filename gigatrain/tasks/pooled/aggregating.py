@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from gigatrain.data.inputs import PreparedImage
 from gigatrain.data.samples import BatchOfImages, ScaledImage
 from gigatrain.engine import Ranks, Session
 from gigatrain.features.vectors import Vectors
@@ -19,6 +20,7 @@ from gigatrain.images.image import Image
 from gigatrain.images.views.mosaic import Mosaic
 from gigatrain.models.aggregator import Aggregated
 from gigatrain.tasks.objective import Call
+from gigatrain.tasks.pooled.joint import Joint, with_dense_losses
 from gigatrain.tasks.pooled.replay import summaries
 
 _BLOCK = 2**20  # values that are read at a time
@@ -31,6 +33,7 @@ class Member(NamedTuple):
 
     given: Image  # what the network takes: its pixels, or its vectors
     source: ScaledImage
+    trains_head: bool = False  # whether the dense head, if there is one, gets a loss
 
 
 class _Bound(NamedTuple):
@@ -59,8 +62,8 @@ class _WholeCall(nn.Module):
 class Aggregation:
     """The calls that lead from the images of some cases to a pooled vector for each case."""
 
-    def __init__(self, network: Aggregated) -> None:
-        self.network, self._whole = network, _WholeCall(network)
+    def __init__(self, network: Aggregated, joint: Joint | None = None) -> None:
+        self.network, self._whole, self._joint = network, _WholeCall(network), joint
         self._bounds: dict[tuple, _Bound] = {}  # see `_small_need`
 
     def calls(
@@ -93,13 +96,17 @@ class Aggregation:
     ) -> Tensor:
         """The pooled vectors (cases, K). Unless they are small, cases run one at a time.
 
-        The `upcoming` images are decoded meanwhile.
+        The `upcoming` images are decoded meanwhile. If the members train the dense head, a further
+        column has the sum of each case's dense losses.
         """
         groups, ahead = self._groups(cases), [i for i in upcoming if not isinstance(i, Vectors)]
 
         def of_group(number: int) -> Tensor:
             each = self._gather(groups[number], session, samples)
-            return torch.cat([self.pool(rows, session, ahead)[0] for rows in each])
+            width = self.network.width + self.network.rank
+            pooled = torch.cat([self.pool(rows[:, :width], session, ahead)[0] for rows in each])
+            losses = torch.stack([rows[:, width:].sum(0) for rows in each])
+            return torch.cat([pooled, losses.to(pooled.device)], 1) if losses.numel() else pooled
 
         if self._needs_together(cases, session):
             return torch.cat(list(map(of_group, range(len(groups)))))
@@ -108,6 +115,19 @@ class Aggregation:
     def rows(self, member: Member, session: Session) -> Tensor:
         """The foreground rows (n, D + rank) of one image, on the host."""
         return self._gather([[member]], session, None)[0].cpu()
+
+    def rows_and_probabilities(
+        self, image: PreparedImage, session: Session
+    ) -> tuple[Tensor, Image]:
+        """The same, with the probabilities that the dense head gives in that pass."""
+        assert self._joint
+        joint, member = self._joint, Member(image.normalized, image.scaled)
+        (call,) = self._gathering([[member]], session, None)[1]
+        with session.leaving(call.spare):
+            rows, probabilities = joint.predict(
+                joint.summary_and_cells, call.images, image, session
+            )
+        return self.network.foreground_of(rows[0]).cpu(), probabilities
 
     def pool(
         self, rows: Tensor, session: Session, upcoming: Sequence[Image] = ()
@@ -215,21 +235,32 @@ class Aggregation:
             len(cases) * need + made_up[0].nbytes
         )  # the rows are also there as they were gathered
         share = max(session.budget.device // _SHARES, 1)
+        if self._joint and cases[0][0].trains_head:
+            pixels = [m.source for case in cases for m in case if not isinstance(m.given, Vectors)]
+            calls = self._joint.with_labels(calls, pixels)
         return count, [call._replace(spare=-(-need // share) * share) for call in calls]
 
     def _gather(
         self, cases: Sequence[Sequence[Member]], session: Session, samples: int | None
     ) -> list[Tensor]:
-        """The foreground rows of each case, for cases that run together."""
+        """The foreground rows of each case, for cases that run together.
+
+        If they train the dense head, each row ends with its share of its image's dense loss.
+        """
+        joint = self._joint if cases[0][0].trains_head else None
         network, calls = self.network, iter(self._gathering(cases, session, samples)[1])
 
-        def run(call: Call, part: tuple[int, int] = (0, 1)) -> Tensor:
+        def with_loss(rows: Tensor, loss: Tensor) -> Tensor:
+            shares = (loss / max(len(rows), 1)).to(rows).expand(len(rows), 1)
+            return torch.cat([rows, shares], 1) if joint else rows
+
+        def run(call: Call, members: Sequence[Member], part: tuple[int, int]) -> list[Tensor]:
             with session.leaving(call.spare):
-                return session.run(call.function, call.images, backward_samples=samples, part=part)
+                each = zip(*with_dense_losses(call, session, part=part), members, strict=True)
+            return [with_loss(self._placed(network.foreground_of(r), m), n) for r, n, m in each]
 
         if len(cases) > 1:
-            pairs = zip(run(next(calls)), cases, strict=True)
-            return [self._placed(network.foreground_of(rows), case[0]) for rows, case in pairs]
+            return run(next(calls), [case[0] for case in cases], (0, 1))
         (members,) = cases
         own = [None if isinstance(member.given, Vectors) else next(calls) for member in members]
 
@@ -237,11 +268,11 @@ class Aggregation:
             member, call = members[number], own[number]
             if call is None:
                 assert isinstance(member.given, Vectors)
-                return _rows_of(member.given, network.rank).to(network.head.weight)
-            rows = run(call, (number, len(members)))[0]
-            return self._placed(network.foreground_of(rows), member)
+                rows = _rows_of(member.given, network.rank).to(network.head.weight)
+                return with_loss(rows, torch.zeros(()))
+            return run(call, [member], (number, len(members)))[0]
 
-        return [summaries(network.backbone, of_image, len(members))]
+        return [summaries(network if joint else network.backbone, of_image, len(members))]
 
     def _placed(self, rows: Tensor, member: Member) -> Tensor:
         """The rows, with the patches of `data.patches` at the places that they were cut from."""

@@ -19,6 +19,7 @@ from gigatrain.models.classifier import Classifier
 from gigatrain.tasks.network import Network
 from gigatrain.tasks.pooled.aggregating import Aggregation
 from gigatrain.tasks.pooled.frozen import FrozenBackbone, is_frozen
+from gigatrain.tasks.pooled.joint import Joint
 
 if TYPE_CHECKING:
     from gigatrain.tasks.pooled.task import Pooled
@@ -37,7 +38,12 @@ class Forward:
         if is_frozen(network) and caches_features:
             self.backbone = FrozenBackbone(network, FeatureCache())
         self.of_vectors = self.classifier.without_backbone() if self.classifier else self.module
-        self.aggregation = Aggregation(self.module) if isinstance(self.module, Aggregated) else None
+        self.joint: Joint | None = None
+        if self.classifier and task.evidence:
+            self.joint = Joint(self.classifier, task.evidence.channels)
+        self.aggregation: Aggregation | None = None
+        if isinstance(self.module, Aggregated):
+            self.aggregation = Aggregation(self.module, self.joint)
 
     def pixels(self, image: ScaledImage) -> Image:
         return image.normalized(self.preprocessing.mean, self.preprocessing.std)

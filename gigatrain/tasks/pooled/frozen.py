@@ -144,8 +144,10 @@ class FrozenBackbone:
             return [now.content, now.status if now.modified else ""]
 
         orientation = files.orientation or self._network.preprocessing.orientation
-        read = replace(files, line=0, name="", orientation=orientation)
-        facts = [self.identity, session.device.type, str(session.dtype), asdict(read)]
+        read = replace(files.without_annotations(), line=0, name="", orientation=orientation)
+        # Without the fields of annotations that earlier keys lack, so those keys stay valid.
+        fields = {k: v for k, v in asdict(read).items() if k not in ("class_masks", "boxes")}
+        facts = [self.identity, session.device.type, str(session.dtype), fields]
         return hashlib.sha256(json.dumps(facts, default=content).encode()).hexdigest()[:32]
 
 

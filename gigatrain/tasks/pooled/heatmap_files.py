@@ -72,7 +72,7 @@ class Heatmap:
         """A cell's size, in pixels at the model's resolution."""
         return np.divide(self.opened.scaled.image.shape[1:], self.covered)
 
-    def _boxes(self, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def boxes(self, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The corners, in those pixels, of cells given as rows of indices."""
         extent = self.opened.scaled.image.shape[1:]
         low, high = cells * self._cell, np.minimum((cells + 1) * self._cell, extent)
@@ -117,7 +117,7 @@ class Heatmap:
         cells = cells[np.argsort(-main.values[tuple(cells.T)], kind="stable")[:_BOXES]]
         origin = (0, 0) if preprocessing.masks.origin == "image" else pyramid.bounds
         steps = pyramid.grid(preprocessing.spacing)[1]
-        low, high = (corners * steps - origin for corners in self._boxes(cells))
+        low, high = (corners * steps - origin for corners in self.boxes(cells))
         colours = main.scale.colours(main.values[tuple(cells.T)])
         writers.write_boxes(path, low, high, colours, map(self._measurements, cells))
 
@@ -129,7 +129,7 @@ class Heatmap:
         patches: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
         while len(patches) < _PATCHES and left.max() > -np.inf:
             cell = np.array(np.unravel_index(left.argmax(), left.shape))
-            centre = np.mean(self._boxes(cell[None]), (0, 1))
+            centre = np.mean(self.boxes(cell[None]), (0, 1))
             low = (centre - size / 2).round().clip(0, extent - size).astype(int)
             patches.append((cell, low, low + size))
             left[tuple(map(slice, (cell - reach).clip(0), cell + reach + 1))] = -np.inf
@@ -152,7 +152,7 @@ class Heatmap:
         scaled, pyramid, pictures = self.opened.scaled, self.opened.pyramid, []
         view, rows = self.opened.preprocessing.view(pyramid), list[dict[str, Any]]()
         for rank, (cell, low, high) in enumerate(self._top_patches(), start=1):
-            first, last = (corners[0] for corners in self._boxes(cell[None]))
+            first, last = (corners[0] for corners in self.boxes(cell[None]))
             place = self._place(low, high) if len(cell) == 2 else self._place(first, last)
             rows.append({"rank": rank} | place | self._measurements(cell))
             patch = Cropped(view, tuple(zip(low.tolist(), high.tolist(), strict=True)))

@@ -16,7 +16,7 @@ from gigatrain.data.cases import IGNORE, Case
 from gigatrain.data.columns import TaskColumns
 from gigatrain.data.covariates import Covariate, check_covariates, fit_covariates
 from gigatrain.data.dataset import Dataset
-from gigatrain.data.inputs import PreparedImage
+from gigatrain.data.inputs import Input, PreparedImage
 from gigatrain.data.preprocessing import Preprocessing
 from gigatrain.data.problems import Problems
 from gigatrain.data.samples import Sample
@@ -24,12 +24,19 @@ from gigatrain.errors import Error
 from gigatrain.tasks.charts import Chart, ConfusionMatrix
 from gigatrain.tasks.losses import Weight, chosen_loss, loss_of_case
 from gigatrain.tasks.network import Network, Outputs
+from gigatrain.tasks.pooled.evidence import (
+    evidence_task,
+    warn_of_evidence,
+    with_evidence,
+    with_evidence_columns,
+)
 from gigatrain.tasks.pooled.objective import PooledObjective
 from gigatrain.tasks.pooled.predictor import PooledPredictor
 from gigatrain.tasks.pooled.records import PooledRecord
 from gigatrain.tasks.pooled.targets import KINDS, Target
 from gigatrain.tasks.pooled.targets.target import Scored, Shown
 from gigatrain.tasks.prediction import Inference, Prediction, Result, table_cells
+from gigatrain.tasks.segmentation.task import Segmentation
 from gigatrain.tasks.task import Task
 
 log = logging.getLogger("gigatrain")
@@ -110,6 +117,7 @@ class Pooled(Task[PooledRecord]):
     targets: dict[str, Target]  # by name; the only target of a task that is not mixed has none
     bags: bool = False
     covariates: list[Covariate] = []
+    evidence: Segmentation | None = None  # the task of the dense head, if the network has one
 
     @property
     def _parts(self) -> Iterator[_Part]:
@@ -134,14 +142,15 @@ class Pooled(Task[PooledRecord]):
     def columns(cls, name: str, data: Data, translation: Translation) -> TaskColumns:
         each = [kind.columns(own) for kind, own in _declared(name, data).values()]
         if name != "mixed":
-            return each[0]
-        return TaskColumns(
+            return with_evidence_columns(each[0], data)
+        columns = TaskColumns(
             tuple(label for columns in each for label in columns.labels),
             tuple(kind for columns in each for kind in columns.kinds),
             strata=partial(_by_first_target, each[0]),
             optional_labels=True,
             ranked=False,
         )
+        return with_evidence_columns(columns, data)
 
     @classmethod
     def from_data(cls, spec: RunSpec, dataset: Dataset, preprocessing: Preprocessing) -> Self:
@@ -158,6 +167,7 @@ class Pooled(Task[PooledRecord]):
         task = cls._of_targets(targets)
         task.bags = bool(spec.data.bag)
         task.covariates = fit_covariates(spec.data.covariates or (), dataset.all_cases)
+        task.evidence = evidence_task(spec, dataset, preprocessing)
         return task
 
     @classmethod
@@ -177,7 +187,7 @@ class Pooled(Task[PooledRecord]):
 
     @classmethod
     def restore(cls, name: str, classes: list[str], fields: dict[str, Any]) -> Self:
-        shared = {key: fields[key] for key in ("bags", "covariates") if key in fields}
+        shared = {key: fields[key] for key in ("bags", "covariates", "evidence") if key in fields}
         if name == "mixed":
             targets = {t["name"]: KINDS[t["kind"]](**t["task"]) for t in fields["targets"]}
         else:
@@ -187,6 +197,7 @@ class Pooled(Task[PooledRecord]):
     def stored(self) -> dict[str, Any]:
         """The fields to store. Those of a single target stand beside those of the task."""
         shared = self.model_dump(mode="json", include={"bags", "covariates"})
+        shared |= {"evidence": self.evidence.model_dump(mode="json")} if self.evidence else {}
         if only := self.only_target:
             return shared | only.model_dump(mode="json", exclude={"classes"})
         kinds = {kind: name for name, kind in KINDS.items()}
@@ -226,6 +237,8 @@ class Pooled(Task[PooledRecord]):
         sample_of: Callable[[Case], Sample],
         thorough: bool,
     ) -> None:
+        if self.evidence:
+            warn_of_evidence(self.evidence, dataset, preprocessing, sample_of, thorough)
         for part in self._parts if dataset.job.leads else ():
             for warning in part.target.warnings(part.cases(dataset.all_cases)):
                 which = f"for '{part.name}', " if part.name else ""
@@ -240,7 +253,19 @@ class Pooled(Task[PooledRecord]):
     @property
     def outputs(self) -> Outputs:
         count = sum(target.logit_count for target in self.targets.values())
-        return Outputs(count, covariates=sum(covariate.width for covariate in self.covariates))
+        covariates = sum(covariate.width for covariate in self.covariates)
+        head = self.evidence.rare_logits if self.evidence else ()
+        return Outputs(count, covariates=covariates, dense_head=head)
+
+    @property
+    def mask_classes(self) -> list[str]:
+        return self.evidence.classes if self.evidence else []
+
+    def sample(self, case: Case, opened: Input, preprocessing: Preprocessing) -> Sample:
+        sample = super().sample(case, opened, preprocessing)
+        if self.evidence and opened.files.is_annotated:
+            return with_evidence(sample, self.evidence, opened, preprocessing)
+        return sample
 
     @property
     def pools_bags(self) -> bool:
@@ -251,8 +276,9 @@ class Pooled(Task[PooledRecord]):
         return self.covariates
 
     def objective(self, network: Network, spec: RunSpec) -> PooledObjective:
+        train = spec.train
         return PooledObjective(
-            self, network, spec.data, spec.train.backward_samples, spec.train.batch_size
+            self, network, spec.data, train.backward_samples, train.batch_size, train.mask_weight
         )
 
     def predictor(self, network: Network, caches_features: bool = False) -> PooledPredictor:
@@ -367,7 +393,9 @@ class Pooled(Task[PooledRecord]):
     def merge(self, tasks: Sequence[Self]) -> Self:
         pairs = self.targets.items()
         targets = {name: own.merge([task.targets[name] for task in tasks]) for name, own in pairs}
-        return self.model_copy(update={"targets": targets})
+        heads = {task.evidence and tuple(task.evidence.scored) for task in tasks}
+        evidence = self.evidence if len(heads) == 1 else None  # or they cannot be scored as one
+        return self.model_copy(update={"targets": targets, "evidence": evidence})
 
     def convert(self, other: Self, record: PooledRecord) -> PooledRecord:
         pairs = zip(self._parts, other._parts, strict=True)

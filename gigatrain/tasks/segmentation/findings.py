@@ -1,5 +1,6 @@
 """The findings of a segmentation: the components of its written mask, scored by the network."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,7 +13,7 @@ from gigatrain.images.image import Image, Region, View, pieces
 from gigatrain.images.levels.pyramid import Pyramid
 from gigatrain.images.masks.findings import Findings
 from gigatrain.images.masks.layers import Channel
-from gigatrain.images.masks.matching import Hits, match
+from gigatrain.images.masks.matching import Hits, Shapes, match
 from gigatrain.images.storage.arrays import OnDisk
 from gigatrain.tasks.segmentation.channels import Channels, Exclusive
 
@@ -57,6 +58,21 @@ def _layers(channels: Channels, labels: Image) -> list[Image]:
     return [labels] if isinstance(channels, Exclusive) else channels.layers(labels)
 
 
+def _shapes_by_layer(channels: Channels, shapes: Shapes) -> list[Shapes]:
+    """The same for lesions that are shapes."""
+    if isinstance(channels, Exclusive):
+        return [shapes]
+    each = (row[shapes.labels] > 0 for row in channels.membership)
+    return [Shapes(np.ones(own.sum(), int), *(v[own] for v in shapes[1:])) for own in each]
+
+
+def _in_file_axes(shapes: Shapes, pyramid: Pyramid) -> Shapes:
+    order, flips = pyramid.turn
+    centres = np.where(flips, pyramid.grid(None)[0] - shapes.centres, shapes.centres)
+    back = np.argsort(order)
+    return shapes._replace(centres=centres[:, back], radii=shapes.radii[:, back])
+
+
 def findings_of(
     task: "Segmentation", opened: PreparedImage, mask: Image, probabilities: Image
 ) -> list[Findings]:
@@ -82,9 +98,13 @@ def findings_of(
 
 
 def hits_of(
-    findings: list[Findings], truth: Image, channels: Channels, pyramid: Pyramid
+    findings: list[Findings], truth: Image | Shapes, channels: Channels, pyramid: Pyramid
 ) -> tuple[Hits, ...]:
     """The hits of each scored class. `truth` has the labels on the grid of `pyramid.view(None)`."""
-    lesions = (pyramid.restore(layer, None, labels=True) for layer in _layers(channels, truth))
+    lesions: Sequence[Image | Shapes]
+    if isinstance(truth, Shapes):
+        lesions = _shapes_by_layer(channels, _in_file_axes(truth, pyramid))
+    else:
+        lesions = [pyramid.restore(layer, None, labels=True) for layer in _layers(channels, truth)]
     matches = (match(*pair, scratch_folder(None)) for pair in zip(findings, lesions, strict=True))
     return tuple(hits for by_class in matches for hits in by_class.values())

@@ -70,12 +70,28 @@ class MaskPredictor:
         options: Inference,
         files: bool,
     ) -> Result:
-        (opened,), classes = images, self.task.classes
-        view = opened.scaled.image
-        smallest = _smallest(opened, options.min_size)
-
+        (opened,) = images
+        _smallest(opened, options.min_size)  # or it raises, before any work
         mask, probabilities = self._run(opened.normalized, session, options, files)
-        mask = masked_like(view, mask, 0)
+        return self._result(opened, mask, probabilities, options, files)
+
+    def from_probabilities(
+        self, opened: PreparedImage, probabilities: Image, options: Inference
+    ) -> Result:
+        """The result, with its files, for probabilities that another call has computed."""
+        mask = _likeliest(probabilities, self.task.channels)
+        return self._result(opened, mask, probabilities, options, files=True)
+
+    def _result(
+        self,
+        opened: PreparedImage,
+        mask: Image,
+        probabilities: Image | None,
+        options: Inference,
+        files: bool,
+    ) -> Result:
+        view, classes = opened.scaled.image, self.task.classes
+        mask, smallest = masked_like(view, mask, 0), _smallest(opened, options.min_size)
         if smallest or options.largest:
             mask = self._cleaned(mask, smallest, options.largest)
         counts = class_counts(mask)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from gigatrain.config import schema
 from gigatrain.config.spec import RunSpec
+from gigatrain.data.boxes import box_classes, place_boxes
 from gigatrain.data.cases import IGNORE, Case, canonical_label
 from gigatrain.data.class_masks import (
     check_class_masks,
@@ -30,8 +31,10 @@ from gigatrain.data.problems import Problems
 from gigatrain.data.samples import AsFloats, Sample
 from gigatrain.errors import Error
 from gigatrain.images.image import Image
+from gigatrain.images.masks.boxes import UNNAMED, PlacedBoxes
 from gigatrain.images.masks.labels import IGNORED
 from gigatrain.images.masks.layers import class_counts
+from gigatrain.images.masks.matching import Shapes
 from gigatrain.images.views.masked import masked_like
 from gigatrain.tasks.charts import Chart, ConfusionMatrix, LineChart
 from gigatrain.tasks.dense.averaging import MappedOutput
@@ -76,6 +79,7 @@ class Segmentation(Dense[MaskRecord]):
     # Whether each class has a mask file and a sigmoid of its own. Labels are then layers, and
     # `numbers` says whether a value in such a file is its class.
     independent: bool = False
+    box_numbers: dict[str, int] = {}  # the class of each name in data.boxes
 
     @property
     def channels(self) -> Channels:
@@ -88,6 +92,15 @@ class Segmentation(Dense[MaskRecord]):
     @property
     def outputs(self) -> Outputs:
         return Outputs(self.channels.count, dense=True, bias=_RARE if self.independent else None)
+
+    @property
+    def rare_logits(self) -> tuple[float, ...]:
+        """The logits at which every class is rare, as at the start of training."""
+        return (0.0,) * self.channels.first_scored + (_RARE,) * len(self.scored)
+
+    @property
+    def mask_classes(self) -> list[str]:
+        return self.classes
 
     @property
     def scored(self) -> list[str]:
@@ -108,9 +121,10 @@ class Segmentation(Dense[MaskRecord]):
     @classmethod
     def columns(cls, name: str, data: schema.Data, translation: schema.Translation) -> TaskColumns:
         if isinstance(data.mask, dict):
-            return TaskColumns(class_masks=data.mask)
+            return TaskColumns(class_masks=data.mask, annotations="target")
         # A slide with nothing on it has no annotation file.
-        return TaskColumns(files={"mask": data.mask}, optional_files=("mask",))
+        files = {"mask": data.mask} if data.mask else {}
+        return TaskColumns(files=files, optional_files=("mask",), annotations="target")
 
     @classmethod
     def example(cls, spec: RunSpec, channels: int) -> Self:
@@ -123,6 +137,8 @@ class Segmentation(Dense[MaskRecord]):
         data = spec.data
         if isinstance(data.mask, dict):
             return cls._from_class_masks(data, dataset, preprocessing)
+        if data.boxes:
+            return cls._from_boxes(data, dataset)
         names = study_labels(_given_labels(data), dataset, preprocessing)
         classes = [
             _BACKGROUND,
@@ -142,9 +158,26 @@ class Segmentation(Dense[MaskRecord]):
         return task
 
     @classmethod
+    def _from_boxes(cls, data: schema.Data, dataset: Dataset) -> Self:
+        """The classes come from all cases, so that every fold has the same."""
+        names = box_classes(dataset.all_cases, _given_labels(data))
+        classes = list(dict.fromkeys(n for n in names.values() if n.lower() not in _SPECIAL))
+        if not 0 < len(classes) < IGNORED:
+            raise Error(
+                f"The findings in {data.boxes} have {len(classes)} classes, and there must be 1 to "
+                f"{IGNORED - 1}. Check data.labels, and the column of classes in data.box_columns."
+            )
+        return cls(classes=[_BACKGROUND, *classes], independent=True)._with_boxes(names, data)
+
+    def _with_boxes(self, names: dict[str, str], data: schema.Data) -> Self:
+        mapped = self.model_copy(update={"numbers": {}})._with_mapping(names, data)
+        return self.model_copy(update={"box_numbers": mapped.numbers, "outside": mapped.outside})
+
+    @classmethod
     def _from_class_masks(
         cls, data: schema.Data, dataset: Dataset, preprocessing: Preprocessing
     ) -> Self:
+        assert isinstance(data.mask, dict)
         if len(data.mask) >= IGNORED:
             raise Error(f"data.mask has {len(data.mask)} classes. Give at most {IGNORED - 1}.")
         images = (image for case in dataset.of_split("train") for image in case.images)
@@ -154,14 +187,15 @@ class Segmentation(Dense[MaskRecord]):
                 f"{data.table}: no training image has a file for the class '{absent[0]}'. Correct "
                 "its path in data.mask, which counts from the table's folder, or leave it out."
             )
-        task = cls(classes=[_BACKGROUND, *data.mask], independent=True)._with_class_files(data)
+        task = cls(classes=[_BACKGROUND, *data.mask], independent=True).with_class_files(data)
         dataset.for_each(
             "Reading masks",
             lambda case: task._check_files(dataset.input(case), preprocessing),
         )
         return task
 
-    def _with_class_files(self, data: schema.Data) -> Self:
+    def with_class_files(self, data: schema.Data) -> Self:
+        """The task with what the settings say of the values in a file of one class."""
         numbers = class_file_numbers(_given_labels(data))
         return self.model_copy(update={"numbers": numbers, "outside": _SPECIAL[data.outside]})
 
@@ -174,7 +208,7 @@ class Segmentation(Dense[MaskRecord]):
             check_legend(self.legend, self.numbers, files.mask, pyramid, options)
 
     def check(self, cases: Sequence[Case], problems: Problems) -> None:
-        if self.independent:
+        if self.independent and not self.box_numbers:
             warn_of_absent_classes(self.scored, cases, problems)
 
     def _members(self, region: str, given: Sequence[str]) -> list[int]:
@@ -214,6 +248,11 @@ class Segmentation(Dense[MaskRecord]):
         )
 
     def for_table(self, data: schema.Data, translation: schema.Translation) -> Self:
+        if data.boxes:
+            usual = dict.fromkeys(("1", UNNAMED) if len(self.classes) == 2 else (), self.classes[1])
+            usual |= {"0": "class_0"} if "class_0" in self.classes else {}
+            names = _given_labels(data) or usual | {name: name for name in self.classes[1:]}
+            return self._with_boxes(names, data)
         given = set(data.mask) if isinstance(data.mask, dict) else None
         if given != (set(self.scored) if self.independent else None):
             wanted = f"a map with the classes {', '.join(self.scored)}"
@@ -222,7 +261,7 @@ class Segmentation(Dense[MaskRecord]):
                 "as it was in training. Correct it."
             )
         if self.independent:
-            return self._with_class_files(data)
+            return self.with_class_files(data)
         task = self._with_mapping(_given_labels(data), data)
         if task.numbers != self.numbers:  # the table's own data.labels says what its values mean
             task.legend = {}
@@ -238,10 +277,29 @@ class Segmentation(Dense[MaskRecord]):
         check = MaskCheck(dataset, preprocessing, self.classes, self.numbers)
         check.warn(sample_of, thorough)
 
+    def labels_of(
+        self, opened: Input, preprocessing: Preprocessing, spacing: tuple[float, ...] | None
+    ) -> tuple[Image, PlacedBoxes | None]:
+        """An input's labels on the grid of its image at `spacing`, and any boxes that gave them."""
+        if not (boxes := opened.files.boxes):
+            return self._mask(opened, preprocessing, spacing), None
+        placed = place_boxes(
+            boxes, opened.pyramid, self.box_numbers, preprocessing.masks, self.outside
+        )
+        return placed.layers(len(self.scored), spacing) if self.independent else placed.labels(
+            spacing
+        ), placed
+
+    def stored_truth(self, image: PreparedImage) -> tuple[Image, Shapes | None]:
+        """An image's labels at its stored size, and its boxes if they can serve as its lesions."""
+        self._check_files(image.input, image.preprocessing)
+        truth, placed = self.labels_of(image.input, image.preprocessing, None)
+        truth.spacing = image.pyramid.view(None).spacing
+        return truth, placed.shapes() if placed and not placed.has_ignored else None
+
     def _mask(
         self, opened: Input, preprocessing: Preprocessing, spacing: tuple[float, ...] | None
     ) -> Image:
-        """The labels of an input's mask files, on the grid of its image at `spacing`."""
         if self.independent:
             files, meaning = opened.files.masks_of(self.scored), (self.numbers, self.outside)
             return open_class_masks(files, opened.pyramid, spacing, *meaning, preprocessing.masks)
@@ -251,14 +309,15 @@ class Segmentation(Dense[MaskRecord]):
     def sample(self, case: Case, opened: Input, preprocessing: Preprocessing) -> Sample:
         """The image with its mask. Labels stop skipping only in training, as `predict` has none."""
         opened.view(preprocessing)  # report errors in the image before those in the mask
-        labels = self._mask(opened, preprocessing, preprocessing.spacing)
+        labels, placed = self.labels_of(opened, preprocessing, preprocessing.spacing)
         blind = self.blind_validation and case.split != "train"
         kept = None if blind else labels
         source = preprocessing.scaled(opened.pyramid, opened.files.foreground, kept)
         # Skipped background is background in every prediction, so nothing is learnt from it.
         seen = masked_like(source.image, labels, IGNORED)
         may_miss = blind and case.split == "val" and seen is not labels
-        return Sample(source, seen, label_counts=class_counts(labels) if may_miss else None)
+        counts = class_counts(labels) if may_miss else None
+        return Sample(source, seen, label_counts=counts, shapes=placed.shapes() if placed else None)
 
     def truth(self, sample: Sample) -> Image:
         assert sample.labels is not None
@@ -291,13 +350,15 @@ class Segmentation(Dense[MaskRecord]):
     ) -> Callable[[Result, Inference], MaskRecord]:
         """A function that scores a result against the whole mask, at the stored resolution."""
         (image,) = images
-        self._check_files(image.input, image.preprocessing)
-        truth = self._mask(image.input, image.preprocessing, None)
-        truth.spacing = image.pyramid.view(None).spacing
-        return partial(self._measure, image, truth)
+        return partial(self._measure, image, *self.stored_truth(image))
 
     def _measure(
-        self, image: PreparedImage, truth: Image, result: Result, options: Inference
+        self,
+        image: PreparedImage,
+        truth: Image,
+        shapes: Shapes | None,
+        result: Result,
+        options: Inference,
     ) -> MaskRecord:
         assert result.prediction.image is not None
         pyramid, channels = image.pyramid, self.channels
@@ -309,7 +370,8 @@ class Segmentation(Dense[MaskRecord]):
         stored = ranking.at_stored_size(result.probabilities, image, self.writes_stored_size(image))
         levels = ranking.histograms(pyramid.oriented(stored), truth, channels)
         findings = findings_of(self, image, result.prediction.image, result.probabilities)
-        return replace(record, levels=levels, hits=hits_of(findings, truth, channels, pyramid))
+        hits = hits_of(findings, truth if shapes is None else shapes, channels, pyramid)
+        return replace(record, levels=levels, hits=hits)
 
     def _hits(self, records: Sequence[MaskRecord]) -> list[CaseHits]:
         """The hits of each case by class. Empty for the records of validation."""

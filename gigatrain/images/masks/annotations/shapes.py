@@ -34,7 +34,7 @@ class Annotations:
     path: Path
     shapes: tuple[Shape, ...]
     from_bounds: bool  # whether coordinates count from the corner of the scanned area
-    dialect: Literal["GeoJSON", "ASAP", "ImageScope", "HALO", "NDPA"]
+    dialect: Literal["GeoJSON", "ASAP", "ImageScope", "HALO", "NDPA", "table"]
 
     @property
     def names(self) -> list[str]:
