@@ -8,6 +8,12 @@ import PIL.Image
 BACKBONE = """from torch import nn
 def backbone(in_channels):
     return nn.Sequential(nn.Conv2d(in_channels, 4, 3, 2, 1), nn.Tanh(), nn.Conv2d(4, 4, 3, 2, 1))
+class pooling(nn.Module):
+    def __init__(self, in_features):
+        super().__init__()
+        self.layer = nn.Linear(in_features, 3)
+    def forward(self, vectors, coords):
+        return self.layer(vectors).tanh().mean(0)
 """
 CONFIG = """task: classification
 data: {table: cohort.csv, boxes: boxes.csv, augment: false}
