@@ -34,7 +34,7 @@ class Count:
     """The totals of one step."""
 
     kernels: dict[str, Total]
-    ram_bytes: int  # that the host copies to and from stores
+    ram_bytes: int  # that the host copies, as between stores and pinned memory
     seconds: float  # with the time in which the GPU waits for the host
 
     def total(self, field: str) -> float:
@@ -93,8 +93,8 @@ def _print_step(name: str, step: RealStep, tally: Tally, listed: int, sweeps: bo
     print(
         f"\nSweeps: {len(plan.sweeps)}. Tiles: {sum(sweep.tiles for sweep in plan.sweeps)}. "
         f"Peak on the GPU: {format_bytes(peak)}, planned as {format_bytes(plan.device_bytes)}. "
-        f"Stores in RAM: {format_bytes(plan.host_bytes)}, with {format_bytes(ours.ram_bytes)} "
-        f"copied. The search takes the step for {plan.seconds:.2f} s."
+        f"Stores in RAM: {format_bytes(plan.host_bytes)}. Copied within RAM: "
+        f"{format_bytes(ours.ram_bytes)}. The search takes the step for {plan.seconds:.2f} s."
     )
     if sweeps:
         print()

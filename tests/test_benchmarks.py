@@ -77,6 +77,10 @@ def test_the_gpu_check_starts_without_any_installed_package(tmp_path):
 @pytest.mark.parametrize("name", [n for n in BENCHMARKS if n not in ("heimed", "gpu-check")])
 def test_it_runs_at_toy_size(name):
     command = [sys.executable, "-m", "benchmarks", name, "--toy"]
-    print(printed := subprocess.check_output(command, cwd=ROOT, text=True))
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    if done.stderr.startswith("The mock GPU needs"):
+        pytest.skip(done.stderr)
+    print(printed := done.stdout)
+    assert done.returncode == 0, done.stderr
     tables = re.findall(r"^\|---.*\n(.*)", printed, re.MULTILINE)
     assert tables and all(first_row.startswith("| ") for first_row in tables)
