@@ -71,9 +71,10 @@ class Components(Image):
     def __init__(self, labels: Image, folder: Path | None = None) -> None:
         super().__init__(labels._name, labels.shape, np.int32, labels.spacing)
         self._side = _BLOCK[len(labels.shape) - 1]
-        file = tempfile.SpooledTemporaryFile(_IN_MEMORY, dir=folder)  # noqa: SIM115
+        self._folder = Path(folder or tempfile.gettempdir())
+        file = tempfile.SpooledTemporaryFile(_IN_MEMORY, dir=str(self._folder))  # noqa: SIM115
         weakref.finalize(self, file.close)
-        self._runs, self._folder = Spool(file), Path(folder or tempfile.gettempdir())
+        self._runs = Spool(file)
         self._kept: dict[tuple[int, ...], tuple[Region, range]] = {}  # blocks, with their pieces
         classes, links = self._label(labels)
         self._join(links)

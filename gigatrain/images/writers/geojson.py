@@ -1,7 +1,7 @@
 """GeoJSON for QuPath: a mask as annotations, and findings or a heatmap's cells as detections."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
@@ -94,7 +94,7 @@ def collection(
         file.write("\n]}\n")
 
 
-def properties(kind: str, name: str, label: int, measurements: dict[str, float]) -> str:
+def properties(kind: str, name: str, label: int, measurements: Mapping[str, float]) -> str:
     """The JSON that gives an object its kind, its class with that class's colour, and numbers."""
     fields = {"objectType": kind, "classification": {"name": name, "color": class_colour(label)}}
     measured = {"measurements": measurements} if measurements else {}

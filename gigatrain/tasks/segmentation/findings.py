@@ -14,6 +14,7 @@ from gigatrain.images.levels.pyramid import Pyramid
 from gigatrain.images.masks.findings import Findings
 from gigatrain.images.masks.layers import Channel
 from gigatrain.images.masks.matching import Hits, Shapes, match
+from gigatrain.images.regions import corner, lengths, slices
 from gigatrain.images.storage.arrays import OnDisk
 from gigatrain.tasks.segmentation.channels import Channels, Exclusive
 
@@ -46,10 +47,9 @@ class _Highest(View):
         super().__init__(source, (1, *source.shape[1:]))
 
     def _read(self, region: Region) -> np.ndarray:
-        starts, sizes = zip(*((lo, hi - lo) for lo, hi in region), strict=True)
-        out = np.empty((1, *sizes), self.dtype)
-        for part, values in pieces(self._source.crop(starts, sizes)):
-            out[0, *(slice(*span) for span in part)] = np.ascontiguousarray(values).max(0)
+        out = np.empty((1, *lengths(region)), self.dtype)
+        for part, values in pieces(self._source.crop(corner(region), lengths(region))):
+            out[slices(part, [0] * len(part))] = np.ascontiguousarray(values).max(0)
         return out
 
 
@@ -106,5 +106,5 @@ def hits_of(
         lesions = _shapes_by_layer(channels, _in_file_axes(truth, pyramid))
     else:
         lesions = [pyramid.restore(layer, None, labels=True) for layer in _layers(channels, truth)]
-    matches = (match(*pair, scratch_folder(None)) for pair in zip(findings, lesions, strict=True))
+    matches = (match(a, b, scratch_folder(None)) for a, b in zip(findings, lesions, strict=True))
     return tuple(hits for by_class in matches for hits in by_class.values())

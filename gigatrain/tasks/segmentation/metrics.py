@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -26,9 +27,9 @@ class MaskRecord(Record):
     correct: np.ndarray
     predicted: np.ndarray
     labelled: np.ndarray
-    # The `histograms` of the probabilities. Validation has none.
+    # The `histograms` of the probabilities, and the hits of the findings. Validation has neither.
     levels: np.ndarray = field(default_factory=lambda: np.zeros(0), kw_only=True)
-    hits: Sequence[Hits] = field(default=(), kw_only=True)  # of the findings; nor has it these
+    hits: Sequence[Hits] = field(default=(), kw_only=True)
 
     def metrics(self) -> dict[str, np.ndarray]:
         """Dice and IoU, which are NaN for a class that is neither labelled nor predicted."""
@@ -128,7 +129,9 @@ def over_cases(records: Sequence[MaskRecord], count: int) -> dict[str, np.ndarra
     """Each metric's mean over the cases that define it. There are `count` classes or regions."""
     records = records or [MaskRecord(*np.zeros((3, count)))]
     kind, fields = type(records[0]), vars(records[0]).keys() - {"levels", "hits"}
-    stacked = {name: np.array([getattr(record, name) for record in records]) for name in fields}
+    stacked: dict[str, Any] = {
+        name: np.array([getattr(record, name) for record in records]) for name in fields
+    }
     return {
         name: _ratio(np.nansum(v, 0), np.isfinite(v).sum(0))
         for name, v in kind(**stacked).metrics().items()
