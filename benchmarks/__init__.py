@@ -15,6 +15,7 @@ BENCHMARKS = {
     "findings": "the time and memory of writing many findings",
     "heimed": "writes the table and the config of the HEI-MED study",
     "idrid": "the AUPR of IDRiD's lesions at several sizes, by the default recipe",
+    "nnunet": "imported nnU-Net models, beside nnunetv2 itself",
     "gpu-check": "exactness, speed and memory on a real GPU",
 }
 

@@ -30,7 +30,11 @@ Devices = Annotated[
 ]
 PerImage = Annotated[int | None, Option(min=1, help="The number of devices that share each image.")]
 Mirror = Annotated[
-    bool, Option("--mirror", help="For masks: average over the mirror images seen in training.")
+    bool | None,
+    Option(
+        "--mirror/--no-mirror",
+        help="For masks: average over the mirror images seen in training. Default: for nnU-Net's.",
+    ),
 ]
 Windows = Annotated[
     bool, Option("--windows", help="For masks: slide a window of the size of the training crops.")
@@ -142,7 +146,9 @@ def predict(
     images: Annotated[list[Path], Argument(metavar="IMAGE...", help="Files, folders or tables.")],
     model: Annotated[
         list[Path] | None,
-        Option(help="A run folder. Several are an ensemble. Default: the only one under runs/."),
+        Option(
+            help="A run, or nnU-Net's folder. Several are an ensemble. Default: the one in runs/."
+        ),
     ] = None,
     output: Annotated[Path, Option(help="The folder for the results.")] = Path("predictions"),
     memory: Budget = None,
@@ -162,7 +168,7 @@ def predict(
     probabilities: Annotated[
         bool, Option("--probabilities", help="For masks: also write each class's probability.")
     ] = False,
-    mirror: Mirror = False,
+    mirror: Mirror = None,
     windows: Windows = False,
     whole: Whole = False,
     min_size: MinSize = 0,
@@ -274,7 +280,7 @@ def evaluate(
         Option(help="Default: test, or else val; of another table, every row."),
     ] = None,
     output: Annotated[Path | None, Option(help="Default: a folder under RUN/evaluation.")] = None,
-    mirror: Mirror = False,
+    mirror: Mirror = None,
     windows: Windows = False,
     whole: Whole = False,
     min_size: MinSize = 0,

@@ -48,7 +48,7 @@ def _check(config: Config, output: Path, quick: bool) -> None:
         study = open_study(config, job, problems, "some" if quick else "all")
         _try_network(study)
         if config.model.start_from:
-            _ = Run(config.model.start_from).card
+            _ = Run.at(config.model.start_from).card
         study.prepare()
         counts = study.dataset.for_each(
             "Counting labels", lambda case: {part: _labels(study, part) for part in case.parts}

@@ -36,7 +36,7 @@ def evaluate(paths: Sequence[Path], options: Options, job: Job) -> None:
     runs, against = list(map(Run.open, paths)), list(map(Run.open, options.against))
     cohort = _cohort(runs, against, options, job)
     columns = {name: cohort.table.cells(name, cohort.cases) for name in options.by}
-    output = options.output or paths[0] / "evaluation" / _folder_name(cohort, paths, options)
+    output = options.output or runs[0].path / "evaluation" / _folder_name(cohort, paths, options)
     required = ["cases.csv", "metrics.csv", *(["by_column.csv"] if columns else [])]
     required += ["comparison.csv"] if against else []
     job.world.from_first(lambda: OutputFolder(output, "evaluate").check_free(*required))

@@ -181,7 +181,7 @@ def _configs_of_folds(config: Config, count: int) -> list[Config]:
     The other folds of that run have seen its cases.
     """
     starts = [start := config.model.start_from] * count
-    if start and Run(start).has_folds:
+    if start and Run.at(start).has_folds:
         starts = [member.path for member in Run.open(start).members]
     if len(starts) != count:
         raise Error(

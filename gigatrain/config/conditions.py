@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from gigatrain.config.model_names import POOLING
+from gigatrain.config.model_names import NNUNET, POOLING
 
 TargetKind = Literal["classification", "regression", "survival"]
 POOLED_TASKS = *get_args(TargetKind), "mixed"
@@ -98,6 +98,7 @@ TUNABLE = Idle(
 )
 
 BUILT_HERE = Idle("for a factory's network", lambda c: c.model.is_factory)
+UNPLANNED = Idle("for nnU-Net's network", lambda c: c.model.name == NNUNET)
 OWN_POOLING = Idle("for a factory's network", lambda c: c.model.is_whole_network)
 ATTENTION = Idle("in {0.model.pooling} pooling", lambda c: c.model.pooling != "attention")
 LORA = Idle("without model.tune: lora", lambda c: c.model.tune != "lora")

@@ -9,7 +9,8 @@ from gigatrain.config.presets import PRESETS, Preset, find_preset, repository_of
 from gigatrain.text import as_path
 
 POOLING = "pooling"  # the model for feature files, which has no backbone
-BUILT_IN = "tiny", "unet", "generator", POOLING
+NNUNET = "nnunet"  # the network that nnU-Net's plans describe
+BUILT_IN = "tiny", "unet", "generator", POOLING, NNUNET
 # How the names of timm's transformers begin. In segmentation, they run on patches.
 TRANSFORMERS = "vit_", "deit", "beit", "eva", "flexivit", "swin"
 WEIGHTED, TRANSFORMER = ("attention", "mean", "max"), "transformer"  # values of `model.pooling`

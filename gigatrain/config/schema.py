@@ -355,7 +355,7 @@ class Model(Section):
     pretrained: Switch | None = None
     """`true`, `false`, a weights file, or a folder with a copy of a hub model. By default, true for a published backbone."""
     start_from: Location | None = None
-    """A run folder, whose weights are all taken where names and shapes agree."""
+    """A run folder, whose weights are all taken where names and shapes agree; or [nnU-Net's results folder](nnunet.md#fine-tuning)."""
     partial_weights: bool = False
     """Go on even if the weights [fit the network only in part](models.md#weights)."""
     patch: Annotated[Count | None, only.LABELLED.refused, only.PIXELS] = None
@@ -377,7 +377,10 @@ class Model(Section):
     batchnorm: Literal["frozen", "train"] | None = None
     """`frozen` keeps the stored statistics, and `train` uses those of each image or batch. By default only new layers that get batches are [in train mode](models.md#batchnorm)."""
     norm: Annotated[
-        Literal["instance", "layer", "batch", "none"] | None, only.DENSE.refused, only.BUILT_HERE
+        Literal["instance", "layer", "batch", "none"] | None,
+        only.DENSE.refused,
+        only.BUILT_HERE,
+        only.UNPLANNED,
     ] = None
     """In a U-Net or generator. By default `instance` [for volumes](segmentation.md#the-network) and for translation; else `none`. `layer` is over each pixel's channels."""
     decoder: Annotated[Literal["full", "light"], only.SEGMENTATION.refused, only.BUILT_HERE] = (

@@ -42,7 +42,7 @@ def _layout(folder: Path, notes: dict[str, Any]) -> Layout:
     else:
         name, scans = _scans_in_folders(folder, notes, modalities)
     in_one_file = bool(scans) and len(scans[0].images) == 1
-    labels, regions = _labels(notes["labels"])
+    labels, regions = labels_and_regions(notes["labels"])
     return Layout(
         name,
         ["image"] if in_one_file else modalities,
@@ -109,7 +109,7 @@ def _scans_in_folders(
     return name, [scan._replace(mask=named[scan.name]) for scan in scans]
 
 
-def _labels(given: dict[str, Any]) -> tuple[dict[str, str], dict[str, list[int]]]:
+def labels_and_regions(given: dict[str, Any]) -> tuple[dict[str, str], dict[str, list[int]]]:
     """The classes by value, and any regions. The Decathlon's keys are values, not names."""
     if all(key.isdecimal() and isinstance(name, str) for key, name in given.items()):
         return {key: given[key] for key in sorted(given, key=int) if int(key)}, {}

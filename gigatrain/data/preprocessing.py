@@ -13,6 +13,7 @@ from gigatrain.config.conditions import DataSummary
 from gigatrain.data import resolution
 from gigatrain.data.expected import MIX, RANGED, Channel, Expected, is_coloured
 from gigatrain.data.mammograms import Side, breast_side, without_markers
+from gigatrain.data.planned import PlannedGrid, Plans
 from gigatrain.data.samples import ScaledImage
 from gigatrain.errors import Error
 from gigatrain.images.image import Image
@@ -61,6 +62,7 @@ class Preprocessing(pydantic.BaseModel):
     without_markers: bool = False  # whether only the breast is kept of the foreground
     markers_version: Literal[1, 2] = 1  # of `mammograms.without_markers`
     expected: Expected | None = None  # without it, other input is only warned of
+    plans: Plans | None = None  # nnU-Net's. With them, `scaled` also crops and resamples `view`
 
     @pydantic.field_validator("spacing")
     @classmethod
@@ -98,6 +100,7 @@ class Preprocessing(pydantic.BaseModel):
         unused = set() if self.scale else {"scale"}  # so that cached features keep their keys
         unused |= {"markers_version"} if self.markers_version == 1 else set()
         unused |= set() if self.patches else {"patches"}
+        unused |= set() if self.plans else {"plans"}
         return self.model_dump(mode="json", exclude=checks | unused)
 
     @property
@@ -138,6 +141,8 @@ class Preprocessing(pydantic.BaseModel):
                 else "The model was trained without foreground masks. Leave out --foreground."
             )
         self.check(pyramid)
+        if self.plans:
+            return PlannedGrid(self.plans, pyramid).input(self.rules)
         pyramid, ct_channels = self._with_air(pyramid)
         view = self.view(pyramid)
         given: Path | np.ndarray | None = foreground

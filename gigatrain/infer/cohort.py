@@ -180,6 +180,8 @@ def choose(
     runs: Sequence[Run], table: Path | None, split: str | None, overrides: Sequence[str]
 ) -> Cohort:
     """The cohort to score, which the first run decides. With folds, `val` means out of fold."""
+    if not (table or runs[0].has_table):
+        raise Error(f"{runs[0]} has no table of its own. Give one of images and masks with --data.")
     config = config_for(first := runs[0].members[0], table, overrides)
     source, notes = case_table(config), list[str]()
     if table:
@@ -213,6 +215,11 @@ def without_seen(cohort: Cohort, runs: Sequence[Run], against: Sequence[Run]) ->
         notes += cohort.notes
     elif len(members) > 1:
         notes.append(f"The scores are those of an ensemble of {len(members)} models.")
+    notes += [
+        f"{run} does not list the cases that it has seen, so none is left out for that."
+        for run in (*runs, *against)
+        if not run.has_table
+    ]
     if cohort.name == "train" and not cohort.outside:
         return replace(cohort, notes=[*notes, "These cases were trained on, and are not held out."])
     barred = ["train", "val"]

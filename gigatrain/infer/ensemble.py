@@ -38,6 +38,7 @@ _SAME_INPUT = (
     "background",
     "orientation",
     "alpha",
+    "plans",
 )
 _SHOWN_AS = {
     "scale": "data.scale",

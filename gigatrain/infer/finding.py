@@ -13,11 +13,11 @@ from gigatrain.data.layouts import by_channel, total_segmentator
 from gigatrain.data.table import is_table
 from gigatrain.data.unlabelled import read_inputs
 from gigatrain.errors import Error
-from gigatrain.images.formats import looks_like_image
+from gigatrain.images.formats import looks_like_image, read_pyramid
 from gigatrain.images.opening import Spacing
 from gigatrain.infer.predictions import written_files
 from gigatrain.store.run import Run
-from gigatrain.text import natural
+from gigatrain.text import bare_name, natural
 
 KEPT_PATCHES = "kept-patches"  # the folder of `embed`'s pictures, which are no input
 
@@ -85,12 +85,28 @@ def find_cases(paths: Sequence[Path], run: Run | None, output: Path, stated: Sta
         else:
             images.append((case_of(path), None))
     if named or met:
-        scans, others = by_channel(dict.fromkeys(named + met), channels)
+        is_complete = {path: _is_colour_picture(path, run) for path in named + met}
+        complete = [path for path in is_complete if is_complete[path]]
+        single = [path for path in is_complete if not is_complete[path]]
+        scans, others = by_channel(single, channels)
+        images += [(case_of(path), None) for path in complete]
         images += [(case_of(*scan.images, name=scan.name), None) for scan in scans]
         # One file may hold all the channels. In a folder of cases, the others are masks.
-        images += [(case_of(path), None) for path in others if path in named or not scans]
+        images += [
+            (case_of(path), None) for path in others if path in named or not (scans or complete)
+        ]
     cases = _bagged(_each_once(images))
     return [replace(case, images=tuple(map(stated.applied, case.images))) for case in cases]
+
+
+def _is_colour_picture(path: Path, run: Run | None) -> bool:
+    """Whether a file has all channels of a 2D model, though nnU-Net names it like the first."""
+    if not run or run.card.preprocessing.rank != 2 or not bare_name(path).endswith("_0000"):
+        return False
+    try:
+        return read_pyramid(path).levels[0].shape[0] > 1
+    except Error:  # it is reported with its row
+        return False
 
 
 def _cases_in(folder: Path, output: Path) -> list[Case]:

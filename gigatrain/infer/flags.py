@@ -14,7 +14,7 @@ _OF_DENSE_HEADS = frozenset(("probabilities", "min_size", "largest", "tolerance"
 @dataclass(frozen=True)
 class MaskFlags:
     probabilities: bool = False
-    mirror: bool = False
+    mirror: bool | None = None  # None leaves it to the model
     windows: bool = False
     min_size: float = 0
     largest: bool = False
@@ -31,8 +31,9 @@ class MaskFlags:
         if not isinstance(model.task, Dense) and model.task.mask_classes:
             taken = _OF_DENSE_HEADS
         if refused := [name for name in self.given() if name not in taken]:
+            flag = "no_" * (self.given()[refused[0]] is False) + refused[0]
             raise Error(
-                f"--{refused[0].replace('_', '-')} is for segmentation, and {run} is a "
+                f"--{flag.replace('_', '-')} is for segmentation, and {run} is a "
                 f"{run.card.task}. Leave it out."
             )
         if self.windows and self.whole:
@@ -40,7 +41,9 @@ class MaskFlags:
         windows = () if self.whole else model.options.windows
         if self.windows and not windows:
             windows = _windows(model)
-        mirror = _mirrored(model) if self.mirror else ()
+        mirror = () if self.mirror is False else model.options.mirror
+        if self.mirror and not mirror:
+            mirror = _mirrored(model)
         return Inference(
             self.probabilities, mirror, windows, self.min_size, self.largest, self.tolerance
         )

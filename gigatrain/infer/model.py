@@ -38,7 +38,7 @@ class Model:
         self.preprocessing = network.preprocessing
         self.predictor = task.predictor(network, caches_features)
         self._caches_features = caches_features and is_frozen(network)
-        self.options = Inference(windows=task.windows if isinstance(task, Dense) else ())
+        self.options = task.inference if isinstance(task, Dense) else Inference()
 
     def with_module(self, module: nn.Module) -> "Model":
         """The model with another network in place of its own."""

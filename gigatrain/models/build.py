@@ -9,7 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gigatrain.config.model_names import POOLING, Architecture, BuiltIn, Factory, parse_model_name
+from gigatrain.config.model_names import (
+    NNUNET,
+    POOLING,
+    Architecture,
+    BuiltIn,
+    Factory,
+    parse_model_name,
+)
 from gigatrain.config.presets import IMAGENET
 from gigatrain.config.schema import Model
 from gigatrain.errors import Error
@@ -21,6 +28,7 @@ from gigatrain.models.decoder import LightUNet, TokenPyramid
 from gigatrain.models.factories import call_factory, describe_failure
 from gigatrain.models.gan import Generator
 from gigatrain.models.hub import WeightFiles
+from gigatrain.models.nnunet import planned_network
 from gigatrain.models.padding import find_multiple, pad_inputs
 from gigatrain.models.tuning import backbone_of, tune
 from gigatrain.models.unet import UNet, unet
@@ -79,7 +87,7 @@ def build(
                 net, channels = _from_factory(model, required, weights)
                 built, frozen_norms = Built(net, channels), batchnorm.frozen_layers(net)
                 _pad(built, model, required)
-            case BuiltIn("unet" | "generator"):
+            case BuiltIn("unet" | "generator" | "nnunet"):
                 built = Built(_built_in(model, required), required.channels)
                 if weights and isinstance(model.pretrained, Path):
                     load_weights(built.module, model.pretrained)
@@ -166,6 +174,8 @@ def _built_in(model: Model, required: NetworkRequirements) -> nn.Module:
         raise Error(f"{model.name} gives an image. Choose tiny, or a CNN such as resnet18.")
     if model.patch:
         raise Error(f"model.patch is for a patch encoder, and {model.name} is none. Leave it out.")
+    if model.name == NNUNET:
+        return planned_network(required.channels, required.outputs, model.args)
     common = required.channels, required.outputs, model.norm or "none"
     try:
         if model.name == "unet":

@@ -97,17 +97,36 @@ def recorded_loads() -> Iterator[Loads]:
         nn.Module.load_state_dict = original  # type: ignore[method-assign]
 
 
+class _Unread:
+    """Stands in for the NumPy numbers of a checkpoint's log. NumPy's constructors are not safe."""
+
+    def __init__(self, *arguments: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        pass
+
+
+NUMPY_NAMES = "numpy.dtype", "numpy.ndarray", *(
+    f"numpy.{core}.multiarray.{name}"
+    for core in ("core", "_core")
+    for name in ("scalar", "_reconstruct")
+)  # fmt: skip
+
+
+def load_tensors(path: Path, mmap: bool = False) -> Any:
+    """The content of a file of torch.save, without its NumPy values. None of its code runs."""
+    with torch.serialization.safe_globals([(_Unread, name) for name in NUMPY_NAMES]):
+        return torch.load(path, "cpu", weights_only=True, mmap=mmap)
+
+
 def read_state(path: Path) -> dict[str, Tensor]:
     """The state dict in a safetensors file, or in a pickle that holds only tensors."""
     try:
         with path.open("rb") as file:
             is_safetensors = file.read(9)[8:] == b"{"
-        state = (
-            safetensors.torch.load_file(path)
-            if is_safetensors
-            else torch.load(path, "cpu", weights_only=True)
-        )
-        return dict(state.get("state_dict", state))
+        state = safetensors.torch.load_file(path) if is_safetensors else load_tensors(path)
+        return dict(state.get("state_dict", state.get("network_weights", state)))
     except Exception as error:  # the two readers raise different types
         cause = (
             error.strerror

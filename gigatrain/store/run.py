@@ -7,7 +7,7 @@ import logging
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -41,13 +41,23 @@ def fold_folder(run: Path, number: int) -> Path:
 class Run:
     """A run folder. A cross-validation has only `members`, which answer everything else."""
 
+    has_table: ClassVar[bool] = True  # whether it knows the cases that it was trained on
+
     def __init__(self, path: Path) -> None:
         self.path, self.has_folds = path, (path / FOLDS).is_file()
+        self.weights_file = path / WEIGHTS
+
+    @staticmethod
+    def at(path: Path) -> "Run":
+        """The run at a path that the user gave: one of ours, or a model of nnU-Net."""
+        from gigatrain.store.nnunet import nnunet_run  # which imports this module
+
+        return nnunet_run(path) or Run(path)
 
     @classmethod
     def open(cls, path: Path) -> "Run":
         """Open a run. Raises unless the folder has a finished model, or one for each fold."""
-        run = cls(path)
+        run = cls.at(path)
         for member in run.members:
             _ = member.card
         return run
@@ -95,7 +105,8 @@ class Run:
             raise Error(f"{self} has a model for each fold. Name one, such as {first}.")
         if not path.is_file():
             raise Error(
-                f"{self} is not a trained run: it has no {CARD}. Give a folder that fit wrote."
+                f"{self} is not a trained run: it has no {CARD}. Give a folder that fit wrote, "
+                "or one of nnU-Net with plans.json and fold_0."
             )
         try:
             fields: Any = json.loads(read_text(path))
@@ -143,7 +154,7 @@ class Run:
     @cached_property
     def fingerprint(self) -> str:
         """A digest of the run's weights."""
-        with (self.path / WEIGHTS).open("rb") as weights:
+        with self.weights_file.open("rb") as weights:
             return hashlib.file_digest(weights, "sha256").hexdigest()
 
     def network(self, trust_code: bool, weights: bool = True) -> Network:
@@ -162,8 +173,7 @@ class Run:
             unstored: set[Tensor] = {
                 p for p in module.parameters() if files and not p.requires_grad
             }
-            state = checkpoint.read_tensors(self.path / WEIGHTS)[0]
-            checkpoint.put_weights(module, state, self.path / WEIGHTS, unstored)
+            checkpoint.put_weights(module, self.stored_weights(), self.weights_file, unstored)
         return Network(
             module,
             card.model,
@@ -176,7 +186,10 @@ class Run:
         """All weights of its network, which is only built if the run leaves some out."""
         if self.card.pretrained:
             return self.network(trust_code).module.state_dict()
-        return checkpoint.read_tensors(self.path / WEIGHTS)[0]
+        return self.stored_weights()
+
+    def stored_weights(self) -> dict[str, Tensor]:
+        return checkpoint.read_tensors(self.weights_file)[0]
 
 
 def members_of(runs: Sequence[Run]) -> list[Run]:

@@ -6,11 +6,12 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from gigatrain.config.model_names import parse_code
+from gigatrain.config.model_names import NNUNET, parse_code
 from gigatrain.config.schema import Model
 from gigatrain.disk_cache import user_cache
 from gigatrain.errors import Error
 from gigatrain.models.factories import code_digest, code_files, import_roots
+from gigatrain.models.nnunet import unknown_code
 
 
 def _is_in_file(name: str) -> bool:
@@ -46,6 +47,11 @@ def trust(model: Model) -> None:
 
 
 def check_trusted(run: Path, model: Model) -> None:
+    if model.name == NNUNET and (names := unknown_code(model.args)):
+        raise Error(
+            f"{run} needs to import {', '.join(names)}, which is not one of nnU-Net's usual "
+            "classes. If you trust it, pass --trust-code (trust_code=True in Python)."
+        )
     for key, name in model.factories.items():
         if not any(mark.exists() for mark in _marks(model, key)):
             files = [] if _is_in_file(name) else code_files(name)

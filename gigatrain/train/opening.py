@@ -24,6 +24,7 @@ from gigatrain.store.resuming import Resumed
 from gigatrain.store.seen import Seen, check_held_out
 from gigatrain.tasks import TASKS, case_table
 from gigatrain.tasks.network import warn_of_scale
+from gigatrain.train.planned_start import planned_card, planned_task, with_kept_settings, with_plans
 from gigatrain.train.start import earlier_network
 from gigatrain.train.study import Study
 
@@ -70,9 +71,11 @@ def open_study(
         raise Error(f"{data.table} has no usable row for training. Add some.")
     if not resumed:
         check_coverage(data, columns, cases)
+    planned = None if resumed else planned_card(config)
     if stored and spec:
         preprocessing = stored.preprocessing
     else:
+        config = with_kept_settings(config, planned.preprocessing) if planned else config
         inputs, kind = _training_inputs(given if data.folds else (), dataset), SOURCES[data.source]
         count = _cases_in_fold(data, table, given) if data.folds else len(dataset.of_split("train"))
         is_pooled = columns.annotations == "evidence"
@@ -86,6 +89,8 @@ def open_study(
         )
         by_names = not labels and can_go_by_names(masks, weighted)
         preprocessing = kind.measure(spec.data, inputs, spec.summary, by_names)
+        if planned:
+            preprocessing = with_plans(preprocessing, planned.preprocessing, spec.model.start_from)
     dataset.for_each(
         "Opening images",
         lambda case: case.paths and [i.view(preprocessing).shape for i in dataset.inputs([case])],
@@ -94,6 +99,8 @@ def open_study(
         task = resumed.task(spec, dataset)
     else:
         task = TASKS[spec.task].from_data(spec, dataset, preprocessing)
+    if planned:
+        task, spec = planned_task(task, spec, planned)
     task.choose_loss(spec.train)
     task.check(cases, problems)
     problems.stop_if_any()

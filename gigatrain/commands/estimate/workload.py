@@ -71,7 +71,8 @@ def open_workload(request: Request) -> tuple[Study, Network | None]:
     if extent is None:
         raise Error("Give the image's size as well, as in --size 50000x70000, or a config.")
     if run:
-        network = (stored := Run(run)).network(request.trust_code, weights=False)
+        stored = Run.at(run).members[0]  # all folds have one network
+        network = stored.network(request.trust_code, weights=False)
         return _without_cases(
             stored.spec(overrides), stored.task, network.preprocessing, job
         ), network

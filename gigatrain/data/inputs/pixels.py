@@ -16,6 +16,7 @@ from gigatrain.config.schema import Data
 from gigatrain.data.cases import ImageFiles
 from gigatrain.data.inputs import measuring
 from gigatrain.data.inputs.base import Canvas, Input, PreparedImage
+from gigatrain.data.planned import PlannedImage
 from gigatrain.data.preprocessing import Preprocessing
 from gigatrain.data.resolution import format_spacing, wanted_spacing
 from gigatrain.data.samples import Sample, ScaledImage
@@ -121,7 +122,8 @@ class PixelInput(Input):
             depth = min(shapes.centres[shapes.radii.prod(1).argmax(), 0] / stored[0], 1 - 1e-9)
         else:
             depth = preview.busiest_plane(labels)
-        backdrop = preview.Backdrop(self.pyramid, view, tones, depth, side)
+        is_whole = not isinstance(sample.source, PlannedImage)
+        backdrop = preview.Backdrop(self.pyramid, view, tones, depth, side, is_whole)
         picture = backdrop.with_labels(labels, masked_like(view, zeros, 1))
         if shapes:
             backdrop.outline(picture, shapes, stored)

@@ -184,7 +184,7 @@ def _is_thumbnail(key: Any, scan: Any) -> bool:
     return not key.is_tiled and side <= min(scan_side / 4, _LARGEST_THUMBNAIL)
 
 
-def _spacing_beside(path: Path) -> tuple[float, ...] | None:
+def spacing_beside(path: Path) -> tuple[float, ...] | None:
     """Read a stack's spacing from nnU-Net's case.json, for case.tif or case_0000.tif."""
     stems = path.stem, re.sub(r"_\d{4}$", "", path.stem)
     for file in (path.with_name(f"{stem}.json") for stem in stems):
@@ -253,7 +253,7 @@ def read(path: Path) -> Pyramid | None:
     rank = len(pyramid.levels[0].shape) - 1
     flat: Kind = "slide" if key.is_tiled or len(kept) > 1 or handle.tiff.is_ome else "picture"
     pyramid.kind = "volume" if rank == 3 else flat
-    pyramid.claimed = (_spacing_beside(path) if rank == 3 else None) or _spacing(handle, rank)
+    pyramid.claimed = (spacing_beside(path) if rank == 3 else None) or _spacing(handle, rank)
     pyramid.display = _display(key)
     pyramid.exif = key.tags.valueof("Orientation", 1)
     return pyramid

@@ -26,15 +26,16 @@ _BLOCK = DEFAULT_BLOCK
 _IN_MEMORY = 2**22  # bytes of pieces, beyond which they go to the file
 
 
-def _pieces(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _pieces(values: np.ndarray, corners: bool) -> tuple[np.ndarray, np.ndarray]:
     """Each pixel's piece, counted from 1 and -1 where it is ignored, and each piece's class."""
     from scipy import ndimage
 
     pieces, classes = np.zeros(values.shape, np.int32), [np.zeros(0, np.uint8)]
     pieces[values == IGNORED], before = -1, 0
+    touching = ndimage.generate_binary_structure(values.ndim, values.ndim if corners else 1)
     for value, box in enumerate(ndimage.find_objects(values, IGNORED - 1), start=1):
         if box:
-            own, count = ndimage.label(inside := values[box] == value, np.ones([3] * values.ndim))
+            own, count = ndimage.label(inside := values[box] == value, touching)
             np.add(own, before, out=pieces[box], where=inside)
             classes.append(np.full(count, value, np.uint8))
             before += count
@@ -60,7 +61,8 @@ class Block(NamedTuple):
 class Components(Image):
     """An image of each pixel's component number: from 1, with 0 for background and -1 if ignored.
 
-    `labels` has class numbers as uint8. Pixels of one class that touch at a corner are connected.
+    `labels` has class numbers as uint8. Pixels of one class that touch at a corner are connected,
+    or without `corners` only those that share a face.
     Components are numbered in the order of the blocks in which they end.
 
     Attributes:
@@ -68,9 +70,9 @@ class Components(Image):
         shared: the numbers, in rising order, of the components that several blocks have.
     """
 
-    def __init__(self, labels: Image, folder: Path | None = None) -> None:
+    def __init__(self, labels: Image, folder: Path | None = None, corners: bool = True) -> None:
         super().__init__(labels._name, labels.shape, np.int32, labels.spacing)
-        self._side = _BLOCK[len(labels.shape) - 1]
+        self._side, self._corners = _BLOCK[len(labels.shape) - 1], corners
         self._folder = Path(folder or tempfile.gettempdir())
         file = tempfile.SpooledTemporaryFile(_IN_MEMORY, dir=str(self._folder))  # noqa: SIM115
         weakref.finalize(self, file.close)
@@ -88,7 +90,7 @@ class Components(Image):
             values = labels._read(_widened(region))[0]
             if not values.any():
                 continue
-            pieces, own = _pieces(values)
+            pieces, own = _pieces(values, self._corners)
             for axis, (lo, hi) in enumerate(region):
                 first, last = (face[face > 0] + count for face in pieces.swapaxes(0, axis)[[0, -1]])
                 if lo and len(first):

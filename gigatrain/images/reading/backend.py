@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gigatrain.images.reading.taps import Taps
+from gigatrain.images.reading.taps import Filter
 
 
 class Backend:
@@ -38,7 +38,7 @@ class Backend:
         return values.take(index, axis)
 
     def weighted(
-        self, values: Any, taps: Taps, span: tuple[int, int], axis: int, dtype: np.dtype
+        self, values: Any, taps: Filter, span: tuple[int, int], axis: int, dtype: np.dtype
     ) -> Any:
         """Resample `axis` to the output pixels in `span`, summing in `dtype` tap by tap."""
         # The product needs `axis` outermost. Rotating the order in memory is the cheapest way.
@@ -50,11 +50,11 @@ class Backend:
 
 
 @lru_cache(maxsize=256)  # the pieces of a read share their rows and columns
-def _matrix(taps: Taps, span: tuple[int, int], dtype: np.dtype) -> Any:
+def _matrix(taps: Filter, span: tuple[int, int], dtype: np.dtype) -> Any:
     from scipy.sparse import csr_array
 
     positions, weights = (table.T for table in taps.within_need(*span))
-    used, (first, stop) = weights > 0, taps.need(*span)
+    used, (first, stop) = weights != 0, taps.need(*span)
     starts = np.concatenate([[0], used.sum(1).cumsum()])
     return csr_array(
         (weights[used].astype(dtype), positions[used], starts), (len(used), stop - first)

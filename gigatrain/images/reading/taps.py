@@ -2,9 +2,19 @@
 
 import math
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+
+
+class Filter(Protocol):
+    """What a backend needs to resample an axis. `Taps` implements and documents it."""
+
+    def __hash__(self) -> int: ...
+
+    def need(self, lo: int, hi: int) -> tuple[int, int]: ...
+
+    def within_need(self, lo: int, hi: int) -> tuple[np.ndarray, np.ndarray]: ...
 
 
 class Taps(NamedTuple):

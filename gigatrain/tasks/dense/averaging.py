@@ -17,12 +17,16 @@ from gigatrain.tasks.prediction import Inference, check_finite
 _DEVIATION = 1 / 8  # of a window's side, for its Gaussian weights, as in nnU-Net
 
 
-def _windows(size: int, side: int) -> Iterator[tuple[int, np.ndarray]]:
-    """The starts of windows that overlap by half or more, with weights that add up to 1."""
+def _windows(size: int, side: int, on_pixel: bool = False) -> Iterator[tuple[int, np.ndarray]]:
+    """The starts of windows that overlap by half or more, with weights that add up to 1.
+
+    The weights peak in the middle, or with `on_pixel` at the pixel after it, as nnU-Net's do.
+    """
     side = min(side, size)
     count = math.ceil(2 * (size - side) / side) + 1
     starts = np.linspace(0, size - side, count).round().astype(int).tolist()
-    bell = np.exp(-0.5 * ((np.arange(side) - (side - 1) / 2) / (_DEVIATION * side)) ** 2)
+    centre = side // 2 if on_pixel else (side - 1) / 2
+    bell = np.exp(-0.5 * ((np.arange(side) - centre) / (_DEVIATION * side)) ** 2)
     total = np.zeros(size)
     for start in starts:
         total[start : start + side] += bell
@@ -69,7 +73,12 @@ def on_disk(shape: Sequence[int], dtype: Any) -> OnDisk:
 
 
 def output_of(
-    network: MappedOutput, image: Image, session: Session, options: Inference, skip_blank: bool
+    network: MappedOutput,
+    image: Image,
+    session: Session,
+    options: Inference,
+    skip_blank: bool,
+    on_pixel: bool = False,
 ) -> Image:
     """The network's output, averaged as the `options` say."""
 
@@ -81,7 +90,34 @@ def output_of(
         output.spacing = image.spacing
         return output
 
-    return averaged(predict, image, options, skip_blank)
+    return averaged(predict, image, options, skip_blank, on_pixel)
+
+
+def _passes(
+    predict: Callable[[Image, int, int], Image],
+    window: Image,
+    flips: Sequence[tuple[int, ...]],
+    first: int,
+    count: int,
+    merges: bool,
+) -> Iterator[tuple[Image, tuple[int, ...]]]:
+    """Yield the output for each mirror image of a window, with the axes that it is mirrored in.
+
+    If it `merges`, outputs in memory are added up there, so that the disk sees the window once.
+    """
+    merged = None
+    for number, flipped in enumerate(flips, first):
+        axes = tuple(axis + 1 for axis in flipped)
+        result = predict(window.flip(axes) if axes else window, number, count)
+        if not (merges and isinstance(result, InMemory)):
+            yield result, flipped
+        elif merged is None:
+            merged = np.flip(result._array, axes)
+        else:
+            merged += np.flip(result._array, axes)
+        del result
+    if merged is not None:
+        yield InMemory(merged), ()
 
 
 def averaged(
@@ -89,25 +125,26 @@ def averaged(
     image: Image,
     options: Inference,
     skip_blank: bool = True,
+    on_pixel: bool = False,
 ) -> Image:
     """The weighted mean of all passes. Each is a call of its own, and the sum is kept on disk.
 
     `predict` also gets the pass's number and the count of passes, to report progress. With
-    `skip_blank`, windows that are all background are left at 0.
+    `skip_blank`, windows that are all background are left at 0. `on_pixel` is as in `_windows`.
     """
     if not options.mirror and not options.windows:
         return predict(image, 0, 1)
     extent, flips, total = image.shape[1:], _subsets(options.mirror), None
-    places = list(itertools.product(*map(_windows, extent, options.windows or extent)))
+    sides = zip(extent, options.windows or extent, strict=True)
+    places = list(itertools.product(*(_windows(size, side, on_pixel) for size, side in sides)))
     for index, axes in enumerate(places):
         starts, weights = zip(*axes, strict=True)
         window = image.crop(starts, [len(along) for along in weights])
         blank = window._blank([(np.array([0]), np.array([n])) for n in window.shape[1:]])
         if skip_blank and total is not None and blank is not None and blank.all():
             continue
-        for number, flipped in enumerate(flips, index * len(flips)):
-            mirrored = window.flip([axis + 1 for axis in flipped]) if flipped else window
-            result = predict(mirrored, number, len(places) * len(flips))
+        numbers = index * len(flips), len(places) * len(flips)
+        for result, flipped in _passes(predict, window, flips, *numbers, bool(options.windows)):
             shape = result.shape[0], *extent
             total = total or OnDisk(shape, result.dtype, image.spacing, scratch_folder(None))
             for region, values in pieces(result):

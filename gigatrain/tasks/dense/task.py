@@ -39,6 +39,11 @@ class Dense(Task[R]):
         """The record of a case, from the small tensor that the loss returns beside itself."""
 
     @property
+    def inference(self) -> Inference:
+        """How it predicts, unless flags say otherwise."""
+        return Inference(windows=self.windows)
+
+    @property
     def validates_in_windows(self) -> bool:
         return bool(self.windows)
 

@@ -72,7 +72,7 @@ class MaskPredictor:
     ) -> Result:
         (opened,) = images
         _smallest(opened, options.min_size)  # or it raises, before any work
-        mask, probabilities = self._run(opened.normalized, session, options, files)
+        mask, probabilities = self._run(opened, session, options, files)
         return self._result(opened, mask, probabilities, options, files)
 
     def from_probabilities(
@@ -114,10 +114,10 @@ class MaskPredictor:
         return Result(result, writers=[write_all] if files else (), probabilities=kept)
 
     def _run(
-        self, image: Image, session: Session, options: Inference, files: bool
+        self, opened: PreparedImage, session: Session, options: Inference, files: bool
     ) -> tuple[Image, Image | None]:
         """The mask, and as much of the probabilities as is needed: all, the highest or none."""
-        channels = self.task.channels
+        image, channels = opened.normalized, self.task.channels
         needs_all = options.mirror or options.windows or options.probabilities
         if not needs_all and not files:
             return output_of(self._classes, image, session, options, True), None

@@ -127,6 +127,13 @@ class Segmentation(Dense[MaskRecord]):
         return TaskColumns(files=files, optional_files=("mask",), annotations="target")
 
     @classmethod
+    def restore(cls, name: str, classes: list[str], fields: dict[str, Any]) -> Self:
+        from gigatrain.tasks.segmentation.nnunet import NnunetSegmentation  # a subclass
+
+        kind: Any = NnunetSegmentation if "painted" in fields else cls
+        return kind(classes=classes, **fields)
+
+    @classmethod
     def example(cls, spec: RunSpec, channels: int) -> Self:
         if isinstance(spec.data.mask, dict):
             return cls(classes=[_BACKGROUND, *spec.data.mask], independent=True)
