@@ -1,4 +1,4 @@
-# Slide classification with a foundation model on each patch. See docs/encoders.md.
+# Slide classification with a foundation model on each patch. See docs/how-to/encoders.md.
 task: classification
 data: slides.csv        # columns: image, label, and optionally patient and split
 model:

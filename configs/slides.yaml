@@ -1,4 +1,4 @@
-# Slide classification with a pretrained ResNet-18. Every key is in docs/config.md.
+# Slide classification with a pretrained ResNet-18. Every key is in docs/reference/config.md.
 task: classification
 data:
   table: slides.csv     # columns: image, label, and optionally patient and split

@@ -1,4 +1,4 @@
-"""Write docs/config.md from the schema."""
+"""Write docs/reference/config.md from the schema."""
 
 from pathlib import Path
 
@@ -37,4 +37,4 @@ def page() -> str:
 
 
 if __name__ == "__main__":
-    (Path(__file__).parents[1] / "docs" / "config.md").write_text(page())
+    (Path(__file__).parents[1] / "docs/reference/config.md").write_text(page())

@@ -32,7 +32,7 @@ def test_without_a_name_it_lists_every_benchmark(capsys):
 
 
 def test_the_docs_name_only_benchmarks_and_parts_that_exist():
-    text = "\n".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    text = "\n".join(page.read_text() for page in ROOT.glob("docs/**/*.md"))
     commands = re.findall(r"python -m benchmarks ([a-z-]+)((?: [a-z]+\b(?!/))*)", text)
     assert {name for name, _ in commands} >= set(BENCHMARKS) - {"gpu-check"}
     for name, parts in commands:

@@ -136,13 +136,13 @@ class Data(Section):
     table: Location
     """A CSV, TSV or xlsx file with one case a row. It may be in a .zip or .gz file."""
     image: str | Columns = "image"
-    """The column of image paths, or a template such as `"images/{id}.tiff"`, where `{id:stem}` would be the cell without its extension. A list gives [a file for each channel](xray_and_volumes.md#several-files-as-channels)."""
+    """The column of image paths, or a template such as `"images/{id}.tiff"`, where `{id:stem}` would be the cell without its extension. A list gives [a file for each channel](../how-to/xray_and_volumes.md#several-files-as-channels)."""
     features: Annotated[str | None, only.POOLED.refused] = None
-    """A column or template of [feature files](features.md#training-on-feature-files), in place of images."""
+    """A column or template of [feature files](../how-to/features.md#training-on-feature-files), in place of images."""
     label: Annotated[str | Columns, only.LABELS] = "label"
     """The column of classes or numbers. A list of columns means multi-label, or several numbers."""
     time: Annotated[str | None, only.SURVIVAL.refused] = None
-    """For [survival](survival.md): the column of times to the event, or to the end of follow-up."""
+    """For [survival](../how-to/survival.md): the column of times to the event, or to the end of follow-up."""
     event: Annotated[str | None, only.SURVIVAL.refused] = None
     """The column that is 1 if the event happened, and 0 if not."""
     censored: Annotated[str | None, only.SURVIVAL.refused] = None
@@ -161,7 +161,7 @@ class Data(Section):
     mask: Annotated[
         str | dict[Text, Text] | None, only.LABELLED.now_refused, only.PIXELS.now_refused
     ] = None
-    """By default `mask` in segmentation. The column or template of label images or annotation files. Or a map with [one for each class](masks.md#a-file-for-each-class), where classes may overlap and an absent file means an absent class. A task that pools takes masks as [evidence for its labels](evidence.md)."""
+    """By default `mask` in segmentation. The column or template of label images or annotation files. Or a map with [one for each class](masks.md#a-file-for-each-class), where classes may overlap and an absent file means an absent class. A task that pools takes masks as [evidence for its labels](../how-to/evidence.md)."""
     boxes: Annotated[Location | None, only.LABELLED.refused, only.PIXELS] = None
     """In place of `mask`: [a table of findings](boxes.md), each with its image, its class, and a box, a circle or a point. In pixels, or for volumes in mm."""
     box_columns: Annotated[dict[Text, Text], only.BOXES] = {}
@@ -192,7 +192,7 @@ class Data(Section):
         | None,
         only.SEGMENTATION.refused,
     ] = None
-    """[Overlapping classes](segmentation.md#regions), each a list of mask values or class names."""
+    """[Overlapping classes](../how-to/segmentation.md#regions), each a list of mask values or class names."""
     outside: Annotated[Literal["background", "ignore"], only.ANNOTATED] = "background"
     """What a pixel is where no annotation is drawn."""
     mask_axes: Annotated[Literal["auto", "xy", "yx"], only.MASKS] = "auto"
@@ -216,21 +216,21 @@ class Data(Section):
     val_fraction: Annotated[float, Field(ge=0, lt=1), only.NO_FOLDS, only.NO_VAL_ROWS] = 0.2
     """The share of each class's patients held out for validation, if the table names none."""
     folds: Annotated[int | str | Path, BeforeValidator(_folds)] | None = None
-    """Instead, divide all patients but those in `test` into this many folds, or as this column says. Or [published folds](study.md#published-folds): a folder of CLAM's `splits_<k>.csv`, or nnU-Net's `splits_final.json`."""
+    """Instead, divide all patients but those in `test` into this many folds, or as this column says. Or [published folds](../how-to/study.md#published-folds): a folder of CLAM's `splits_<k>.csv`, or nnU-Net's `splits_final.json`."""
     leaks: Annotated[Literal["refuse", "hold_out"], only.PUBLISHED] = "refuse"
     """What to do if a published fold has a patient on two sides. `hold_out` moves all that patient's cases to the held-out side."""
     fold: Annotated[int | Literal["all"], BeforeValidator(_fold)] = 0
-    """The fold to validate on, counted from 0; or `all`, for a [cross-validation](study.md)."""
+    """The fold to validate on, counted from 0; or `all`, for a [cross-validation](../how-to/study.md)."""
     nested: bool = False
     """Keep the fold for testing, and validate on `val_fraction` of the other patients. Always so with `fold: all`."""
     mpp: Annotated[Positive | None, only.PIXELS] = None
-    """The resolution to train at, in µm per pixel. By default a preset's own, or else [the median of the training images](slides.md#resolution)."""
+    """The resolution to train at, in µm per pixel. By default a preset's own, or else [the median of the training images](../how-to/slides.md#resolution)."""
     spacing: Annotated[Positive | tuple[Positive, ...] | Literal["stored"] | None, only.PIXELS] = (
         None
     )
     """The same in mm: one number, or one per axis. Volumes go from foot to head first, then from back to front. `stored` reads every image as it is, whatever its resolution."""
     scale: Annotated[Annotated[float, Field(gt=0, le=1)] | None, only.PIXELS] = None
-    """For images that state no resolution: read them at [this share of their stored size](slides.md#images-without-a-resolution), such as `0.5`."""
+    """For images that state no resolution: read them at [this share of their stored size](../how-to/slides.md#images-without-a-resolution), such as `0.5`."""
     source_mpp: Annotated[Positive | str, Field(union_mode="left_to_right")] | None = None
     """The true resolution of level 0, whatever the files claim: a number, or a column."""
     source_spacing: Positive | tuple[Positive, ...] | str | Columns | None = None
@@ -254,7 +254,7 @@ class Data(Section):
     foreground: Annotated[str | None, only.PIXELS] = None
     """A column or template of your own masks, at any resolution. Where one is zero is background."""
     crop: Annotated[Count | tuple[Count, ...] | Literal[False] | None, only.PIXELS] = None
-    """Train on [random crops](segmentation.md#crops) of this size, or with `false` on whole images. In segmentation, by default [chosen from the data](recipes.md#segmentation). Validation takes whole images, or [windows](segmentation.md#windows)."""
+    """Train on [random crops](../how-to/segmentation.md#crops) of this size, or with `false` on whole images. In segmentation, by default [chosen from the data](recipes.md#segmentation). Validation takes whole images, or [windows](../how-to/segmentation.md#windows)."""
     crops: Annotated[Count | None, only.CROPS] = None
     """How many crops are drawn of each image in an epoch. By default one, or in segmentation [chosen from the data](recipes.md#segmentation)."""
     crop_foreground: Annotated[Share | None, only.SEGMENTATION.refused, only.CROPS] = None
@@ -262,9 +262,9 @@ class Data(Section):
     crop_shift: Annotated[Share, only.SEGMENTATION.refused, only.CROPS] = 0
     """How far that label may lie from the crop's centre, as a share of the way to its edge. By default [chosen from the data](recipes.md#segmentation)."""
     patches: Annotated[Count | None, only.POOLED.refused] = None
-    """Train on this many [random foreground patches](features.md#random-patches) per image and epoch. Validation takes all."""
+    """Train on this many [random foreground patches](../how-to/features.md#random-patches) per image and epoch. Validation takes all."""
     augment: Annotated[bool | Augment, only.PIXELS] = True
-    """`true`, `false`, or the settings below. Drawn anew for each image and epoch. By default `false` where [features are computed once](features.md)."""
+    """`true`, `false`, or the settings below. Drawn anew for each image and epoch. By default `false` where [features are computed once](../how-to/features.md)."""
 
     _literal: bool = False
 
@@ -347,7 +347,7 @@ ModelName = Annotated[str, AfterValidator(_absolute)]
 
 class Model(Section):
     name: Annotated[ModelName, only.BACKBONE] = ""
-    """By default `resnet18`. A timm model or torchvision CNN; [an encoder](encoders.md): `hf-hub:owner/name`, `owner/name`, a folder or a preset; `file.py:factory` or `package.module:factory`; or built in: `tiny`, `pooling` (for feature files), `unet` (for segmentation, whose default is [chosen from the data](recipes.md#segmentation)) or `generator` (for translation)."""
+    """By default `resnet18`. A timm model or torchvision CNN; [an encoder](../how-to/encoders.md): `hf-hub:owner/name`, `owner/name`, a folder or a preset; `file.py:factory` or `package.module:factory`; or built in: `tiny`, `pooling` (for feature files), `unet` (for segmentation, whose default is [chosen from the data](recipes.md#segmentation)) or `generator` (for translation)."""
     backbone: Annotated[ModelName | None, only.POOLED.refused, only.PIXELS] = None
     """In place of `name`: a factory for the backbone alone, under the built-in pooling."""
     args: dict[str, Any] = {}
@@ -355,7 +355,7 @@ class Model(Section):
     pretrained: Switch | None = None
     """`true`, `false`, a weights file, or a folder with a copy of a hub model. By default, true for a published backbone."""
     start_from: Location | None = None
-    """A run folder, whose weights are all taken where names and shapes agree; or [nnU-Net's results folder](nnunet.md#fine-tuning)."""
+    """A run folder, whose weights are all taken where names and shapes agree; or [nnU-Net's results folder](../how-to/nnunet.md#fine-tuning)."""
     partial_weights: bool = False
     """Go on even if the weights [fit the network only in part](models.md#weights)."""
     patch: Annotated[Count | None, only.LABELLED.refused, only.PIXELS] = None
@@ -369,7 +369,7 @@ class Model(Section):
     standardize: Annotated[bool, only.POOLED, only.OWN_POOLING] = False
     """Give each feature a mean of 0 and a standard deviation of 1 before pooling, as measured before training. By default [chosen from the data](recipes.md)."""
     pooling: Annotated[Code, BeforeValidator(_pooling), only.POOLED, only.OWN_POOLING] = "attention"
-    """How a case's feature vectors become one: `attention`, `mean`, `max`, or [an aggregator](aggregators.md): `transformer`, `file.py:factory` or `package.module:factory`."""
+    """How a case's feature vectors become one: `attention`, `mean`, `max`, or [an aggregator](../how-to/aggregators.md): `transformer`, `file.py:factory` or `package.module:factory`."""
     heads: Annotated[Count, only.POOLED, only.OWN_POOLING, only.ATTENTION] = 1
     """Heads of the attention pooling. Each pools its own share of the features. By default [chosen from the data](recipes.md)."""
     pool_background: Annotated[bool, only.POOLED, only.OWN_POOLING, only.SKIPPING] = False
@@ -382,11 +382,11 @@ class Model(Section):
         only.BUILT_HERE,
         only.UNPLANNED,
     ] = None
-    """In a U-Net or generator. By default `instance` [for volumes](segmentation.md#the-network) and for translation; else `none`. `layer` is over each pixel's channels."""
+    """In a U-Net or generator. By default `instance` [for volumes](../how-to/segmentation.md#the-network) and for translation; else `none`. `layer` is over each pixel's channels."""
     decoder: Annotated[Literal["full", "light"], only.SEGMENTATION.refused, only.BUILT_HERE] = (
         "full"
     )
-    """The [decoder](segmentation.md#the-network) of a timm CNN. By default `light` if that is pretrained. A patch encoder's is always light."""
+    """The [decoder](../how-to/segmentation.md#the-network) of a timm CNN. By default `light` if that is pretrained. A patch encoder's is always light."""
     multiple: Annotated[Count | tuple[Count, ...] | None, only.DENSE] = None
     """A factory's network gets its input padded to a multiple of this, and its output cropped back. By default it is found by trial."""
 
@@ -446,9 +446,9 @@ class Train(Section):
     backbone_lr: Annotated[Positive | None, only.PIXELS, only.TUNED] = None
     """The same for the backbone. By default `lr`, but a tenth of it for a pretrained patch encoder's own weights."""
     backward_samples: Annotated[Count | None, only.TUNED] = None
-    """Run the backbone's backward on about this many cells of each image, [drawn by importance](sampling.md). By default it is exact."""
+    """Run the backbone's backward on about this many cells of each image, [drawn by importance](../explanation/sampling.md). By default it is exact."""
     optimizer: Literal["adamw", "sgd", "muon"] = "adamw"
-    """SGD has a momentum of 0.9. [Muon](training.md#muon) needs fewer steps from random weights."""
+    """SGD has a momentum of 0.9. [Muon](../how-to/training.md#muon) needs fewer steps from random weights."""
     weight_decay: Weight | None = None
     """By default 1e-4 for SGD, else 0.01."""
     schedule: Literal["constant", "cosine"] = "constant"
@@ -468,27 +468,27 @@ class Train(Section):
     ] = {}
     """For classification and segmentation: the weight of a class in the loss, where it is not 1."""
     loss: Code | None = None
-    """[A built-in loss](training.md#losses), `file.py:factory` or `package.module:factory`. By default, the task's own."""
+    """[A built-in loss](../how-to/training.md#losses), `file.py:factory` or `package.module:factory`. By default, the task's own."""
     loss_args: dict[str, Any] = {}
     """Keyword arguments for it."""
     mask_weight: Annotated[Weight, only.POOLED.refused, only.ANNOTATED] = 1
-    """In a task that pools: the weight of [the loss on masks or boxes](evidence.md). With 0 there is no dense head, and they only serve `evaluate`."""
+    """In a task that pools: the weight of [the loss on masks or boxes](../how-to/evidence.md). With 0 there is no dense head, and they only serve `evaluate`."""
     deep_supervision: Annotated[bool | None, only.SEGMENTATION.refused] = None
-    """Whether the network's further outputs are coarser logits, [each with a loss](segmentation.md#deep-supervision). By default as `model.args.deep_supervision`."""
+    """Whether the network's further outputs are coarser logits, [each with a loss](../how-to/segmentation.md#deep-supervision). By default as `model.args.deep_supervision`."""
     batch_size: Annotated[Count | None, only.LABELLED.refused] = None
-    """Crops, whole images of one size or cases of feature vectors that go through the network [together](training.md#batches). By default [chosen from the data](recipes.md)."""
+    """Crops, whole images of one size or cases of feature vectors that go through the network [together](../how-to/training.md#batches). By default [chosen from the data](recipes.md)."""
     images_per_step: Count = 1
     """Images, or batches, whose gradients are averaged for one optimizer step, counted across all devices."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """Decides the split, the first weights, the order and the augmentation."""
     precision: Precision = "auto"
-    """`auto` is bf16 on a GPU that has it, and fp32 elsewhere. `fastest` is bf16 on a CPU that has it, too. `fp32` is true float32, without TF32. Weights stay in float32. `predict` and `evaluate` [follow it](training.md#precision)."""
+    """`auto` is bf16 on a GPU that has it, and fp32 elsewhere. `fastest` is bf16 on a CPU that has it, too. `fp32` is true float32, without TF32. Weights stay in float32. `predict` and `evaluate` [follow it](../how-to/training.md#precision)."""
     hours: Positive | None = None
-    """The time for the command, with all its folds. The schedule is [shortened](training.md#time) to end within it. If you give `epochs`, the run stops then instead, with a checkpoint to resume from."""
+    """The time for the command, with all its folds. The schedule is [shortened](../how-to/training.md#time) to end within it. If you give `epochs`, the run stops then instead, with a checkpoint to resume from."""
     tensorboard: bool = False
     """Also log the metrics for TensorBoard, which needs the extra `gigatrain[tensorboard]`."""
     logger: Code | None = None
-    """`file.py:factory` or `package.module:factory`, for [a function that gets each epoch's metrics](training.md#loggers)."""
+    """`file.py:factory` or `package.module:factory`, for [a function that gets each epoch's metrics](../how-to/training.md#loggers)."""
     logger_args: Annotated[dict[str, Any], only.LOGGER] = {}
     """Keyword arguments for that factory."""
     checkpoint_minutes: Weight = 15

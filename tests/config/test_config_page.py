@@ -1,4 +1,4 @@
-"""docs/config.md is written from the schema."""
+"""docs/reference/config.md is written from the schema."""
 
 import re
 import runpy
@@ -9,5 +9,5 @@ ROOT = Path(__file__).parents[2]
 
 def test_the_config_page_is_current():
     page = runpy.run_path(str(ROOT / "scripts" / "config_page.py"))["page"]()
-    assert (ROOT / "docs" / "config.md").read_text() == page, "run scripts/config_page.py"
+    assert (ROOT / "docs/reference/config.md").read_text() == page, "run scripts/config_page.py"
     assert not re.search(r"\| None \|$", page, re.MULTILINE), "a key has no description"

@@ -1,4 +1,4 @@
-"""The examples of docs/frameworks.md, in tiles, give what plain PyTorch does.
+"""The examples of docs/how-to/frameworks.md, in tiles, give what plain PyTorch does.
 
 ranks_worker.py runs the one for DistributedDataParallel.
 """

@@ -1,4 +1,4 @@
-"""The examples of docs/frameworks.md, and their comparison with plain training."""
+"""The examples of docs/how-to/frameworks.md, and their comparison with plain training."""
 
 import copy
 import re
@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import gigatrain
 from tests.support.slides import noise
 
-PAGE = Path(__file__).parents[2] / "docs" / "frameworks.md"
+PAGE = Path(__file__).parents[2] / "docs/how-to/frameworks.md"
 LIGHTNING, DDP, MONAI = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
 
 
