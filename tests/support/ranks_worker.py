@@ -25,6 +25,7 @@ from gigatrain.engine.stream import runner_of
 from gigatrain.models.classifier import Classifier
 from gigatrain.models.tiny import tiny
 from tests.support.aggregators import PLACED, error_of, network, session_of, slide
+from tests.support.batches import batched, in_batches
 from tests.support.blanks import compare, computed, with_islands
 from tests.support.calls import small_net
 from tests.support.canvas import Canvas
@@ -115,6 +116,13 @@ def background_leaves_no_rank_idle():
     plan = compare(model, image, x, tile=24, group=dist.group.WORLD)
     assert computed(plan) < 0.5 and any(sweep.halos for sweep in plan.sweeps)
     assert all(max(loads(sweep)) <= 1.5 * min(loads(sweep)) for sweep in plan.sweeps)
+
+
+def tiles_in_batches():
+    image, x = with_islands(400, 300)
+    with in_batches():
+        plan = compare(liven(normalised_chain(3), x), image, x, tile=12, group=dist.group.WORLD)
+    assert batched(plan) > 20 and any(sweep.halos for sweep in plan.sweeps)
 
 
 def each_rank_reads_only_its_part():
@@ -270,6 +278,7 @@ CASES = [
     every_kind_of_reduction,
     far_reads_and_ranked_values,
     background_leaves_no_rank_idle,
+    tiles_in_batches,
     each_rank_reads_only_its_part,
     chance_is_that_of_the_first_rank,
     a_sink_gets_every_tile,

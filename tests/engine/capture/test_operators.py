@@ -10,6 +10,7 @@ from torch.nn.utils import parametrizations
 
 from gigatrain.engine.capture.ops import apart, ranking, table
 from gigatrain.errors import Error, UnsupportedModel
+from tests.support.batches import in_batches
 from tests.support.exact import Fn, assert_exact, liven, picture
 from tests.support.real_size import assert_streams
 
@@ -533,7 +534,8 @@ def as_if_large(monkeypatch):
 def test_planar(name, request):
     x = picture(2, 2, 31, 37)
     model = prepared(sandwich(PLANAR[name]()), x)
-    assert_exact(model, x, tile=5)
+    with in_batches():
+        assert_exact(model, x, tile=5)
     request.getfixturevalue("as_if_large")
     assert_exact(model, x, tile=14)
 
@@ -547,7 +549,10 @@ def test_volumetric(name, as_if_large):
 @pytest.mark.parametrize("name", ENDS)
 def test_reductions_and_losses(name, as_if_large):
     x = picture(2, 2, 31, 37)
-    assert_exact(prepared(sandwich(ENDS[name], end=False), x), x, tile=9)
+    model = prepared(sandwich(ENDS[name], end=False), x)
+    assert_exact(model, x, tile=14)
+    with in_batches():
+        assert_exact(model, x, tile=9)
 
 
 @pytest.mark.parametrize("name", HEADS)
