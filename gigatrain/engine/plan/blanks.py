@@ -102,19 +102,27 @@ class Blanks:
             _curves[image] = sides, np.array(shares)
         return _curves[image]
 
-    def twins(self, subgraph: Subgraph, bounds: Sequence[np.ndarray]) -> np.ndarray | None:
-        """The first twin of each tile, in row order, or None if there are no twins."""
-        if not self._apply_to(subgraph):
-            return None
-        subgraph = find_subgraph(self.graph, subgraph.store, subgraph.reductions, stored=())
-        kind, walks = tile_kinds(self.graph, subgraph, bounds)
-        blank = np.ones(kind.shape, bool)
-        for index in set(subgraph.sources) & set(self._images):
-            blank &= self._images[index].blank([spans.held[index] for spans in walks])
-        twins, places = np.arange(kind.size), np.flatnonzero(blank)
-        _, firsts, groups = np.unique(kind.ravel()[places], return_index=True, return_inverse=True)
-        twins[places] = places[firsts][groups]
-        return twins if len(firsts) < len(places) else None
+    def twins(
+        self, subgraph: Subgraph, bounds: Sequence[np.ndarray], read: np.ndarray
+    ) -> np.ndarray | None:
+        """The first twin of each tile, in row order, or None if there are no twins.
+
+        Nothing reads the results outside the box `read`. Any block will do for those tiles, so they
+        count as twins of the first tile inside it.
+        """
+        wanted = np.ones((), bool)
+        for at, (lo, hi) in zip(bounds, read, strict=True):
+            wanted = wanted[..., None] & (at[:-1] < hi) & (at[1:] > lo)
+        twins = np.where(wanted.ravel(), numbers := np.arange(wanted.size), wanted.argmax())
+        if self._apply_to(subgraph):
+            subgraph = find_subgraph(self.graph, subgraph.store, subgraph.reductions, stored=())
+            (kind, walks), blank = tile_kinds(self.graph, subgraph, bounds), wanted
+            for index in set(subgraph.sources) & set(self._images):
+                blank = blank & self._images[index].blank([spans.held[index] for spans in walks])
+            kinds = kind.ravel()[places := np.flatnonzero(blank)]
+            _, firsts, groups = np.unique(kinds, return_index=True, return_inverse=True)
+            twins[places] = places[firsts][groups]
+        return None if (twins == numbers).all() else twins
 
 
 def count_in(mask: np.ndarray, spans: Sequence[Span]) -> np.ndarray:

@@ -12,7 +12,7 @@ from gigatrain.engine.plan.blanks import Blanks, count_in, tile_kinds
 from gigatrain.engine.plan.memory import TileMemory
 from gigatrain.engine.plan.plan import Sample, Sweep
 from gigatrain.engine.plan.sampling import Backbone, find_backbones
-from gigatrain.engine.plan.schedule import Schedule
+from gigatrain.engine.plan.schedule import Schedule, around
 from gigatrain.engine.plan.shards import assign
 from gigatrain.engine.plan.subgraph import Subgraph, cuts, find_subgraph, walk
 from gigatrain.engine.plan.tile_sizes import batch_count, tile_batches, tile_lengths
@@ -58,7 +58,13 @@ class Grids:
         counts = -(-extent // self.lengths)
         tiles = counts.prod(0)
         largest, pixels = self._sample(counts)
-        shares = blanks.share(subgraph, self.lengths)  # of the tiles, that are computed
+        self._is_all_read = bool(subgraph.reductions) or subgraph.store in cache.from_end
+        read = self._whole = np.hstack([0 * extent, extent])
+        if subgraph.store is not None and not self._is_all_read:
+            read = cache.schedule.read[subgraph.store]
+        touched = -(-read[:, 1:] // self.lengths) - read[:, :1] // self.lengths
+        # Of the tiles, that are computed.
+        shares = blanks.share(subgraph, self.lengths) * touched.prod(0) / tiles
         for row, shared in self._shared():
             computed = (1 - sum(same.mean() for same in shared)) / shares + tiles / pixels[row]
             pixels[row] *= np.minimum(computed, 1)
@@ -108,7 +114,7 @@ class Grids:
             dtype = node.gradient_dtype if self.backward else node.dtype
             self._blocks = node.field.depth * dtype.itemsize * self.lengths.prod(0)
         self._tabulate(shares)
-        self._sweeps: dict[int, Sweep] = {}
+        self._sweeps: dict[tuple[int, bytes], Sweep] = {}
 
     def _can_batch(self) -> bool:
         """Whether tiles can share a batch. A patch encoder makes batches of its own."""
@@ -136,10 +142,23 @@ class Grids:
         """
         return self._table[:, self._table[2].searchsorted(limit, "right") - 1]
 
-    def sweep(self, column: int) -> Sweep:
-        if column not in self._sweeps:
-            self._sweeps[column] = self._count(column)
-        return self._sweeps[column]
+    def sweep(self, column: int, read: dict[int, np.ndarray]) -> Sweep:
+        """The sweep with that grid. Tiles whose results nothing reads are left out.
+
+        `read` has the box that later sweeps read of each field. This sweep adds its own reads.
+        """
+        subgraph, lengths = self.subgraph, self.lengths[:, column, None]
+        box = self._whole if subgraph.store is None or self._is_all_read else read[subgraph.store]
+        lo, hi = box[:, :1] // lengths, -(-box[:, 1:] // lengths)
+        box = np.minimum(np.hstack([lo, hi]) * lengths, self._whole[:, 1:])
+        if (key := (column, box.tobytes())) not in self._sweeps:
+            self._sweeps[key] = self._count(column, box)
+        walks = [walk(self.graph, subgraph, axis, *span) for axis, span in enumerate(box)]
+        for index in subgraph.sources:
+            held, whole = [w.held[index] for w in walks], self.graph.nodes[index].field.whole
+            wraps = any(lo < 0 or hi > n for (lo, hi), (_, n) in zip(held, whole, strict=True))
+            read[index] = around(np.array(whole if wraps else held), read.get(index))
+        return self._sweeps[key]
 
     def _lengths(self, axis: int, lo: np.ndarray, hi: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each field's length in each tile, without and with what is computed and cropped off."""
@@ -166,7 +185,7 @@ class Grids:
             total = total * (plain[:, 0] + plain[:, 2] * (counts > 1) + inner)
         return largest, total
 
-    def _count(self, column: int) -> Sweep:
+    def _count(self, column: int, read: np.ndarray) -> Sweep:
         lengths = tuple(self.lengths[:, column].tolist())
         bounds = [cuts(*axis) for axis in zip(self.subgraph.extent, lengths, strict=True)]
         spans = [self._lengths(axis, at[:-1], at[1:]) for axis, at in enumerate(bounds)]
@@ -174,7 +193,7 @@ class Grids:
         batch = int(self.batches[column])
         largest[0] = largest[0] * batch
         peak, tensors = (math.ceil(part[0]) for part in self._memory.peak(largest, batch > 1))
-        twins = self.blanks.twins(self.subgraph, bounds)
+        twins = self.blanks.twins(self.subgraph, bounds, read)
         # Along each axis: each field's length in each tile, and last the tile's own.
         sides = [
             np.vstack([plain, np.diff(at)]) for (plain, _), at in zip(spans, bounds, strict=True)
@@ -254,7 +273,7 @@ class GridsCache(dict[Subgraph, Grids]):
     def _sample(self, backbone: Backbone) -> Sample:
         graph = self.schedule.graph
         subgraph = find_subgraph(graph, backbone.end, (), stored=())
-        cells = Grids(self, subgraph, backbone.cell).sweep(0)
+        cells = Grids(self, subgraph, backbone.cell).sweep(0, {})
         kinds = tile_kinds(graph, subgraph, [np.array(at) for at in cells.cuts])[0].ravel()
         total = sum(other.cells for other in self.backbones)
         return Sample(cells, kinds, max(backbone.cells * (graph.backward_samples or 0) / total, 1))

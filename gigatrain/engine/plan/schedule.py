@@ -1,6 +1,9 @@
 """The order of work that no plan can change: what must wait for which reduction."""
 
 from collections import defaultdict
+from functools import cached_property
+
+import numpy as np
 
 from gigatrain.engine.ir.graph import Graph, Node, Reduction, SmallOp, Source
 
@@ -62,6 +65,24 @@ class Schedule:
                     pending += before.fields
         return computed
 
+    @cached_property
+    def read(self) -> dict[int, np.ndarray]:
+        """The box of each field on which some reduction depends, as (axes, 2).
+
+        It is all of the field, unless the module crops what it makes of it.
+        """
+        boxes: dict[int, np.ndarray] = {}
+        for node in sorted(self.fields + self.reductions, key=lambda node: -node.index):
+            for index in node.fields:
+                box = np.array(self.graph.nodes[index].field.whole)
+                reaches = node.op.reach or [None] * len(box)
+                for axis, reach in enumerate(reaches if node.layout else ()):
+                    if not (reach and reach.wraps):
+                        span = boxes[node.index][axis]
+                        box[axis] = reach.need(*span) if reach else span
+                boxes[index] = around(box, boxes.get(index))
+        return boxes
+
     def required_stores(self) -> set[int]:
         """The fields that must be stored, since they are read with wrap-around."""
         return {
@@ -73,14 +94,30 @@ class Schedule:
         }
 
     def possible_stores(self) -> set[int]:
-        """The fields worth storing. One whose only use is a cheap, no larger field is left out."""
-        candidates = set()
+        """The fields worth storing.
+
+        One whose only use is a cheap, no larger field is left out. So is a cheap function of the
+        inputs, such as a cast: its sweep would leave a GPU idle while the image is decoded.
+        """
+        candidates, like_inputs = set(), set[int]()
         for node in self.fields:
+            if _is_cheap(node) and like_inputs.issuperset(node.fields):
+                like_inputs.add(node.index)
+                continue
             user, *others = self.users[node.index]
-            passes_on = not others and user.layout and not user.op.reach and not user.op.cost.flops
-            if not isinstance(node.op, Source) and not (passes_on and user.nbytes <= node.nbytes):
+            if others or not (user.layout and _is_cheap(user) and user.nbytes <= node.nbytes):
                 candidates.add(node.index)
         return candidates | self.required_stores()
+
+
+def around(box: np.ndarray, other: np.ndarray | None) -> np.ndarray:
+    """The smallest box that holds both, each as (axes, 2)."""
+    both = box if other is None else np.hstack([box, other])
+    return np.column_stack([both.min(1), both.max(1)])
+
+
+def _is_cheap(node: Node) -> bool:
+    return not node.op.reach and not node.op.cost.flops
 
 
 def _reduces(node: Node) -> bool:

@@ -155,7 +155,9 @@ class _Tilings:
         """Build the plan for one limit, counting every tile instead of a sample."""
         search, columns = self._search, self._columns[:, limit]
         self._untried &= (self._columns != columns[:, None]).any(0)
-        sweeps = [grids.sweep(int(c)) for grids, c in zip(self._sweeps, columns, strict=True)]
+        read: dict[int, np.ndarray] = {}
+        from_last = zip(self._sweeps[::-1], columns[::-1], strict=True)
+        sweeps = [grids.sweep(int(column), read) for grids, column in from_last][::-1]
         if max((sweep.tile_bytes for sweep in sweeps), default=0) <= search.free:
             sweeps, stored = assemble.with_halos(search.graph, sweeps)
             common = search.schedule, search.budget, search.resident, search.cache.samples

@@ -17,6 +17,7 @@ from gigatrain.engine.execute import feed, stores
 from gigatrain.engine.execute.rows import pixel_rows
 from gigatrain.engine.execute.tiles import TileProgram
 from gigatrain.engine.forecast import forecast
+from gigatrain.engine.plan.schedule import Schedule
 from gigatrain.engine.plan.tile_sizes import tile_lengths
 from gigatrain.engine.stream import runner_of
 from gigatrain.images.storage.arrays import InMemory
@@ -71,7 +72,7 @@ def test_a_volume(by_rows):
 def test_stores_on_disk_go_block_by_block(by_rows, tmp_path):
     wraps = [nn.Conv2d(4, 4, 3, padding=1, padding_mode="circular") for _ in range(3)]
     model = Fn(lambda m, x: m.net(x).square().mean(), net=nn.Sequential(*wraps)).double()
-    budgets = {"memory": 800_000, "host_memory": 0, "scratch": tmp_path}
+    budgets = {"memory": 1_000_000, "host_memory": 0, "scratch": tmp_path}
     plan = assert_exact(model, picture(1, 4, 80, 80), tile=10, **budgets)
     assert plan.scratch_bytes and batched(plan) and set(by_rows) == {False, True}
 
@@ -91,6 +92,19 @@ def test_many_twins_count_as_many(by_rows):
 
     plan = compare(Fn(totals, conv=nn.Conv2d(3, 2, 3)).double(), *with_islands(200, 170), tile=8)
     assert max(np.bincount(sweep.twins).max() for sweep in plan.sweeps) > 300
+
+
+@pytest.mark.parametrize(("rows", "columns"), [np.s_[5:18, 9:24], np.s_[-1:, -2:]])
+def test_tiles_whose_results_nothing_reads_are_not_computed(rows, columns, by_rows, monkeypatch):
+    monkeypatch.setattr(Schedule, "required_stores", lambda self: self.possible_stores())
+    monkeypatch.setattr(
+        Schedule, "possible_stores", lambda self: {n.index for n in self.fields[1:]}
+    )
+    layers = nn.Sequential(nn.Conv2d(3, 2, 5), nn.Tanh(), nn.Conv2d(2, 2, 3, 2))
+    model = Fn(lambda m, x: m.layers(x)[..., rows, columns].sum(), layers=layers).double()
+    plan = assert_exact(model, picture(1, 3, 120, 100), tile=8)
+    assert len(plan.sweeps) > 3 and plan.sweeps[0].tiles < 0.25 * np.prod(plan.sweeps[0].grid)
+    compare(model, *with_islands(120, 100), tile=8)
 
 
 def test_operands_of_other_ranks_and_for_each_image(by_rows):

@@ -1,5 +1,6 @@
 """Optimizations change no result."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -155,8 +156,9 @@ def test_padded_average_pooling_goes_backward_with_channels_first(monkeypatch):
 def test_tiles_for_a_large_gpu_can_be_indexed_with_32_bits():
     net = gigatrain.stream(torchvision.models.resnet18().eval())
     runner_of(net).ledger.budgets[torch.device("cpu")] = devices.Budget(140 * 10**9, 0, 0, "cuda")
-    (sweep,) = runner_of(net).decide(torch.zeros(()).expand(1, 3, 60000, 60000))[1].sweeps
-    assert 2**30 < 64 * 16**2 * sweep.lengths[0] * sweep.lengths[1] < 2**31  # after conv1
+    sweep = runner_of(net).decide(torch.zeros(()).expand(1, 3, 60000, 60000))[1].sweeps[0]
+    after_conv1 = 64 * 30000**2 * np.prod(np.divide(sweep.lengths, sweep.subgraph.extent))
+    assert 2**30 < sweep.batch * after_conv1 < 2**31
 
 
 @pytest.fixture
