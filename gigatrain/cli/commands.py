@@ -255,6 +255,18 @@ def embed(
         raise Error(f"{failures} of {len(cases)} images failed. See above.")
 
 
+@app.command(epilog=_examples("export runs/config --output exported"))
+def export(
+    run: Annotated[Path, Argument(metavar="RUN", help="A run folder, or one fold of it.")],
+    output: Annotated[Path, Option(help="The folder for model.pt2, model.json and encoder/.")],
+    trust_code: TrustCode = False,
+) -> None:
+    """Write a model for plain PyTorch, and its tuned encoder for timm or transformers."""
+    from gigatrain.commands.export import command
+
+    command.export(run, output, trust_code)
+
+
 @app.command(
     epilog=_examples(
         "evaluate runs/config",

@@ -2,6 +2,7 @@
 
 from gigatrain.engine.backend.cards import failure_behind as gpu_failure
 from gigatrain.engine.backend.devices import GPU_SHARE, Budget, default_device, scratch_folder
+from gigatrain.engine.backend.internals import sizes_unlike_one
 from gigatrain.engine.backend.ranks import Ranks
 from gigatrain.engine.backend.trees import tensors as tensors_in
 from gigatrain.engine.execute.progress import OnTile
@@ -36,6 +37,7 @@ __all__ = [
     "is_local",
     "scratch_folder",
     "select_gpu",
+    "sizes_unlike_one",
     "tensors_in",
     "without_tf32",
 ]

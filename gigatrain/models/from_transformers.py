@@ -24,7 +24,7 @@ _CODE = "auto_map", "attn_implementation", "experts_implementation", "quantizati
 
 
 @contextmanager
-def _transformers(name: str) -> Iterator[Any]:
+def quiet_transformers(name: str) -> Iterator[Any]:
     """Import transformers, and silence its progress bars and its warnings of unused weights."""
     try:
         import transformers
@@ -77,7 +77,7 @@ def _config(transformers: Any, source: Source) -> Any:
 
 def make_network(source: Source, weights: Path | None) -> tuple[Any, dict[str, Any], str | None]:
     """The network, its whole config, and a sentence on any tensors missing from `weights`."""
-    with _transformers(source.repository or source.name) as transformers:
+    with quiet_transformers(source.repository or source.name) as transformers:
         config = _config(transformers, source)
         kind = transformers.MODEL_MAPPING[type(config)]
         kind = kind[0] if isinstance(kind, tuple) else kind

@@ -362,3 +362,10 @@ def without_observers() -> Iterator[None]:
         finally:
             for table, key, hook in hooks:
                 table[key] = hook
+
+
+def sizes_unlike_one() -> AbstractContextManager:
+    """Let `torch.export` keep sizes general, where it would assert that they are not 0 or 1."""
+    from torch.fx.experimental import _config
+
+    return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]

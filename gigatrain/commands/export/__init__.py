@@ -1,0 +1,1 @@
+"""`export`: a run as files that need no gigatrain."""
