@@ -1,7 +1,6 @@
 """A light convolutional decoder for a pretrained 2D encoder: a CNN, or a transformer's tokens."""
 
 import itertools
-import math
 import operator
 from collections.abc import Sequence
 
@@ -48,7 +47,7 @@ class TokenPyramid(nn.Module):
 
     def forward(self, x: Tensor, tokens: Tensor) -> list[Tensor]:
         # The tokens of the padding around the last patches are dropped.
-        extent = [math.ceil(size / self.strides[-1]) for size in x.shape[2:]]
+        extent = [(size + self.strides[-1] - 1) // self.strides[-1] for size in x.shape[2:]]
         maps = [x := stage(x) for stage in self.details]
         return [*maps, self.tokens(crop_or_pad(tokens, extent))]
 

@@ -62,7 +62,7 @@ def explained() -> Iterator[None]:
 
 @torch.no_grad()
 def write_program(module: nn.Module, interface: Interface, path: Path) -> Written:
-    """Export `module`, which stands for the interface's network. Raises unless the file does too."""
+    """Export `module`. Raises unless the file gives what the interface's network does."""
     rank, unit = interface.rank, interface.unit
     extent = tuple(2 * unit + more for more in (5, 11, 14)[:rank])
     with explained():
