@@ -106,5 +106,5 @@ def hits_of(
         lesions = _shapes_by_layer(channels, _in_file_axes(truth, pyramid))
     else:
         lesions = [pyramid.restore(layer, None, labels=True) for layer in _layers(channels, truth)]
-    matches = (match(a, b, scratch_folder(None)) for a, b in zip(findings, lesions, strict=True))
+    matches = (match(own, lesions[k], scratch_folder(None)) for k, own in enumerate(findings))
     return tuple(hits for by_class in matches for hits in by_class.values())
