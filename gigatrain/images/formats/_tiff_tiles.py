@@ -16,6 +16,7 @@ from tifffile import COMPRESSION, PHOTOMETRIC, TIFF
 from gigatrain.errors import Error
 from gigatrain.images.formats._jpeg2000 import Codestream, rgb_from_ycbcr
 from gigatrain.images.formats._scenes import is_preview
+from gigatrain.images.formats.signatures import tiff_options
 from gigatrain.images.image import value_range
 from gigatrain.images.levels.pyramid import stated_factors, whole_factors
 from gigatrain.images.levels.sparse import SparseLevel
@@ -59,7 +60,7 @@ def tagged_factors(full: Any, shrunk: Any) -> list[float] | None:
 
 class OpenTiff:
     def __init__(self, path: Path) -> None:
-        self.tiff = tifffile.TiffFile(path, _multifile=False)
+        self.tiff = tifffile.TiffFile(path, _multifile=False, **tiff_options(path))
         weakref.finalize(self, self.tiff.close)
         self._descriptor = self.tiff.filehandle.fileno()
         first = self.tiff.pages.first

@@ -9,6 +9,7 @@ import openslide
 import PIL.Image
 
 from gigatrain.errors import Error
+from gigatrain.images.formats.signatures import tiff_options
 from gigatrain.images.levels.pyramid import Pyramid
 from gigatrain.images.regions import Region, blocks_in
 from gigatrain.images.storage.blocks import BlockImage, File, check_jpeg_end, check_size
@@ -28,7 +29,7 @@ class _OpenSlide:
         import tifffile
 
         try:
-            with tifffile.TiffFile(self._path) as tiff:
+            with tifffile.TiffFile(self._path, **tiff_options(self._path)) as tiff:
                 pages: list[Any] = list(tiff.pages)
         except tifffile.TiffFileError:
             return {}

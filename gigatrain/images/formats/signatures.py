@@ -3,6 +3,7 @@
 import re
 import zlib
 from pathlib import Path
+from typing import Any
 
 from gigatrain.text import natural
 
@@ -22,6 +23,7 @@ SIGNATURES = {
 }
 _BY_OPENSLIDE = ".mrxs", ".svslide"  # by signature, these are a JPEG preview and a database
 _ZARR = "zarr.json", ".zarray", ".zgroup"
+_NDPI_TAG = (65420).to_bytes(2, "little")  # every page of a Hamamatsu slide has it
 
 
 def formats_of(file: Path) -> list[str]:
@@ -37,6 +39,23 @@ def formats_of(file: Path) -> list[str]:
         except zlib.error:
             return []
     return [name for name in names if re.match(SIGNATURES[name], head, re.DOTALL)]
+
+
+def tiff_options(file: Path) -> dict[str, Any]:
+    """The arguments that `tifffile.TiffFile` needs to open the file, whatever its name.
+
+    An NDPI slide has the header of a 32-bit TIFF, but 64-bit offsets. That matters from 4 GiB on,
+    and tifffile expects it only of a file whose name ends in `.ndpi`.
+    """
+    with file.open("rb") as stream:
+        head, size = stream.read(12), file.stat().st_size
+        first_page = int.from_bytes(head[4:], "little")
+        if head[:4] != b"II*\0" or size < 2**32 or first_page >= size:
+            return {}
+        stream.seek(first_page)
+        entries = stream.read(12 * int.from_bytes(stream.read(2), "little"))
+    tags = (entries[at : at + 2] for at in range(0, len(entries), 12))
+    return {"is_ndpi": True} if _NDPI_TAG in tags else {}
 
 
 def files_in(folder: Path) -> list[Path]:

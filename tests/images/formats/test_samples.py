@@ -102,3 +102,19 @@ def test_what_looks_like_an_image():
     assert [name for name in images if not looks_like_image(sample(name))] == []
     others = "xray", "volume", "wsi", "labels", "expected.json", "annotations/asap-pointset.xml"
     assert not np.any([looks_like_image(sample(name)) for name in others])
+
+
+@pytest.mark.parametrize("name", ["slide.ndpi", "slide", "slide.tif"])
+def test_an_ndpi_over_4_gib_is_read_under_any_name(name, tmp_path):
+    """The first page's directory is moved past 4 GiB, across a hole that takes no disk space."""
+    original = sample("wsi/hamamatsu_dapi.ndpi")
+    data, far = original.read_bytes(), 2**32 + 4096
+    first = int.from_bytes(data[4:12], "little")
+    tags = int.from_bytes(data[first : first + 2], "little")
+    with (tmp_path / name).open("wb") as stream:
+        stream.write(data[:4] + far.to_bytes(8, "little") + data[12:])
+        stream.seek(far)
+        stream.write(data[first : first + 2 + 12 * tags + 8 + 4 * tags])
+    large, small = gigatrain.open(tmp_path / name), gigatrain.open(original)
+    assert (large.shape, large.spacing) == (small.shape, small.spacing)
+    assert (large[:, 500:700, 500:700] == small[:, 500:700, 500:700]).all()
