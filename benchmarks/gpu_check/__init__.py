@@ -27,7 +27,7 @@ from benchmarks.gpu_check.report import Report
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 TOTAL_SECONDS = 470
-# Each part's module in this package and its seconds, the most important first. They add up to 430.
+# Each part's module in this package and its seconds, the most important first. They add up to 460.
 # A part is a function of that name, which takes a `Report`.
 PARTS = {
     "float64": ("exactness", 45),
