@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import nibabel
 import numpy as np
 import PIL.Image
 import pytest
@@ -80,6 +81,7 @@ def test_a_class_may_be_drawn_as_outlines():
         ("data.mask.patch=pach/{id}.png", "no training image has a file for the class 'patch'"),
         ("data.mask.Background=x/{id}.png", "'Background' cannot be a class"),
         ("data.mask.patch=spot/{id}.png", "a template of its own"),
+        ("data.mask=spot/{id}/..", "is a folder of 5 masks.*make data.mask a map"),
         ("data.regions={all: [spot]}", "Leave out regions"),
     ],
 )
@@ -112,3 +114,16 @@ def test_a_label_lies_off_the_centre_of_its_crop_by_the_shift(shift, places):
     shares = np.linspace(0, 0.999, 200)[:, None]
     starts = {crop_start([100], [16], share, np.array([50]), shift)[0] for share in shares}
     assert sorted(50 - start for start in starts) == list(places)
+
+
+def test_the_labelled_voxels_of_every_class_choose_the_window_of_a_ct():
+    values = np.full((20, 20, 20), -1000, np.int16)
+    values[2:18, 2:18, 2:18], values[4:8, 4:8, 4:8], values[10:14, 4:8, 4:8] = 20, 100, 200
+    for name, array in {"ct": values, "a": values == 100, "b": values == 200}.items():
+        nibabel.save(nibabel.Nifti1Image(array.astype(np.int16), np.eye(4)), f"{name}0.nii")
+    write_lesions()
+    Path("lesions.csv").write_text("id\n0\n")
+    given = "data.image=ct{id}.nii", "data.mask={a: 'a{id}.nii', b: 'b{id}.nii'}"
+    study = lesion_study(*given, "data.intensity=ct", "data.val_fraction=0")
+    assert study.preprocessing.intensity.limits == (100, 200)
+    assert np.array_equal(labels_of(study, 0)[1], values.T == 200)

@@ -48,7 +48,7 @@ def _hounsfield(pyramids: Sequence[Pyramid], channels: int) -> list[tuple[bool |
 
 
 def summarize(
-    data: Data, pyramids: Sequence[Pyramid], masks: Mapping[Pyramid, Path]
+    data: Data, pyramids: Sequence[Pyramid], masks: Mapping[Pyramid, Sequence[Path]]
 ) -> DataSummary:
     alike, of_rank = _usual(pyramids)
     kind = alike[0].kind
@@ -80,7 +80,7 @@ def _spacing(
 def measure(
     data: Data,
     pyramids: Sequence[Pyramid],
-    masks: Mapping[Pyramid, Path],
+    masks: Mapping[Pyramid, Sequence[Path]],
     summary: DataSummary,
     by_names: bool,
 ) -> Preprocessing:
@@ -151,7 +151,7 @@ def _intensity(
     data: Data,
     pyramids: Sequence[Pyramid],
     channels: int,
-    masks: Mapping[Pyramid, Path],
+    masks: Mapping[Pyramid, Sequence[Path]],
     options: MaskOptions,
 ) -> Intensity | tuple[Intensity, ...]:
     def rule_of(channel: int, given: Any) -> Intensity:
@@ -164,7 +164,9 @@ def _intensity(
         usual = statistics.mode(default_intensity(p, channel % len(p.files)) for p in pyramids)
         if usual.kind != "window" and given == "auto":
             return usual
-        scans = [(p, masks[p]) for p in pyramids if p in masks and len(p.files) == channels]
+        scans = [
+            (p, mask) for p in pyramids for mask in masks.get(p, ()) if len(p.files) == channels
+        ]
         if given == "auto":
             scans = [(p, mask) for p, mask in scans if p.hounsfield[channel] is not False]
         return labelled_window(scans, channel, data.labels or {}, options) or usual

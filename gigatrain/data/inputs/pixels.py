@@ -133,8 +133,10 @@ class PixelInput(Input):
         return Canvas(image)
 
 
-def _masks(inputs: Sequence[PixelInput]) -> dict[Pyramid, Path]:
-    return {one.pyramid: one.files.mask for one in inputs if one.files.mask}
+def _masks(inputs: Sequence[PixelInput]) -> dict[Pyramid, list[Path]]:
+    """The mask files of each image that has any."""
+    each = ((one, [path for role, path in one.files.by_role() if role == "mask"]) for one in inputs)
+    return {one.pyramid: paths for one, paths in each if paths}
 
 
 def level_read(pyramid: Pyramid, spacing: tuple[float, ...] | None) -> int:

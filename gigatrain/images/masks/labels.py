@@ -72,6 +72,12 @@ def in_axes_of(
         if whole := uncropped(path, pyramid, mask, labels):
             return whole
         if _factors(pyramid, labels.shape[1:]) is None:
+            if path.is_dir() and len(labels.shape) > len(image.shape):
+                raise Error(
+                    f"{path} is a folder of {labels.shape[1]} masks, and {image._name} is one "
+                    "picture. If each is a class, make data.mask a map from the classes to their "
+                    'files, as in {tumour: "masks/{id}/tumour.png"}.'
+                )
             slide = pyramid.kind == "slide" and len(labels.shape) == len(image.shape)
             stated = options.axes != "auto" and pyramid.ijk != mask.ijk
             raise Error(

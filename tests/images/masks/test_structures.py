@@ -253,6 +253,15 @@ def test_a_folder_of_organs(tmp_path):
         read(folder, image)
 
 
+def test_a_written_seg_keeps_classes_that_overlap(tmp_path):
+    sources, masks = write_ct(tmp_path / "ct", np.zeros(SHAPE), next(iter(TURNS))), organs()
+    layers = np.stack([masks["liver"], masks["tumour"]]).astype(np.uint8)
+    path, classes = tmp_path / "mask.dcm", ["background", "liver", "tumour"]
+    write_dicom_seg(path, InMemory(layers), open_pyramid(tmp_path / "ct"), classes)
+    assert layers.all(0).any()
+    assert np.array_equal(read_by_highdicom(path, sources), np.moveaxis(layers, 0, -1))
+
+
 @pytest.mark.parametrize("turn", TURNS)
 def test_a_written_seg_reads_back_and_names_no_patient(tmp_path, turn):
     sources, masks = write_ct(tmp_path / "ct", np.zeros(SHAPE), turn), organs()
