@@ -84,6 +84,13 @@ def test_nothing_is_downloaded_for_another_network_or_small_inputs(given):
     assert (model.name, model.pretrained) == ("unet", False)
 
 
+def test_a_transformers_crops_have_seams_and_sampled_backward_has_no_batch_statistics():
+    spec = chosen(PHOTOGRAPHS, "model=vit_small_patch16_224")
+    assert (spec.data.crop, spec.train.batch_size, spec.train.backbone_lr) == ((448, 448), 4, 2e-5)
+    model = chosen(PHOTOGRAPHS, "train.backward_samples=4").model
+    assert (model.norm, model.batchnorm) == ("none", None)
+
+
 def test_given_keys_win():
     spec = chosen(CT, "data.crop=false model.args.widths=[4,8] train.epochs=2")
     assert (spec.data.crop, spec.data.crops, spec.train.batch_size) == (None, 1, 1)

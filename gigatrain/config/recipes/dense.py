@@ -36,7 +36,7 @@ def recipe(config: Config, summary: DataSummary) -> dict[str, Any]:
     if config.task == "segmentation":
         pixels, usual_batch = _CROPS[summary.rank]
         if patch := summary.rank == 2 and _patch_side(config.model):
-            pixels, usual_batch = (2 * patch) ** 2, _FOR_BATCHNORM  # so that crops have seams
+            pixels = (2 * patch) ** 2  # so that crops have seams
         if crop is None and math.prod(size) > _WHOLE[summary.rank]:
             crop = values["data.crop"] = _crop(size, spacing, pixels)
             if summary.rank == 3 and not config.model.is_factory:
@@ -46,7 +46,10 @@ def recipe(config: Config, summary: DataSummary) -> dict[str, Any]:
             return {}  # `resolve` refuses it
         # With data.crop and train.epochs, the user has said how much is drawn.
         if crop and not {"data.crop", "train.epochs"} <= config.given:
-            batch = config.train.batch_size or usual_batch
+            is_large = math.prod(seen) > 2 * _CROPS[summary.rank][0]
+            batch = config.train.batch_size or (
+                min(usual_batch, _FOR_BATCHNORM) if is_large else usual_batch
+            )
             crops = config.data.crops or _crops(size, seen, steps * batch / summary.cases)
             values |= {"data.crops": crops, "train.batch_size": batch}
             values |= _ON_LABELS if summary.rank == 2 else {}
@@ -121,7 +124,8 @@ def _on_encoder(config: Config, name: str, rate: float, batch: int) -> dict[str,
     and one with frozen statistics, would lose what they have learnt, and a transformer soonest.
     """
     model, values = config.model, dict[str, Any]({"model.decoder": "light"})
-    has_batches = batch >= _FOR_BATCHNORM
+    # A batch's statistics tie all its pixels together, so backward could not be sampled.
+    has_batches = batch >= _FOR_BATCHNORM and not config.train.backward_samples
     is_resnet = name.startswith("resnet") and not model.patch and model.tune == "all"
     adapts = has_batches and is_resnet and model.batchnorm != "frozen"
     if has_batches:
