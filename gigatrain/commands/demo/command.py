@@ -33,10 +33,10 @@ class _Demo(NamedTuple):
 _DEMOS = {
     "classification": _Demo(
         "demo",
-        80,
+        56,
         synthetic.with_class,
         "  val_fraction: 0.3\nmodel: {name: tiny, heads: 1}\n"
-        "train: {epochs: 4, lr: 1e-3, schedule: constant, warmup: 0}\n" + _MEMORY.format("32MiB"),
+        "train: {epochs: 5, lr: 1e-3, schedule: constant, warmup: 0}\n" + _MEMORY.format("12MiB"),
     ),
     "regression": _Demo(
         "regression",

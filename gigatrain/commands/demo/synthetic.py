@@ -20,6 +20,8 @@ MPP = 0.5
 _GLASS, _TISSUE, _NUCLEUS = np.array([(243, 243, 243), (228, 168, 200), (112, 76, 156)], np.float32)
 _CONTRAST = 45  # of the checks, in grey levels
 _NUCLEI = 1 / 900  # per pixel of tissue
+_SIDES = 640, 900  # the least and the greatest side of a slide, in pixels
+_SMALL_SIDES = 400, 480  # for classification, which is the demo that most people wait for
 
 
 def _smooth(generator: np.random.Generator, shape: tuple[int, int], cells: int) -> np.ndarray:
@@ -28,10 +30,13 @@ def _smooth(generator: np.random.Generator, shape: tuple[int, int], cells: int) 
 
 
 def draw_slide(
-    generator: np.random.Generator, textured: bool, crowding: float = 1
+    generator: np.random.Generator,
+    textured: bool,
+    crowding: float = 1,
+    sides: tuple[int, int] = _SIDES,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The picture and its mask."""
-    height, width = map(int, generator.integers(640, 900, 2))
+    """Return a picture and its mask. Its height and width are drawn from the range `sides`."""
+    height, width = map(int, generator.integers(*sides, 2))
     y, x = np.mgrid[:height, :width]
     radius = np.hypot(y / height - 0.5, x / width - 0.5)
     tissue = radius + 0.04 * _smooth(generator, (height, width), 6) < 0.42
@@ -102,9 +107,11 @@ class Slide(NamedTuple):
     seed: int
     kind: int
 
-    def write(self, textured: bool = False, crowding: float = 1) -> tuple[np.ndarray, np.ndarray]:
+    def write(
+        self, textured: bool = False, crowding: float = 1, sides: tuple[int, int] = _SIDES
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Draw the slide, and write it unless it exists. Returns its picture and its mask."""
-        picture, mask = draw_slide(np.random.default_rng(self.seed), textured, crowding)
+        picture, mask = draw_slide(np.random.default_rng(self.seed), textured, crowding, sides)
         if not (self.folder / self.name).exists():
             write_pyramid(self.folder / self.name, picture)
         return picture, mask
@@ -115,7 +122,7 @@ Cells = dict[str, object]
 
 def with_class(slide: Slide) -> Cells:
     textured = slide.kind % 2 == 1
-    slide.write(textured)
+    slide.write(textured, sides=_SMALL_SIDES)
     return {"label": "textured" if textured else "plain"}
 
 
