@@ -8,46 +8,46 @@ from typer import Argument, Option
 
 app = typer.Typer(
     name="gigatrain",
-    help="Train ordinary PyTorch CNNs on medical images too large for a GPU, exactly.",
+    help="Train PyTorch networks on medical images that are too large for a GPU, tile by tile.",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
 
-ConfigFile = Annotated[Path, Argument(metavar="CONFIG", help="A YAML file.")]
+ConfigFile = Annotated[Path, Argument(metavar="CONFIG", help="The config, a YAML file.")]
 Overrides = Annotated[
-    list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as train.epochs=5.")
+    list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Overrides, like train.epochs=5.")
 ]
 Budget = Annotated[
     str | None,
-    Option("--memory", help="The device's budget, such as 24GB. Default: a share of what is free."),
+    Option("--memory", help="The GPU's or CPU's budget, like 24GB. Default: part of what is free."),
 ]
 TrustCode = Annotated[
-    bool, Option("--trust-code", help="Let the run import a Python file that it names.")
+    bool, Option("--trust-code", help="Allow the run to import the Python code that it names.")
 ]
 Devices = Annotated[
-    int | None, Option(min=1, help="Start a process for each of this many GPUs, or on the CPU.")
+    int | None, Option(min=1, help="The number of GPUs to use, or of processes on a CPU.")
 ]
 PerImage = Annotated[int | None, Option(min=1, help="The number of devices that share each image.")]
 Mirror = Annotated[
     bool | None,
     Option(
         "--mirror/--no-mirror",
-        help="For masks: average over the mirror images seen in training. Default: for nnU-Net's.",
+        help="Segmentation: average over the flips used in training. Default: only for nnU-Net.",
     ),
 ]
 Windows = Annotated[
-    bool, Option("--windows", help="For masks: slide a window of the size of the training crops.")
+    bool, Option("--windows", help="Segmentation: use sliding windows of the training crop size.")
 ]
 Whole = Annotated[
     bool,
-    Option("--whole", help="For masks: take the whole image at once, in place of any windows."),
+    Option("--whole", help="Segmentation: predict the whole image, without sliding windows."),
 ]
 MinSize = Annotated[
-    float, Option(min=0, help="For masks: drop components under this many mL, or in 2D, mm².")
+    float, Option(min=0, help="Segmentation: drop components under this many mL (in 2D, mm²).")
 ]
 Largest = Annotated[
-    bool, Option("--largest", help="For masks: keep only the largest component of each class.")
+    bool, Option("--largest", help="Segmentation: keep only each class's largest component.")
 ]
 
 
@@ -87,7 +87,7 @@ def init(
     ] = None,
     output: Annotated[Path, Option(help="The config to write.")] = Path("config.yaml"),
 ) -> None:
-    """Write a config for a table or a downloaded folder, or say what is needed for one."""
+    """Write a config for a table or a folder of images."""
     from gigatrain.commands.init import command as starting
 
     starting.init(source, output, features, overrides or ())
@@ -124,7 +124,7 @@ def fit(
     devices: Devices = None,
     devices_per_image: PerImage = None,
 ) -> None:
-    """Train a model on the images of a table, or go on from the run's last checkpoint."""
+    """Train a model, or resume its run from the last checkpoint."""
     from gigatrain.config.files import load_config
     from gigatrain.distributed import launch
 
@@ -146,27 +146,25 @@ def predict(
     images: Annotated[list[Path], Argument(metavar="IMAGE...", help="Files, folders or tables.")],
     model: Annotated[
         list[Path] | None,
-        Option(
-            help="A run, or nnU-Net's folder. Several are an ensemble. Default: the one in runs/."
-        ),
+        Option(help="A run or nnU-Net folder. Repeat for an ensemble. Default: the run in runs/."),
     ] = None,
     output: Annotated[Path, Option(help="The folder for the results.")] = Path("predictions"),
     memory: Budget = None,
     host_memory: Annotated[
-        str | None, Option(help="For feature maps in RAM. What fits in neither goes to $TMPDIR.")
+        str | None, Option(help="The RAM budget for feature maps. The rest go to $TMPDIR.")
     ] = None,
-    source_mpp: Annotated[float | None, Option(help="The files' true µm per pixel.")] = None,
+    source_mpp: Annotated[float | None, Option(help="The files' resolution, in µm/pixel.")] = None,
     source_spacing: Annotated[
-        str | None, Option(help="The same in mm, for all axes or for each: 2.5x0.7x0.7.")
+        str | None, Option(help="The files' spacing in mm, like 0.1 or 2.5x0.7x0.7.")
     ] = None,
     foreground: Annotated[
-        str | None, Option(help="The masks, if the model was trained with some: masks/{stem}.png.")
+        str | None, Option(help="Tissue masks, if training used some, like masks/{stem}.png.")
     ] = None,
     table_only: Annotated[
         bool, Option("--table-only", help="Write only predictions.csv: no maps, masks or previews.")
     ] = False,
     probabilities: Annotated[
-        bool, Option("--probabilities", help="For masks: also write each class's probability.")
+        bool, Option("--probabilities", help="Segmentation: also write probability maps.")
     ] = False,
     mirror: Mirror = None,
     windows: Windows = False,
@@ -177,7 +175,7 @@ def predict(
     devices_per_image: PerImage = None,
     trust_code: TrustCode = False,
 ) -> None:
-    """Write the result and a preview for each image. Those that are done are skipped."""
+    """Predict images with a trained model. Images that are already done are skipped."""
     from gigatrain.distributed import launch
     from gigatrain.errors import Error
     from gigatrain.units import parse_spacing
@@ -220,14 +218,14 @@ def embed(
     ] = None,
     mpp: Annotated[
         float | None,
-        Option(help="The µm per pixel to read at. Default: a preset's, or the median."),
+        Option(help="Read at this many µm/pixel. Default: the preset's, or the slides' median."),
     ] = None,
     precision: Annotated[
         Literal["auto", "fp32", "bf16", "fp16"] | None,
-        Option(help="Default: a run's own, or auto: bf16 on a GPU that has it, and else fp32."),
+        Option(help="auto is bf16 on a GPU that has it, or else fp32. Default: a run's, or auto."),
     ] = None,
     memory: Budget = None,
-    source_mpp: Annotated[float | None, Option(help="The files' true µm per pixel.")] = None,
+    source_mpp: Annotated[float | None, Option(help="The files' resolution, in µm/pixel.")] = None,
     foreground: Annotated[
         str | None, Option(help="Your own tissue masks, such as masks/{stem}.png.")
     ] = None,
@@ -235,7 +233,7 @@ def embed(
     devices_per_image: PerImage = None,
     trust_code: TrustCode = False,
 ) -> None:
-    """Write the features of each image's patches to an h5 file. Those that are done are skipped."""
+    """Write each image's patch features to an h5 file. Finished images are skipped."""
     from gigatrain.distributed import launch
     from gigatrain.errors import Error
 
@@ -278,26 +276,28 @@ def evaluate(
     run: Annotated[str | None, Argument(metavar="[RUN]", help="A run folder.")] = None,
     overrides: Overrides = None,
     model: Annotated[
-        list[Path] | None, Option(help="A run folder too. Several are an ensemble.")
+        list[Path] | None, Option(help="Another run folder, to form an ensemble.")
     ] = None,
     against: Annotated[
-        list[Path] | None, Option(help="A run to compare with. Several are an ensemble.")
+        list[Path] | None, Option(help="A run to compare with. Repeat for an ensemble.")
     ] = None,
     by: Annotated[
-        list[str] | None, Option(help="A column, such as the site: score each of its values too.")
+        list[str] | None, Option(help="Also score the subgroups of this column, such as site.")
     ] = None,
     data: Annotated[Path | None, Option(help="Another table, with the same columns.")] = None,
     split: Annotated[
         Literal["train", "val", "test"] | None,
-        Option(help="Default: test, or else val; of another table, every row."),
+        Option(help="The split to score. Default: test, or else val. With --data, every row."),
     ] = None,
-    output: Annotated[Path | None, Option(help="Default: a folder under RUN/evaluation.")] = None,
+    output: Annotated[
+        Path | None, Option(help="The results folder. Default: under RUN/evaluation.")
+    ] = None,
     mirror: Mirror = None,
     windows: Windows = False,
     whole: Whole = False,
     min_size: MinSize = 0,
     largest: Largest = False,
-    tolerance: Annotated[float, Option(min=0, help="Of the surface Dice, in mm.")] = 1,
+    tolerance: Annotated[float, Option(min=0, help="The surface Dice's tolerance, in mm.")] = 1,
     devices: Devices = None,
     devices_per_image: PerImage = None,
     trust_code: TrustCode = False,
@@ -336,36 +336,38 @@ def evaluate(
     )
 )
 def estimate_memory(
-    config: Annotated[str | None, Argument(metavar="[CONFIG]", help="A YAML file.")] = None,
+    config: Annotated[
+        str | None, Argument(metavar="[CONFIG]", help="The config, a YAML file.")
+    ] = None,
     overrides: Overrides = None,
     model: Annotated[str | None, Option(help="A model's name, or a run folder.")] = None,
-    size: Annotated[str | None, Option(help="The image's pixels, as HxW or DxHxW.")] = None,
-    batch: Annotated[int, Option(min=1, help="Images of that size in one call.")] = 1,
+    size: Annotated[str | None, Option(help="The image size, as HxW or DxHxW.")] = None,
+    batch: Annotated[int, Option(min=1, help="The batch size, with --size.")] = 1,
     channels: Annotated[
         int | None, Option(min=1, help="The image's channels. Default: 3, or 1 for a volume.")
     ] = None,
     tissue: Annotated[
-        float | None, Option(help="The share of the image that is not background, such as 0.15.")
+        float | None, Option(help="The fraction of the image that is not background, such as 0.15.")
     ] = None,
     memory: Budget = None,
     device: Annotated[
         Literal["cpu", "cuda"] | None,
-        Option(help="Plan for this kind, even if there is none here."),
+        Option(help="Plan for this kind of device, even if this machine has none."),
     ] = None,
     card: Annotated[
-        str | None, Option(help="Plan for this GPU, such as h100, and compute times for it.")
+        str | None, Option(help="Plan for this GPU, such as h100, and estimate its times.")
     ] = None,
     probe: Annotated[
-        bool, Option("--probe", help="Measure the speed here, and give times.")
+        bool, Option("--probe", help="Time a small step on this machine, and scale it up.")
     ] = False,
-    devices: Annotated[int | None, Option(min=1, help="Plan for this many, on one image.")] = None,
+    devices: Annotated[int | None, Option(min=1, help="Plan for this many GPUs.")] = None,
     devices_per_image: Annotated[
-        int | None, Option(min=1, help="Or for this many of them on each image.")
+        int | None, Option(min=1, help="The number of GPUs that share each image. Default: all.")
     ] = None,
     trust_code: TrustCode = False,
     json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Show the plan of a training step, its memory and its time, beside the untiled need.
+    """Estimate the memory and time of training, with and without tiles.
 
     With no arguments, show this machine's devices and what they can hold.
     """
@@ -398,7 +400,7 @@ def estimate_memory(
 
 @app.command(epilog=_examples("verify config.yaml"))
 def verify(config: ConfigFile, overrides: Overrides = None) -> None:
-    """Plan at real size, and compare streaming with plain PyTorch on a crop of your data."""
+    """Check that tiling gives plain PyTorch's results, for your model on a crop of your data."""
     from gigatrain.config.files import load_config
 
     settings = load_config(config, overrides or ())
@@ -409,11 +411,13 @@ def verify(config: ConfigFile, overrides: Overrides = None) -> None:
 
 @app.command(epilog=_examples("demo", "demo --task segmentation"))
 def demo(
-    folder: Annotated[Path | None, Argument(metavar="[DIR]", help="Default: demo.")] = None,
+    folder: Annotated[
+        Path | None, Argument(metavar="[DIR]", help="The folder to write. Default: demo.")
+    ] = None,
     overrides: Overrides = None,
     task: Annotated[
         Literal["classification", "regression", "segmentation", "translation"],
-        Option(help="What to learn."),
+        Option(help="The task to train."),
     ] = "classification",
 ) -> None:
     """Make synthetic slides and their config, train on them, and predict."""

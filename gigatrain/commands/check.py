@@ -116,7 +116,7 @@ def _thumbnail(study: Study, case: Case) -> tuple[str, PIL.Image.Image]:
     assert picture, "only inputs with pixels are drawn"
     if np.ptp(np.asarray(picture)) < _FLAT:
         advice = "If it is not blank, set data.intensity to percentiles or to a window."
-        log.warning("%s reaches the network as an even grey. %s", case.name, advice)
+        log.warning("%s is a uniform grey after scaling. %s", case.name, advice)
     return printable(caption), picture
 
 

@@ -79,9 +79,7 @@ class _FeatureFolder:
         if self._files.is_free(name):
             self._files.move_in(name, picture)
         else:
-            log.warning(
-                "%s is not embed's own, or was edited, so it stays as it is.", self.path / name
-            )
+            log.warning("%s was edited or not written by embed, so it is kept.", self.path / name)
 
     def add(self, embedder: Embedder, case: Case, file: Path, job: Job) -> int:
         """Write the case's file and its picture, and return the number of vectors."""
@@ -99,7 +97,9 @@ class _FeatureFolder:
                     embedding.draw().save(picture, "PNG")
                 with self._files.exclusive():  # another embed may run here too
                     if (before := self._record(file)) and before["image"] != image:
-                        raise Error(f"{file} was taken meanwhile. Run the command again.")
+                        raise Error(
+                            f"{file} was just created by another process. Run the command again."
+                        )
                     if embedding.draw:  # first, since the features mark the image as done
                         self._add_picture(f"{KEPT_PATCHES}/{file.stem}.png", picture)
                     self._files.move_in(file.name, finished)

@@ -102,7 +102,7 @@ def _cohort(runs: Sequence[Run], against: Sequence[Run], options: Options, job: 
         )
     has_annotations = any(image.is_annotated for case in cohort.cases for image in case.images)
     if cohort.table.columns.annotations == "evidence" and not has_annotations:
-        note = "No case has a mask or boxes, so nothing says how well findings are located."
+        note = "No case has a mask or boxes, so localisation is not scored."
         return replace(cohort, notes=[*cohort.notes, note])
     return cohort
 

@@ -213,7 +213,7 @@ def _check_folds(
         fold_traits = traits(study.task, study.preprocessing) | dict.fromkeys(_SET_BY_NETWORK)
         if how := difference(first := first or fold_traits, fold_traits):
             raise Error(
-                f"fold0 and fold{number} would make no ensemble: {how}. Settle it in the "
+                f"fold0 and fold{number} cannot form an ensemble: {how}. Settle it in the "
                 "config, such as with data.labels, or add cases of what is rare."
             )
         cases = [case for case in study.dataset.all_cases if case.paths]
@@ -225,7 +225,7 @@ def _check_folds(
     counts = Counter(line for test in tests for line in test)
     if any(counts[case.line] not in (1, len(configs)) for case in cases):
         raise Error(
-            f"The folds that {run.parent} has begun divide the cases otherwise than the remaining "
+            f"The folds that {run.parent} has begun split the cases differently from the remaining "
             "ones would, as when they have cut through patients or copies. Start another run, as "
             f"in output={run.parent}-2."
         )

@@ -55,7 +55,7 @@ def with_annotations(
         raise Error(f"No image of {data.table} is annotated. Check data.mask or data.boxes.")
     if len(kept) < len(result):
         log.info(
-            "%d rows are left out, since no place is known of their findings",
+            "%d rows are left out, since their findings have no coordinates",
             len(result) - len(kept),
         )
     return kept

@@ -77,7 +77,7 @@ class BoxLayout:
         place, size, kind = next((c for c in choices if all(c)), (centre or plain, (), "point"))
         if not place:
             raise Error(
-                f"{data.boxes} has no columns for a finding's place. Its columns are: "
+                f"{data.boxes} has no columns of coordinates. Its columns are: "
                 f"{', '.join(filter(None, header))}. Name them xmin, ymin, xmax, ymax; or x, y, "
                 "width, height; or x, y, radius; or x, y. Or name yours in data.box_columns."
             )

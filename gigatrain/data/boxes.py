@@ -157,8 +157,8 @@ def _check_units(path: Path, boxes: Sequence[Box]) -> None:
         len(box.centre) == 2 and 0 <= min(box.centre) <= max(box.centre) <= 1 for box in boxes
     ):
         raise Error(
-            f"All coordinates in {path} are between 0 and 1, as if they were shares of the image's "
-            "size. Give them in pixels."
+            f"All coordinates in {path} are between 0 and 1, as if they were "
+            "fractions of the image's size. Give them in pixels."
         )
 
 

@@ -29,7 +29,7 @@ def read_nnunet(folder: Path) -> Layout | None:
         return _layout(folder, json.loads(read_text(path)))
     except (ValueError, OverflowError, KeyError, TypeError, AttributeError) as error:
         raise Error(
-            f"{path} is no dataset.json of nnU-Net or the Decathlon ({type(error).__name__}: "
+            f"{path} is not a dataset.json of nnU-Net or the Decathlon ({type(error).__name__}: "
             f"{error}). It needs labels, and channel_names or modality."
         ) from None
 
@@ -96,7 +96,7 @@ def _scans_in_folders(
         (scans, others), name = by_channel(images, channels), "nnU-Net"
         if others:
             raise Error(
-                f"{others[0]} is none of the {len(channels)} channels in "
+                f"{others[0]} is not among the {len(channels)} channels in "
                 f"{folder / 'dataset.json'}. Add it to channel_names, or move it away."
             )
     else:

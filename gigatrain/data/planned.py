@@ -151,7 +151,7 @@ def _turn(plans: Plans, pyramid: Pyramid) -> tuple[list[int], list[bool]]:
     if plans.reader == "ras" and len(order) == 3:
         if pyramid.affine is None:
             raise Error(
-                f"{pyramid.levels[0]._name} does not say how it lies in space, and the model needs "
+                f"{pyramid.levels[0]._name} states no orientation, and the model needs "
                 "its left and right. Save it with an affine, as NIfTI or NRRD."
             )
         order, flips = [0, 1, 2], [False] * 3

@@ -203,7 +203,7 @@ class _RowReader:
                 f'out with data.where: {{{column}: "*[0-9]"}}.'
             )
         if (number := as_number(text)) is None:
-            raise Error(f"'{column}' is '{text}', no number. Correct it, or use data.labels.")
+            raise Error(f"'{column}' is '{text}', not a number. Correct it, or use data.labels.")
         return number
 
     def _time(self, row: Row, column: str) -> str:

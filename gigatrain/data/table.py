@@ -142,7 +142,7 @@ def _check_one_table(path: Path, chosen: _Header, headers: Sequence[_Header]) ->
             raise Error(
                 f"{path} has a header on line {reading.records[other.at][0]} and another on line "
                 f"{reading.records[chosen.at][0]}. Put all rows under one header, or delete "
-                "those that are no cases."
+                "those that are not cases."
             )
 
 

@@ -37,7 +37,7 @@ def _rendezvous(rank: int, size: int) -> dist.Store:
         missing = [str(other) for other, key in enumerate(keys) if not store.check([key])]
     except RuntimeError as error:
         raise Error(
-            f"Rank {rank} cannot meet the others at {env['MASTER_ADDR']}:{env['MASTER_PORT']}: "
+            f"Rank {rank} cannot reach the others at {env['MASTER_ADDR']}:{env['MASTER_PORT']}: "
             f"{str(error).splitlines()[0].rstrip('.')}. See the first node's log, and check "
             "MASTER_ADDR and MASTER_PORT."
         ) from error

@@ -36,7 +36,7 @@ def process_count(devices: int | None, per_image: int | None) -> int:
         raise Error(f"--devices is {devices}, but {started} processes were started. Leave it out.")
     count = started or devices or per_image or 1
     if count % (per_image or 1):
-        raise Error(f"{count} devices do not make groups of {per_image}. Choose a divisor.")
+        raise Error(f"{count} devices cannot form groups of {per_image}. Choose a divisor.")
     return count
 
 

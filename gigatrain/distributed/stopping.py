@@ -37,7 +37,7 @@ def _start_time() -> float:
 def _stop(job: Job, save: Callable[[], None], kept: str, number: int) -> None:
     """Save and exit. `number` is the signal, or 0 for the time limit."""
     why = signal.Signals(number).name if number else "train.hours"
-    message = f"Stopped by {why}, with {kept}. The same command goes on from there."
+    message = f"Stopped by {why}, with {kept}. Run the same command to resume."
     status = 128 + number if number else 0
     try:
         save()

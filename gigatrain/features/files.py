@@ -79,7 +79,7 @@ def _data_set(path: Path, file: h5py.File) -> h5py.Dataset:
     held = ", ".join(f"'{name}'" for name in list(file)[:5]) or "nothing"
     raise Error(
         f"{path} has no data set 'features' or 'feats'; it holds {held}. Give the file with the "
-        "features, not the one with the patches' places alone."
+        "features, not the one with the coordinates alone."
     )
 
 
@@ -92,7 +92,7 @@ def _tensor(path: Path) -> torch.Tensor | np.ndarray:
         loaded = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except pickle.UnpicklingError:
         raise Error(
-            f"{path} is no bare tensor. It is not loaded, since a pickle can run code. {advice}"
+            f"{path} is not a plain tensor. It is not loaded, since a pickle can run code. {advice}"
         ) from None
     if not isinstance(loaded, torch.Tensor) or loaded.layout != torch.strided:
         raise Error(f"{path} holds a {type(loaded).__name__}, not a bare dense tensor. {advice}")
@@ -114,7 +114,7 @@ def opened(path: Path) -> Iterator[h5py.Dataset | torch.Tensor | np.ndarray]:
             yield _tensor(path)
         else:
             raise Error(
-                f"{path} is no feature file, which this model takes. Give an .h5 or .pt file from "
+                f"{path} is not a feature file, as this model needs. Give an .h5 or .pt file from "
                 "the encoder that it is trained on, as `gigatrain embed` writes."
             )
     except Error:

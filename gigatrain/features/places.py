@@ -46,7 +46,7 @@ def places_on(file: FeatureFile, slide: Pyramid) -> Places | None:
     extent = slide.levels[0].shape[1:]
     if in_um and not slide.spacing:
         raise Error(
-            f"{file.path} has its places in µm, and {name} does not give its resolution. State it "
+            f"{file.path} has coordinates in µm, and {name} does not give its resolution. State it "
             "with --source-mpp."
         )
     unit = 1000 * np.array(slide.spacing[-2:]) if in_um and slide.spacing else np.ones(2)

@@ -60,7 +60,7 @@ def merged_task(runs: Sequence[Run]) -> Task:
     by_weights: dict[str, Run] = {}
     for run, run_traits in zip(runs, each, strict=True):
         if how := difference(each[0], run_traits):
-            raise Error(f"{runs[0]} and {run} make no ensemble: {how}. Use each on its own.")
+            raise Error(f"{runs[0]} and {run} cannot form an ensemble: {how}. Use each on its own.")
         if run.fingerprint in by_weights:
             raise Error(
                 f"{by_weights[run.fingerprint]} and {run} are the same model. Give it once."

@@ -173,7 +173,9 @@ def _built_in(model: Model, required: NetworkRequirements) -> nn.Module:
     if not required.dense:
         raise Error(f"{model.name} gives an image. Choose tiny, or a CNN such as resnet18.")
     if model.patch:
-        raise Error(f"model.patch is for a patch encoder, and {model.name} is none. Leave it out.")
+        raise Error(
+            f"model.patch is for a patch encoder, and {model.name} is not one. Leave it out."
+        )
     if model.name == NNUNET:
         return planned_network(required.channels, required.outputs, model.args)
     common = required.channels, required.outputs, model.norm or "none"

@@ -148,5 +148,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
             "reading those could run code. Save it again with only tensors, numbers and text."
         ) from None
     except Exception as error:  # torch.load raises many types
-        cause = getattr(error, "strerror", "") or "it is cut short, or no checkpoint of nnU-Net v2"
+        cause = (
+            getattr(error, "strerror", "") or "it is cut short, or not a checkpoint of nnU-Net v2"
+        )
         raise Error(f"{path} cannot be read: {cause}. Copy it again.") from None

@@ -28,7 +28,7 @@ def backbone_of(module: nn.Module, model: Model, key: str) -> nn.Module:
     if (backbone := _named_backbone(module)) is None:
         raise Error(
             f"{key}: {model.name} has no part named {' or '.join(_BACKBONES)}. "
-            "Name one so, or leave the key out."
+            "Rename a part, or leave the key out."
         )
     return backbone
 

@@ -51,7 +51,7 @@ class Loads:
             ]
             if unused:
                 return (
-                    f"The network has no place for {len(unused)} layers, such as '{unused[0]}', so "
+                    f"The network lacks {len(unused)} layers, such as '{unused[0]}', so "
                     "they are from a larger one."
                 )
         return None

@@ -19,9 +19,9 @@ def plan_lines(report: Report) -> list[str]:
     )
     lines = ["", *_table(_rows(cases))]
     if report["sweeps"]:
-        lines += ["", f"The plan for {report['image']}", *_table(_sweep_rows(report["sweeps"]))]
+        lines += ["", "Passes over the tiles", *_table(_sweep_rows(report["sweeps"]))]
     else:
-        lines += ["", "It fits whole, and runs as plain PyTorch."]
+        lines += ["", "The whole image fits the budget, so it runs as plain PyTorch."]
     lines += [f"  A feature map is gathered whole for {why}" for why in report["gathered"]]
     lines += [
         "  Backward is sampled: about {drawn} of {cells} cells".format(**sample)
@@ -63,8 +63,8 @@ def _rows(cases: dict[str, Report]) -> list[list[str]]:
         row("largest untiled batch that fits", lambda case: str(case["untiled_batch"])),
         size("on the device", "device_bytes"),
         *(size(f"  {part}", part) for part in first["breakdown"]),
-        size("stores in host RAM", "host_bytes"),
-        size("stores on scratch disk", "scratch_bytes"),
+        size("feature maps in host RAM", "host_bytes"),
+        size("feature maps on scratch disk", "scratch_bytes"),
         size("resident size of the process", "process_bytes"),
         row("FLOPs of a step", lambda case: _format_flops(case["step_flops"])),
         *(
@@ -80,7 +80,7 @@ def _rows(cases: dict[str, Report]) -> list[list[str]]:
         source = "computed" if first.get("card") else "measured on a probe"
         rows.append(row(f"seconds a step ({source})", _format_seconds))
     if first.get("cores_needed"):
-        rows.append(row("CPU cores to feed each card", lambda case: str(case["cores_needed"])))
+        rows.append(row("CPU cores to feed each GPU", lambda case: str(case["cores_needed"])))
     return rows
 
 
@@ -101,13 +101,13 @@ def _format_seconds(case: Report) -> str:
 
 
 def _sweep_rows(sweeps: list[Report]) -> list[list[str]]:
-    rows = [["up to layer", "tile", "grid", "computed", "memory", "stored"]]
+    rows = [["up to layer", "tile", "grid", "tiles run", "memory", "stored"]]
     for sweep in sweeps[:_LISTED_SWEEPS]:
         shapes = (format_shape(tuple(sweep[key])) for key in ("tile", "grid"))
         sizes = (format_bytes(sweep[key]) for key in ("tile_bytes", "stored_bytes"))
         rows.append([sweep["up_to"], *shapes, str(sweep["tiles"]), *sizes])
     if len(sweeps) > _LISTED_SWEEPS:
-        rows.append([f"and {len(sweeps) - _LISTED_SWEEPS} more sweeps: see --json", *[""] * 5])
+        rows.append([f"and {len(sweeps) - _LISTED_SWEEPS} more passes: see --json", *[""] * 5])
     return rows
 
 

@@ -121,7 +121,7 @@ def read(run: Path) -> Checkpoint | None:
     except (ValueError, KeyError) as error:
         raise Error(f"{path} cannot be read: {error}. Copy the run folder again.") from None
     if notes["format"] > FORMAT:
-        raise Error(f"{path} was written by a later gigatrain. Upgrade to go on from it.")
+        raise Error(f"{path} was written by a later gigatrain. Upgrade to resume it.")
     return Checkpoint(notes, tensors)
 
 

@@ -53,7 +53,7 @@ def nnunet_run(path: Path) -> "NnunetRun | None":
         inside = [plans.parent for plans in sorted(path.glob(f"*/{_PLANS}"))]
         if not (inside := list(filter(_is_results, inside))):
             if any(path.glob("fold_*/*.model")):
-                raise Error(f"{path} is of nnU-Net v1. Only the models of v2 can be read.")
+                raise Error(f"{path} is from nnU-Net v1. Only the models of v2 can be read.")
             return None
         if inside[1:]:
             raise Error(
@@ -126,7 +126,7 @@ class NnunetRun(Run):
             ) from None
         if not nnunet_plans.is_stock_trainer(trainer):
             log.warning(
-                "%s is of the trainer %s, which is not one of nnU-Net's own. If that changes the "
+                "%s has the trainer %s, which is not one of nnU-Net's own. If that changes the "
                 "network or its input, the masks will be wrong. Compare one with nnU-Net's.",
                 *(self, trainer),
             )

@@ -80,7 +80,7 @@ class Resumed:
             raise Error(
                 f"{self.run} holds a run with other settings or data:\n  "
                 + "\n  ".join(changes[:_NAMED])
-                + f"\nUndo that to go on with it, or start another, as in output={self.run}-2."
+                + f"\nUndo that to resume it, or start another, as in output={self.run}-2."
             )
 
     def spec(self, config: Config, free: Collection[str] = ()) -> RunSpec:

@@ -92,7 +92,7 @@ class Run:
             raise Error(f"{self.path / FOLDS} is damaged. Copy the run folder again.") from None
         if not finished:
             raise Error(
-                f"{self} has folds that are not finished. Go on with the same fit command, or name "
+                f"{self} has folds that are not finished. Run the same fit command again, or name "
                 f"a single fold, such as {paths[0]}."
             )
         return list(map(Run, paths))

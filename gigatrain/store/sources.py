@@ -61,7 +61,7 @@ class Sources:
                 raise Error(
                     f"{self._run} was trained on files that have changed since: "
                     f"{first_names(changed)}.\n"
-                    f"Restore them to go on with it, or start another, as in output={self._run}-2."
+                    f"Restore them to resume it, or start another, as in output={self._run}-2."
                 )
             unsure = [name for name, state in states.items() if state == "unsure"]
             if self._before["code"] != self._code:

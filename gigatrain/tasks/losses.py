@@ -38,7 +38,7 @@ def chosen_loss(settings: Train, built_in: Losses, **offered: Any) -> Any:
         return _own_loss(name, settings.loss_args, offered)
     if name not in built_in:
         raise Error(
-            f"train.loss: '{name}' is no loss of this task. Write {', '.join(built_in)}, or "
+            f"train.loss: '{name}' is not a loss of this task. Write {', '.join(built_in)}, or "
             "file.py:factory for your own."
         )
     try:

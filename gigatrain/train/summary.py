@@ -22,7 +22,7 @@ def log_summary(step: Step, largest: Report, job: Job) -> None:
     log.info("Training images: %s", study.count("train"))
     log.info("Validation images: %s", study.count("val"))
     if not validation:
-        log.warning("No patient can be spared for validation, so the last epoch is kept.")
+        log.warning("There are too few patients for validation, so the last epoch is kept.")
     if study.task.outputs.dense and study.task.classes:
         log.info("Classes: %s", ", ".join(study.task.classes))
     if covariates := study.task.used_covariates:

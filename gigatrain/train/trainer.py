@@ -110,7 +110,7 @@ class Trainer:
             self.updater.load_state(state, self.run)
             self.job.world.from_first(sources.check)
             done = len(self.position.history), len(self.position.losses)
-            log.info("Going on from the checkpoint after %d epochs and %d images", *done)
+            log.info("Resuming from the checkpoint after %d epochs and %d images", *done)
         # Whoever gives the number of epochs wants them all, if need be in several commands.
         self.position.may_shorten &= "train.epochs" not in self.spec.given
         self.position.budget = step.keep_budget(self.position.budget)

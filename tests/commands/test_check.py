@@ -44,5 +44,5 @@ def test_check_warns_of_an_image_that_its_scale_makes_flat(run):
         write_xray(Path(f"{i}.dcm"), noise(60, 50, seed=i).astype(int) // 8)
     # Only a failure shows standard error.
     Path("slides.csv").write_text("image,label\n0.dcm,a\n1.dcm,b\ngone.dcm,c\n")
-    assert "0.dcm reaches the network as an even grey" in run("check run.yaml", fails=True)
-    assert "even grey" not in run("check run.yaml data.intensity=percentiles", fails=True)
+    assert "0.dcm is a uniform grey after scaling" in run("check run.yaml", fails=True)
+    assert "uniform grey" not in run("check run.yaml data.intensity=percentiles", fails=True)

@@ -179,7 +179,7 @@ def test_what_cannot_be_meant(run):
         f"{LARGE} --card h100 --device cpu": "--device cpu",
         f"{LARGE} --card h100 --probe": "--probe measures",
         f"{LARGE} --tissue 15": "0.15 for 15%",
-        f"{LARGE} --tissue 0": "not a share",
+        f"{LARGE} --tissue 0": "out of range",
         f"{LARGE} --tissue 0.5 --batch 2": "background is not skipped",
         "run.yaml --tissue 0.5": "Add --size",
         "run.yaml --size 900x900 --tissue 0.5 data.background=keep": "keeps the background",

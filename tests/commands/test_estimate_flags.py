@@ -36,4 +36,10 @@ def test_a_config_with_a_probe(run):
 
 def test_a_run(run, trained):
     trained("run.yaml")
-    assert "It fits whole" in run("estimate-memory --model runs/run --size 500x500")
+    assert "The whole image fits" in run("estimate-memory --model runs/run --size 500x500")
+
+
+def test_the_small_built_in_unet_says_that_it_is_small(run):
+    line = "estimate-memory --model unet --size 64x64"
+    assert "small built-in U-Net, with widths 16, 32, 64 and 128" in run(line)
+    assert "small built-in" not in run(f"{line} model.args.widths=[4,8]")

@@ -17,4 +17,4 @@ def test_an_ascii_locale_is_no_crash():
         {"PYTHONIOENCODING": "ascii"},
     )
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | env)
-    assert done.returncode == 0 and "m per pixel" in done.stdout, done.stderr
+    assert done.returncode == 0 and "m/pixel" in done.stdout, done.stderr

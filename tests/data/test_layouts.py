@@ -251,7 +251,7 @@ def test_a_missing_sequence_names_its_case(run, scans):
 def test_a_channel_that_is_not_described_is_refused(run, scans):
     nnunet(scans)
     save("set/imagesTr/case_2_0002.nii.gz", scans[2][0])
-    assert "case_2_0002.nii.gz is none of the 2 channels" in run("init set", fails=True)
+    assert "case_2_0002.nii.gz is not among the 2 channels" in run("init set", fails=True)
 
 
 def test_dicom_goes_in_with_contours_and_comes_out_as_a_seg(run, scans):

@@ -99,7 +99,7 @@ def test_fit_evaluate_and_predict(run, files):
     errors = run("predict new 0.tiff --output other", fails=True)
     assert "is from resnet50, and the model is for uni_v1" in errors
     assert "wide.h5 has vectors of 8 values, and the model takes 6" in errors
-    assert "0.tiff is no feature file" in errors
+    assert "0.tiff is not a feature file" in errors
     write("clam.h5", vectors(0), CORNERS * 10)
     assert "clam.h5 do not lie on" in run("predict slides.csv", fails=True)
 
@@ -125,7 +125,7 @@ def only_coords(name):
         ("clam.h5", lambda n: os.truncate(n, 900), "cut short"),
         ("clam.h5", only_coords, "it holds 'coords'"),
         ("clam.pt", lambda n: os.truncate(n, 900), "cut short"),
-        ("clam.pt", lambda n: torch.save(Hostile(), n), "is no bare tensor"),
+        ("clam.pt", lambda n: torch.save(Hostile(), n), "is not a plain tensor"),
         ("clam.pt", lambda n: torch.save({"features": torch.ones(7, 6)}, n), "holds a dict"),
         ("clam.pt", lambda n: torch.save(torch.ones(7, 6).long(), n), "int64 values"),
     ],

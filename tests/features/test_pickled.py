@@ -31,6 +31,6 @@ def test_objects_are_refused_and_no_code_is_run(tmp_path):
 
     for content in (Touches(), np.array([Touches()]), np.array([1.0], object), {"a": VALUES}):
         torch.save(content, tmp_path / "a.pt")
-        with pytest.raises(Error, match="is no bare tensor"):
+        with pytest.raises(Error, match="is not a plain tensor"):
             open_features(tmp_path / "a.pt")
     assert not (tmp_path / "touched").exists()

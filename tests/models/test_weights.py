@@ -66,7 +66,7 @@ def test_a_weights_file_of_a_deeper_network(layers, unused, tmp_path):
     source = timm.create_model("resnet18", **args | {"layers": layers})
     torch.save(source.state_dict(), tmp_path / "w.pt")
     misfit = build(resolved(name="resnet18", args=args, pretrained=tmp_path / "w.pt"), NEED).misfit
-    assert "no place for 4 layers, such as 'layer1.1.conv1'" in misfit if unused else not misfit
+    assert "lacks 4 layers, such as 'layer1.1.conv1'" in misfit if unused else not misfit
 
 
 @pytest.fixture

@@ -65,11 +65,13 @@ def estimate(request: Request, study: Study | None = None) -> Report:
     if not request.size and len(times) == len(cases):
         known = {chosen[name].load: (times[name], bool(cases[name]["sweeps"])) for name in cases}
         report |= _whole_run(step, request, known)
+    model = step.study.spec.model
     return (
         report
         | cases["largest"]
         | {
-            "model": step.study.spec.model.name,
+            "model": model.name,
+            "small_unet": model.name == "unet" and "widths" not in model.args,
             "batch": call.batch,
             "planned_for": budget.kind,
             "devices_per_image": budget.ranks,
@@ -167,7 +169,7 @@ def _gpu_budget(given: str | None, gpu: GpuSpec | None) -> int:
         return parse_bytes(given)
     if gpu is None:
         raise Error(
-            "There is no GPU here to ask. Name the card, as in --card h100, or give its size, "
+            "This machine has no GPU. Name the card, as in --card h100, or give its size, "
             "as in --memory 24GB."
         )
     return int(GPU_SHARE * gpu.gigabytes * 1e9)

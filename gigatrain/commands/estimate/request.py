@@ -30,7 +30,7 @@ class Request:
         if self.config and self.run:
             raise Error(f"Give either a config or the run {self.run}, not both.")
         if self.gpu and self.device == "cpu":
-            raise Error("--card plans for a GPU, and --device cpu for none. Leave out one of them.")
+            raise Error("--card plans for a GPU, so it conflicts with --device cpu. Remove one.")
         if self.gpu and self.probe:
             raise Error(
                 "--card computes times for that card, and --probe measures them on this machine. "
@@ -43,7 +43,7 @@ class Request:
             )
         if self.batch > 1 and self.config and not self.size:
             raise Error(
-                "fit runs one image at a time, and train.images_per_step takes no more memory. "
+                "A config's batch is train.batch_size, and train.images_per_step takes no memory. "
                 "Leave out --batch, or add --size to plan for a batch in a loop of your own."
             )
         if self.tissue is not None:
@@ -52,7 +52,8 @@ class Request:
     def _check_tissue(self, share: float) -> None:
         if not 0 < share <= 1:
             raise Error(
-                f"--tissue {share:g} is not a share. Give one above 0 and up to 1, as 0.15 for 15%."
+                f"--tissue {share:g} is out of range. Give a fraction above 0 and up to 1, "
+                "such as 0.15 for 15%."
             )
         if not self.size:
             raise Error(

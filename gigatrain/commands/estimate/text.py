@@ -23,7 +23,7 @@ def as_text(report: Report) -> str:
     if sides := report.get("untiled_sides"):
         lines += [
             "",
-            f"With {format_bytes(sides['budget_bytes'])}, plain PyTorch trains on up to (computed)",
+            f"With {format_bytes(sides['budget_bytes'])}, the largest untiled training image is",
         ]
         lines += [
             f"  {name}: {side}×{side} pixels"
@@ -39,6 +39,11 @@ def as_text(report: Report) -> str:
         f"A training step of {report['model']} in {report['precision']}, planned for {target}",
         "  budgets: {device} on the device, {host} of RAM, {scratch} of scratch".format(**budget),
     ]
+    if report["small_unet"]:
+        lines += [
+            "  This is the small built-in U-Net, with widths 16, 32, 64 and 128. For another size,",
+            "  add model.args.widths=[64,128,256,512,1024], or give your own network as --model.",
+        ]
     if (count := report["devices_per_image"]) > 1:
         lines += [f"  for each of {count} devices that share an image: --devices-per-image {count}"]
         if not report["sweeps"]:
@@ -67,7 +72,7 @@ def _time_lines(report: Report) -> list[str]:
     elif card:
         lines.append(
             f"Times are computed from the data sheet of the {card}, and are rough. "
-            "With fewer cores it waits for pixels."
+            "With fewer CPU cores, the GPU waits for data."
         )
     if seconds := report.get("epoch_seconds"):
         time = tqdm.format_interval(seconds) if seconds >= 60 else f"{seconds:.2g} s"

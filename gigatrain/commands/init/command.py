@@ -38,7 +38,7 @@ def init(
         write_text(path, config_text(settings, {}))
         raise Error(
             f"{error}\nWrote {path} without the values that are chosen from the data, as that "
-            f"cannot be opened yet. Mend the above, then run gigatrain check {shown}"
+            f"cannot be opened yet. Fix the above, then run gigatrain check {shown}"
         ) from None
     write_text(path, config_text(settings, chosen_values(study, folder)))
     named = (f"{key}: {value}" for key, value in settings["data"].items() if isinstance(value, str))
@@ -58,7 +58,7 @@ def _check_paths(source: Path, path: Path, features: Path | None) -> None:
     if features and source.is_dir():
         raise Error(f"--features goes with a table of labels, and {source} is a folder.")
     if features and not features.is_dir():
-        raise Error(f"--features: {features} is no folder. Give that of the .h5 or .pt files.")
+        raise Error(f"--features: {features} is not a folder. Give the folder of .h5 or .pt files.")
 
 
 def _settings(
@@ -78,7 +78,7 @@ def _settings(
             given = {"mask": {kind: kind for kind in tabulated.mask_kinds}} | given
             print(
                 f"Each kind of mask is a class: {listed(tabulated.mask_kinds)}. An image without "
-                "such a file lacks that class. If some are no classes, such as a second reader's "
+                "such a file lacks that class. If some are not classes, such as a second reader's "
                 "masks, take them out of data.mask."
             )
         given = tabulated.keys | given

@@ -52,7 +52,7 @@ def find_outcome(
         return task or _task_of_labels(columns, given["label"]), {"label": given["label"]}
     known = {n: _known(cells) for n, cells in candidates.items() if not _FOLD.search(column_key(n))}
     for name in [name for name in known if split_of(name.removeprefix("is_"))]:
-        print(f"The column '{name}' is not taken for a split, which says train, val or test.")
+        print(f"The column '{name}' is not used as a split, which must say train, val or test.")
         del known[name]
     numeric = [name for name, cells in known.items() if _are_numbers(cells)]
     times = [name for name in numeric if _is_time(name) and len(set(known[name])) > 2]

@@ -52,7 +52,7 @@ class PixelInput(Input):
                 "image is all background."
             )
         if broken := [path for _, path in files.class_masks if not path.exists()]:
-            raise Error(f"{broken[0]} is a link to nothing. Mend it, or remove it.")
+            raise Error(f"{broken[0]} is a broken link. Fix it, or remove it.")
         if files.paths:
             self.pyramid = opened(*files.paths)
         self.target = opened(files.target) if files.target else None

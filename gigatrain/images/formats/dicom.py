@@ -80,7 +80,7 @@ def _stacked(
         return frames, np.r_[abs(gap), in_plane] if gap and in_plane is not None else None, None
     if len(geometries) < len(frames):
         raise Error(
-            f"{path} holds {len(frames)} DICOM pictures without positions, which make no volume. "
+            f"{path} holds {len(frames)} DICOM images without positions, so it is not a volume. "
             "Give one of its files."
         )
     places = np.array(geometries)
@@ -215,7 +215,7 @@ def read(path: Path) -> Pyramid | None:
         suffixes = {file.suffix for file in files}
         for file in sorted(set(files_in(path)) - set(files)):
             if file.suffix in suffixes and any(map(str.isdigit, file.stem)):
-                raise damaged(file, "it is among the slices, yet is no DICOM")
+                raise damaged(file, "it is among the slices, but is not DICOM")
     instances = [instance for file in files if (instance := Instance(file)).is_image]
     if not instances:
         raise Error(f"{path} is DICOM without pixels, such as a report or an index. Give an image.")

@@ -194,7 +194,7 @@ def spacing_beside(path: Path) -> tuple[float, ...] | None:
             continue
         except ValueError as error:
             raise Error(
-                f"{file} may give the spacing of {path.name}, but is no JSON: {error}."
+                f"{file} may give the spacing of {path.name}, but is not JSON: {error}."
             ) from None
         numbers = spacing if isinstance(spacing, list) else []
         if len(numbers) != 3 or not all(isinstance(n, (int, float)) and n > 0 for n in numbers):

@@ -62,7 +62,7 @@ def _on_grid(file: Pyramid, first: Pyramid, fill: tuple[float, ...]) -> Image:
         if size != extent or file.ijk != first.ijk:
             raise Error(
                 f"{level._name} ({format_shape(size)}) and {grid._name} ({format_shape(extent)}) "
-                "are channels of one image, and one has no place in space to match them by. "
+                "are channels of one image, and one has no position in space to match them by. "
                 "Save them in one format, on one grid."
             )
         return level

@@ -248,7 +248,7 @@ def given_mask(mask: Path | np.ndarray, pyramid: Pyramid, options: MaskOptions) 
         free = len(extent) == 3 and not swapped
         if len(extent) != len(image.shape) - 1 or not (free or fits(extent)):
             raise Error(
-                f"{name} is {format_shape(extent)}, which is no scaled copy of {image._name} "
+                f"{name} is {format_shape(extent)}, which is not a scaled copy of {image._name} "
                 f"({format_shape(image.shape[1:])}). Give a mask of the whole image, at any "
                 "resolution."
             )

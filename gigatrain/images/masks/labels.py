@@ -120,7 +120,7 @@ def label_counts(image: Image) -> dict[int, int]:
         counts.update(dict(zip(distinct.tolist(), numbers.tolist(), strict=True)))
         if len(counts) > _MAX_VALUES:
             raise Error(
-                f"{image._name} has more than {_MAX_VALUES} different values, so it is no mask. "
+                f"{image._name} has more than {_MAX_VALUES} different values, so it is not a mask. "
                 "Check that images and masks are not swapped."
             )
     return dict(sorted(counts.items()))
@@ -164,7 +164,7 @@ class Relabelled(View):
             )
         if not known.all():
             raise Error(
-                f"{self._name} has the value {values[~known][0]}, which is none of the labels "
+                f"{self._name} has the value {values[~known][0]}, which is not among the labels "
                 f"{self._values.tolist()}. Give it a class, have it ignored, or correct the mask."
             )
         return classes

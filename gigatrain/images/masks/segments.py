@@ -50,7 +50,7 @@ def read_segments(path: Path) -> list[Segment]:
         ]
     except ValueError:
         raise Error(
-            f"{path} has a segment whose Layer or LabelValue is no whole number. "
+            f"{path} has a segment whose Layer or LabelValue is not an integer. "
             "Save it again in Slicer."
         ) from None
     owners: dict[tuple[int, int], str] = {}

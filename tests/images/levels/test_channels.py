@@ -39,7 +39,7 @@ def test_channels_that_do_not_belong_together_are_refused(tmp_path):
     with pytest.raises(Error, match=r"b\.nii covers only 0%"):
         open_channels(paths)
     np.save(tmp_path / "c.npy", CT[1:])
-    with pytest.raises(Error, match=r"c\.npy .* no place in space"):
+    with pytest.raises(Error, match=r"c\.npy .* no position in space"):
         open_channels([paths[0], tmp_path / "c.npy"])
 
 

@@ -68,7 +68,9 @@ def test_a_new_target_goes_through_every_command_alone_and_within_mixed(run):
     )
     assert done.returncode == 0, done.stderr
     checked, estimated, verified, fitted, _, _, fitted_mixed, *_ = json.loads(done.stdout)
-    assert "train images: 4" in checked and "It fits whole" in estimated and "Exact" in verified
+    assert (
+        "train images: 4" in checked and "The whole image fits" in estimated and "Exact" in verified
+    )
     assert "val_error" in fitted and "val_nuclei_error" in fitted_mixed
     for name, label, metric in (
         ("alone", "label", "error"),

@@ -31,6 +31,6 @@ class Organs(Structures):
                     yield number, region, inside
             if len(marks) > 1:
                 raise Error(
-                    f"{file} has several values, so it is no mask of one organ. Keep only such "
+                    f"{file} has several values, so it is not one organ's mask. Keep only such "
                     f"masks in {self.path}, or give that file itself as the mask."
                 )

@@ -293,9 +293,9 @@ class Classification(Target):
             yield "A metric that ends in a class's name takes that class as the positive one."
         names = {self.classes[k] for k in self._thresholded}
         if names and names <= set(self.thresholds):
-            yield "Cases are decided as by predict, at thresholds that were chosen on validation."
+            yield "Predictions use the thresholds that were chosen on validation."
         elif names:
-            yield "Cases are decided as by predict, at 0.5 where the model has no other threshold."
+            yield "Predictions use a threshold of 0.5, unless the model stores another."
 
     def calibrated(self, scored: Scored) -> Self:
         truth, scores = scored.truth.T, scored.scores.T

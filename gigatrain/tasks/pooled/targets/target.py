@@ -20,7 +20,7 @@ from gigatrain.tasks.pooled.records import PooledRecord
 from gigatrain.tasks.prediction import Prediction
 from gigatrain.text import natural
 
-CHOOSE_SPLIT = "Add patients, or choose the sides in a column 'split'."
+CHOOSE_SPLIT = "Add patients, or assign them in a column 'split'."
 
 
 class Scored(NamedTuple):
