@@ -29,6 +29,7 @@ from gigatrain.engine.plan.store_search import StoreSearch
 _STEPS = 64  # limits on the ladder for each doubling
 # Fewer stores, or smaller tiles, can by luck be faster than those before, but not by this much.
 _LUCK = 0.97
+_LEAST_SHARE = 0.1  # see `_small_first`
 
 # A lower bound on the seconds, and either a plan or a function that gives more branches.
 Branch = tuple[float, "Plan | Callable[[], Iterable[Branch]]"]
@@ -102,6 +103,16 @@ class _Search:
             # With all stores, tiles can be smallest.
             yield from _Tilings(self, stores.sweeps(), _ladder(size / 2, 2 * size), False).best()
             yield from self._with_fewer(stores.ever_fewer(), size, squeezed=False)
+            # `stores` now has the fastest, and so bounds all others.
+            yield stores.seconds, partial(self._small_first, size)
+
+    def _small_first(self, size: float) -> Iterator[Branch]:
+        """Branches that give up small stores sooner.
+
+        A small store can split a sweep in two, and so keep alive a large one that both halves read.
+        """
+        choices = StoreSearch(self.cache, size).ever_fewer(_LEAST_SHARE)
+        return self._with_fewer(itertools.islice(choices, 1, None), size, squeezed=True)
 
     def _with_fewer(
         self, choices: Iterator[list[Grids]], size: float, squeezed: bool

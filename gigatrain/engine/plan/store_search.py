@@ -74,14 +74,22 @@ class StoreSearch:
         """The current sweeps, in the order in which they run."""
         return [job.grids for job in self._ordered()]
 
-    def ever_fewer(self) -> Iterator[list[Grids]]:
-        """The sweeps of the fastest stores, then of slower ones that take ever less memory."""
+    def ever_fewer(self, least_share: float = 0) -> Iterator[list[Grids]]:
+        """The sweeps of the fastest stores, then of slower ones that take ever less memory.
+
+        A store is priced as if it took at least `least_share` of the bytes of all.
+        """
         self._drop_useless()
-        offered, at_peak = self._peak()
+        peak, at_peak = self._peak()
+        offered = peak
         yield self.sweeps()
         kind = self._cache.budget.kind
         for price in disk_price(kind) * _PRICES[kind]:
-            while any(self._drop(index, price) for index in self._optional if index in at_peak):
+            while any(
+                self._drop(index, price * max(self.graph.nodes[index].nbytes, least_share * peak))
+                for index in self._optional
+                if index in at_peak
+            ):
                 self._drop_useless()
                 peak, at_peak = self._peak()
                 if peak < _SMALLER * offered:
@@ -108,10 +116,9 @@ class StoreSearch:
         while sum(self._drop(index, 0) for index in self._optional if index in self.stored):
             pass
 
-    def _drop(self, index: int, price: float) -> bool:
-        """Drop a store if its delay is at most `price` seconds for each of its bytes."""
+    def _drop(self, index: int, allowed: float) -> bool:
+        """Drop a store if its delay is at most `allowed` seconds."""
         writer, readers = self._job(index), self._readers[index]
-        allowed = price * self.graph.nodes[index].nbytes
         if index not in self._without:
             before = [self._jobs[job] for job in (writer, *readers)]
             # Most can be ruled out unpriced: each further reader would repeat the arithmetic,
