@@ -26,6 +26,25 @@ def test_a_resnet_with_its_input_on_the_gpu_or_the_host():
     assert_close(gigatrain.stream(model.eval(), tile=40)(x), model(x.cuda()), rtol=0, atol=1e-9)
 
 
+@pytest.mark.parametrize("samples", [1, 2])
+def test_norms_are_exact_in_float64_and_close_in_bfloat16(samples):
+    norms = nn.InstanceNorm3d(8, affine=True), nn.BatchNorm3d(8), nn.GroupNorm(2, 8)
+    blocks = (nn.Sequential(nn.Conv3d(8, 8, 3, 1, 1, bias=False), n, nn.Tanh()) for n in norms)
+    net = nn.Sequential(*blocks, nn.Conv3d(8, 8, 1))
+    x = picture(samples, 8, 9, 10, 11, grad=False)
+    model = liven(Fn(lambda m, x: m.net(x).square().mean(), net=net), x).cuda()
+    assert_exact(model, on_gpu(x), tile=6)
+
+    def gradient(call, x):
+        with torch.autocast("cuda", torch.bfloat16):  # which leaves float64 alone
+            loss = call(x.cuda())
+        return torch.cat([g.flatten() for g in torch.autograd.grad(loss, list(net.parameters()))])
+
+    exact = gradient(model, x)
+    found = gradient(gigatrain.stream(model.float(), tile=6), x.float())
+    assert (found - exact).norm() < 0.02 * exact.norm()
+
+
 def test_a_vit_with_lora():
     model = slide_model("vit", lora=True).cuda()
     assert_exact(model, on_gpu(picture(1, 3, 70, 53)), tile=48, idle=0.1)

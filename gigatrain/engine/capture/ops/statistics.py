@@ -157,9 +157,10 @@ class _Standardize(torch.autograd.Function):
         return _affine(x, centre, scale, shift, dtype)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, centre, scale = ctx.saved_tensors
-        of_x, sums = None, [None, None]
+        sums: Sequence[Tensor | None] = None, None
+        of_x = None
         if any(ctx.needs_input_grad[2:]):
             samples = (_samples(maps, len(scale)) for maps in (gradient, x.to(gradient.dtype)))
             sums = _stacked([_sums(*each) for each in zip(*samples, centre, strict=True)])
