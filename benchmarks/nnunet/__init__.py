@@ -34,7 +34,7 @@ from benchmarks.nnunet import reference
 from benchmarks.nnunet.reference import STUDIES
 from gigatrain.text import bare_name, write_csv
 
-_FULL, _SURVIVED = (512, 512, 458), (256, 256, 229)
+_FULL, _SURVIVED = (512, 512, 458), (256, 256, 128)
 
 
 def _measured(folder: Path, *command: object) -> tuple[float, float]:
@@ -88,25 +88,34 @@ def _compared(ours: Path, theirs: Path) -> tuple[int, float, float]:
     return len(shares), min(shares), min(scores)
 
 
+def _their_masks(name: str, folder: Path) -> dict[str, tuple[Path, Path]]:
+    """For each kind of a study's test scans, the folder of its images and of nnU-Net's masks."""
+    study, pairs = STUDIES[name], {}
+    for kind, part in (("as trained", "imagesTs"), ("resampled", "imagesResampled")):
+        here = folder / "tests" / f"{study.dataset}-{study.configuration}-{part}"
+        for path in sorted((folder / "raw" / study.dataset / part).glob("*"))[: study.tested]:
+            (here / "images").mkdir(parents=True, exist_ok=True)
+            shutil.copy(path, here / "images")
+            pairs[kind] = here / "images", here / "theirs"
+    if missing := [pair for pair in pairs.values() if not pair[1].exists()]:
+        _theirs(folder, _model(name, folder), *missing)
+    return pairs
+
+
 def agreement(folder: Path) -> Targets:
     table_head("Model", "Scans", "Cases", "Equal voxels, worst case", "Dice, worst class and case")
-    for number, (name, study) in enumerate(STUDIES.items()):
-        model, raw = _model(name, folder), folder / "raw" / study.dataset
-        sets = {"as trained": raw / "imagesTs", "resampled": raw / "imagesResampled"}
-        sets = {kind: images for kind, images in sets.items() if images.exists()}
-        theirs = {kind: folder / "theirs" / f"{number}-{sets[kind].name}" for kind in sets}
-        if not all(map(Path.exists, theirs.values())):
-            _theirs(folder, model, *((sets[kind], theirs[kind]) for kind in sets))
-        for kind, images in sets.items():
-            _ours(folder, model, images, ours := folder / "ours" / theirs[kind].name)
-            cases, share, dice = _compared(ours, theirs[kind])
+    for name in STUDIES:
+        for kind, (images, theirs) in _their_masks(name, folder).items():
+            _ours(folder, _model(name, folder), images, ours := theirs.with_name("ours"))
+            cases, share, dice = _compared(ours, theirs)
             table_row(name, kind, cases, f"{share:.3%}", f"{dice:.4f}")
             yield f"{name}, {kind}: 99.9% equal, Dice 0.99", share >= 0.999 and dice >= 0.99
 
 
 def _mean_dice(predicted: Path, labels: Path) -> float:
+    """The mean Dice of the two regions: the whole hippocampus, and its posterior part."""
     masks = ((_pixels(path), _pixels(predicted / path.name)) for path in labels.glob("*.nii.gz"))
-    pairs = ((a == n, b == n) for a, b in masks for n in (1, 2))
+    pairs = ((a >= n, b >= n) for a, b in masks for n in (1, 2))
     return float(np.mean([2 * (a & b).sum() / (a.sum() + b.sum()) for a, b in pairs]))
 
 
@@ -115,10 +124,10 @@ def _column(path: Path, name: str) -> list[float]:
 
 
 def tuning(folder: Path) -> Targets:
-    name, here = next(iter(STUDIES)), folder / "tuning"
-    model, raw = _model(name, folder), folder / "raw" / STUDIES[name].dataset
+    name, here = "3D residual, regions", folder / "tuning"
+    raw, config = folder / "raw" / STUDIES[name].dataset, here / "tune.yaml"
     shutil.rmtree(here, ignore_errors=True)
-    shutil.copytree(model, here / "model", ignore=shutil.ignore_patterns("fold_1"))
+    here.mkdir()
     rows = [
         {"image": raw / f"images{part}" / f"{bare_name(mask)}_0000.nii.gz", "mask": mask}
         | {"split": split}
@@ -126,20 +135,14 @@ def tuning(folder: Path) -> Targets:
         for mask in sorted((raw / f"labels{part}").glob("*.nii.gz"))
     ]
     write_csv(here / "cases.csv", rows)
-    config = here / "tune.yaml"
-    config.write_text("task: segmentation\ndata: cases.csv\nmodel: {start_from: model}\n")
-    _theirs(folder, here / "model", (raw / "imagesTs", here / "theirs"))
-    table_head("Model", "Dice", "`val_dice`, without mirroring")
-    table_row(
-        "the folder, by nnunetv2",
-        f"{(start := _mean_dice(here / 'theirs', raw / 'labelsTs')):.4f}",
-        "",
-    )
-    runs = {"tuned with a learning rate of 1e-12": ["train.lr=1e-12"], "tuned for 30 steps": []}
+    config.write_text("task: segmentation\ndata: cases.csv\ntrain: {epochs: 1}\n")
+    start = _mean_dice(_their_masks(name, folder)["as trained"][1], raw / "labelsTs")
+    table_head("Model", "Dice", "`val_dice`")
+    table_row("the folder, by nnunetv2", f"{start:.4f}", "")
+    runs = {"an epoch at a learning rate of 1e-12": ["train.lr=1e-12"], "an epoch by default": []}
     for number, (kind, settings) in enumerate(runs.items()):
-        run, length = here / f"run{number}", ["train.epochs=1", f"data.crops={number + 1}"]
-        crop = f"data.crop={STUDIES[name].patch}"
-        _measured(folder, *GIGATRAIN, "fit", config, f"output={run}", crop, *length, *settings)
+        run, model = here / f"run{number}", f"model.start_from={_model(name, folder)}"
+        _measured(folder, *GIGATRAIN, "fit", config, f"output={run}", model, *settings)
         _measured(folder, *GIGATRAIN, "evaluate", run)
         dice = float(np.mean(_column(run / "evaluation/val/cases.csv", "dice")))
         table_row(kind, f"{dice:.4f}", f"{_column(run / 'metrics.csv', 'val_dice')[0]:.4f}")

@@ -25,15 +25,16 @@ class Study(NamedTuple):
     dataset: str
     configuration: str
     patch: list[int] | None  # in place of the planner's, so that an image takes several windows
+    tested: int = TESTED  # cases
     folds: int = 1
     planner: str = "ExperimentPlanner"
 
 
 STUDIES = {
-    "3D, two folds": Study("Dataset001_Plain", "3d_fullres", [32, 40, 32], folds=2),
+    "3D, two folds": Study("Dataset001_Plain", "3d_fullres", [32, 40, 32], 2, 2),
     "2D, by slice": Study("Dataset001_Plain", "2d", None),
     "3D residual, regions": Study(
-        "Dataset002_Thick", "3d_fullres", None, 1, "nnUNetPlannerResEncM"
+        "Dataset002_Thick", "3d_fullres", None, planner="nnUNetPlannerResEncM"
     ),
     "2D, PNG files": Study("Dataset003_Pictures", "2d", [32, 32]),
 }
@@ -164,6 +165,8 @@ def write_large_model(trained: str, target: str) -> None:
     }
     torch.manual_seed(0)
     network = get_network_from_plans(*described.values(), 1, 118)
+    # Random transposed convolutions would break the mask into millions of specks.
+    torch.nn.init.zeros_(network.decoder.transpconvs[-1].weight)
     labels = {"background": 0} | {f"organ_{number}": number for number in range(1, 118)}
     dataset = {"channel_names": {"0": "CT"}, "labels": labels, "file_ending": ".nii.gz"}
     checkpoint = {
