@@ -178,11 +178,16 @@ def _stored_spacing(plans: Plans, pyramid: Pyramid) -> Sequence[float]:
     return [spacing[axis] for axis in order]
 
 
+def _nonzero(values: np.ndarray) -> np.ndarray:
+    """Where any channel is not zero."""
+    return np.asarray(values.any(0))
+
+
 def _nonzero_box(image: Image) -> Region:
     """The smallest box with all values that are not zero, or the whole image if there is none."""
     used = [np.zeros(size, bool) for size in image.shape[1:]]
     for region, values in pieces(image):
-        nonzero = values.any(0)
+        nonzero = _nonzero(values)
         for axis, (lo, hi) in enumerate(region):
             used[axis][lo:hi] |= nonzero.any(tuple(k for k in range(len(used)) if k != axis))
     return tuple((int(line.argmax()), len(line) - int(line[::-1].argmax())) for line in used)
@@ -195,7 +200,7 @@ class _Zeros(View):
         super().__init__(source, (1, *source.shape[1:]), np.uint8)
 
     def _read(self, region: Region) -> np.ndarray:
-        return (~self._source._read(region).any(0, keepdims=True)).view(np.uint8)
+        return (~_nonzero(self._source._read(region)))[None].astype(np.uint8)
 
 
 def _enclosed_zeros(image: Image) -> dict[int, bytes]:
@@ -226,7 +231,7 @@ class _Inside(View):
 
     def _read(self, region: Region) -> np.ndarray:
         values = self._source._read(region).astype(np.float32, copy=False)
-        outside, within = ~values.any(0), tuple(slice(*span) for span in region[1:])
+        outside, within = ~_nonzero(values), tuple(slice(*span) for span in region[1:])
         for position in self._enclosed.keys() & range(*region[0]):
             bits = np.frombuffer(zlib.decompress(self._enclosed[position]), np.uint8)
             plane = np.unpackbits(bits, count=math.prod(self.shape[2:])).reshape(self.shape[2:])

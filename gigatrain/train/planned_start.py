@@ -93,7 +93,7 @@ def planned_task(task: Task, spec: RunSpec, card: ModelCard) -> tuple[Task, RunS
             augment = data.augment.model_copy(update={"flip": earlier.mirror or False})
             data = data.model_copy(update={"augment": augment})
     mirror = tuple(sorted(set(earlier.mirror) & set(mirrored_axes(data, len(data.crop or ())))))
-    planned = NnunetSegmentation(**fields | {"windows": data.crop, "mirror": mirror})
+    planned = NnunetSegmentation.model_validate(fields | {"windows": data.crop, "mirror": mirror})
     return planned, spec.model_copy(update={"data": data})
 
 

@@ -70,6 +70,8 @@ class Request:
     def run(self) -> Path | None:
         """The folder that `--model` names, unless that is a timm or transformers model's."""
         path = Path(self.model) if self.model else None
+        if path and path.match("checkpoint_*.pth"):  # one of nnU-Net's
+            return path
         return path if path and path.is_dir() and not (path / "config.json").exists() else None
 
     @property

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 
 from gigatrain.commands.export.encoder import write_encoder
 from gigatrain.commands.export.interface import Interface, Plain, with_lora_merged
@@ -20,7 +19,7 @@ from gigatrain.errors import Error
 from gigatrain.models.aggregator import Aggregated
 from gigatrain.models.tuning import backbones_in
 from gigatrain.store.outputs import OutputFolder
-from gigatrain.store.run import WEIGHTS, Run
+from gigatrain.store.run import Run
 from gigatrain.tasks.dense.task import Dense
 from gigatrain.tasks.network import Network
 from gigatrain.text import unwritable
@@ -34,7 +33,7 @@ _TRIAL_VECTORS = 20
 
 def export(path: Path, output: Path, trust_code: bool) -> None:
     """Write all that can be exported. Raises afterwards if the model itself is not among it."""
-    run, folder = Run(path), OutputFolder(output, "export")
+    run, folder = Run.at(path), OutputFolder(output, "export")
     network = run.network(trust_code)
     folder.check_free(MODEL, CARD)
     merged, card, failure = with_lora_merged(network.module), _card(run, network), None
@@ -97,8 +96,7 @@ def _interfaces(run: Run, network: Network) -> Iterator[tuple[str, Interface]]:
 def _has_own_encoder(run: Run, network: Network) -> bool:
     """Whether the run has a backbone with weights of its own, and not only published ones."""
     inside = {p for part in backbones_in(network.module) for p in part.parameters()}
-    with safe_open(run.path / WEIGHTS, "pt") as file:
-        stored = set(file.keys())
+    stored = set(run.stored_weights())
     is_own = any(p in inside and key in stored for key, p in network.module.named_parameters())
     if inside and not is_own:
         log.info("There is no %s/, since the backbone is the published one, unchanged.", ENCODER)
@@ -149,6 +147,8 @@ def _notes(run: Run, network: Network) -> Iterator[str]:
         yield "It runs whole, without tiles, on an image that is scaled to 0..1 and normalised."
     if read.millimetres or read.scale:
         yield "Resample images first, by the spacing in mm or the scale under 'preprocessing'."
+    if read.plans:
+        yield "predict first turns, crops and resamples images as nnU-Net does, by 'plans'."
     if read.background:
         colour = "white" if read.background.constant else "black"
         yield f"predict also paints the background {colour}. Do that to get the same result."
