@@ -161,7 +161,9 @@ class Step:
         self._check_batches()
         for split in ("val", "train"):
             cases = self.study.images_by_size(split)
-            for case in dict.fromkeys(cases[:1] + cases[-1:]):
+            # An aggregator takes all images of a bag at once.
+            bags = self.study.by_size(split) if self.study.spec.model.has_aggregator else []
+            for case in dict.fromkeys(cases[:1] + cases[-1:] + bags[-1:]):
                 planned = self.plan(self.example(case), split == "train")
                 # Only real pixels tell a module that needs them from one with a mistake.
                 for call in (call for call, forecast in planned if forecast.flops is None):

@@ -39,6 +39,7 @@ STUDIES = {
     "mixed": "task=mixed data.targets.label=classification data.targets.grade=regression",
     "bags": "data.bag=bag data.covariates=[event] data.split=bag_split",
     "sampled": "train.backward_samples=99",
+    "aggregator": "model.pooling=transformer data.bag=bag data.split=bag_split",
     "segmentation": DENSE,
     "volumes": f"{DENSE} model.args.rank=3 data.table=volumes.csv",
     "translation": f"task=translation model.name=generator {GENERATOR} translation.adversarial=0.1",

@@ -25,7 +25,7 @@ from gigatrain.tasks.pooled.replay import summaries
 
 _BLOCK = 2**20  # values that are read at a time
 _PLENTY = 0.25  # of the free budget: a smaller need does not have to be known exactly
-_SHARES = 32  # the room for the aggregator is whole such shares of the budget, so few plans differ
+_SHARES = 32  # of the budget; the aggregator's room is rounded up by less than one of them
 
 
 class Member(NamedTuple):
@@ -234,7 +234,8 @@ class Aggregation:
         need = (
             len(cases) * need + made_up[0].nbytes
         )  # the rows are also there as they were gathered
-        share = max(session.budget.device // _SHARES, 1)
+        # Each different room takes a search for plans, so a small one is a power of two.
+        share = max(min(session.budget.device // _SHARES, 1 << need.bit_length()), 1)
         if self._joint and cases[0][0].trains_head:
             pixels = [m.source for case in cases for m in case if not isinstance(m.given, Vectors)]
             calls = self._joint.with_labels(calls, pixels)
