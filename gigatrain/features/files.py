@@ -266,7 +266,8 @@ def open_features(path: Path) -> FeatureFile:
                 f"{path} has vectors that are all zeros, as when the job that wrote it was "
                 "stopped, or when it was padded. Make it again, or leave it out."
             )
-        file = FeatureFile(path, _FileVectors(path, *rows.shape, isinstance(values, h5py.Dataset)))
+        count, width = rows.shape
+        file = FeatureFile(path, _FileVectors(path, count, width, isinstance(values, h5py.Dataset)))
         if isinstance(values, h5py.Dataset):
             file.encoder, file.magnification = _encoder(values), _magnification(values)
     return file

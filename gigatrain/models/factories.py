@@ -129,7 +129,7 @@ def call_code(name: str, args: dict[str, Any], args_key: str, **offered: Any) ->
 
 
 def call_factory(
-    name: str, args: dict[str, Any], args_key: str = "model.args", **offered: int
+    name: str, args: dict[str, Any], args_key: str = "model.args", /, **offered: int
 ) -> nn.Module:
     module = call_code(name, args, args_key, **offered)
     if not isinstance(module, nn.Module):

@@ -88,7 +88,7 @@ def _timm(
         "num_classes": 0,
     }
     saved.to(memory_format=torch.contiguous_format)
-    timm.models.save_for_hf(saved, folder, model_args=args, safe_serialization=True)
+    timm.models.save_for_hf(saved, str(folder), model_args=args, safe_serialization=True)
     options = classes if is_whole else {"features_only": True}
     loaded = timm.create_model(f"local-dir:{folder}", pretrained=True, **options).eval()
     notes: dict[str, Any] = {"features": "the model's output" if is_whole else "features_only"}
