@@ -1,4 +1,4 @@
-"""Check gigatrain on this machine's GPU, within eight minutes and without a network.
+"""Check gigatrain on this machine's GPU, within nine minutes and without a network.
 
 It runs from a checkout that need not be installed. Each part has its own process and time limit,
 and prints as it goes. All figures go into one JSON file, which is rewritten after each part. The
@@ -26,11 +26,12 @@ from typing import Any
 from benchmarks.gpu_check.report import Report
 
 CHECKOUT = Path(__file__).resolve().parents[2]
-TOTAL_SECONDS = 470
-# Each part's module in this package and its seconds, the most important first. They add up to 460.
+TOTAL_SECONDS = 520
+# Each part's module in this package and its seconds, the most important first. They add up to 480.
 # A part is a function of that name, which takes a `Report`.
 PARTS = {
     "float64": ("exactness", 45),
+    "batches": ("exactness", 20),
     "views": ("exactness", 10),
     "recovery": ("exactness", 10),
     "halves": ("exactness", 30),

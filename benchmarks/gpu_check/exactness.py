@@ -76,6 +76,19 @@ def float64(report: Report) -> None:
         report.check(name, error <= oracle.TOLERANCE, error=error)
 
 
+def batches(report: Report) -> None:
+    """Small tiles run in batches, between stores on the GPU."""
+    shapes = {"ResNet-18": (3, 900, 1100), "ResNet-18, train-mode": (3, 500, 600)}
+    shapes |= {"3D U-Net": (1, 90, 100, 110)}
+    for name, shape in ({"pooling and resampling": (3, 99, 99)} if report.toy else shapes).items():
+        x = torch.randn(1, *shape, dtype=torch.float64, device="cuda", requires_grad=True)
+        twin = oracle.clone(model := NETWORKS[name]().to(x))
+        net = stream(twin, tile=64 if "ResNet" in name else 16)
+        error = largest_error(oracle.step(net, twin, (x,)), oracle.reference_step(model, (x,)))
+        largest = max(sweep.batch for sweep in runner_of(net).last_plan.sweeps)
+        report.check(name, largest > 1 and error <= oracle.TOLERANCE, error=error, batch=largest)
+
+
 @torch.no_grad()
 def error_on_disk(side: int) -> float:
     """At full size, each tile's share is large enough to travel in parts."""

@@ -1,5 +1,7 @@
 """The engine on a GPU: exact in float64, and right in half precision and with patch encoders."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,9 +10,11 @@ from torch import nn
 from torch.testing import assert_close
 
 import gigatrain
+from gigatrain.engine.plan.planner import Planner
 from gigatrain.engine.stream import runner_of
-from tests.support.blanks import with_islands
-from tests.support.exact import Fn, assert_exact, liven, picture
+from tests.support.batches import batched
+from tests.support.blanks import compare, with_islands
+from tests.support.exact import Fn, assert_exact, liven, normalised_chain, picture
 from tests.support.patchwise import DRAWING, SIZE, batches_of_encoders, pooled, slide_model
 
 
@@ -43,6 +47,16 @@ def test_norms_are_exact_in_float64_and_close_in_bfloat16(samples):
     exact = gradient(model, x)
     found = gradient(gigatrain.stream(model.float(), tile=6), x.float())
     assert (found - exact).norm() < 0.02 * exact.norm()
+@pytest.mark.parametrize("share_on_gpu", [1, 0.5])
+def test_small_tiles_of_an_image_run_in_batches(share_on_gpu, monkeypatch):
+    def planned(*arguments, plan=Planner._plan):
+        whole = plan(*arguments)
+        return replace(whole, device_store_bytes=int(share_on_gpu * whole.device_store_bytes))
+
+    monkeypatch.setattr(Planner, "_plan", planned)
+    image, x = with_islands(400, 300)
+    plan = compare(liven(normalised_chain(1), x).cuda(), image, x.cuda(), tile=8)
+    assert plan.device_store_bytes and batched(plan) > 40
 
 
 def test_a_vit_with_lora():
