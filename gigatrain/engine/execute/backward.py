@@ -81,7 +81,7 @@ class Backward:
                 for seed in self._seeds(index, batch, targets)
             ]
         if self.incoming is not None and stored is not None:
-            if self.loss_scale == 1:
+            if self.loss_scale == 1 and not seeds:
                 gradient = self.incoming.read(batch.owned(stored), targets[stored].dtype)
             else:
                 gradient = self._scaled(self.incoming.read(batch.owned(stored)), self.loss_scale)
@@ -147,8 +147,22 @@ class Backward:
         return shared.gradients[index]
 
 
+def _summed(seeds: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
+    """One seed for each tensor, rounded to its dtype only after the sum.
+
+    Autograd would round first. In half precision, a seed that is small beside another is then
+    lost, and that of a map's mean is small at every pixel.
+    """
+    sums: dict[int, tuple[Tensor, Tensor]] = {}
+    for value, seed in seeds:
+        if id(value) in sums:
+            seed = torch.add(sums[id(value)][1], seed, out=torch.empty_like(value))
+        sums[id(value)] = value, seed
+    return [(value, seed.to(value.dtype)) for value, seed in sums.values()]
+
+
 def gradients_of(seeds: list[tuple[Tensor, Tensor]], leaves: Values) -> Values:
-    starts = [(value, seed.to(value.dtype)) for value, seed in seeds if value.requires_grad]
+    starts = _summed([(value, seed) for value, seed in seeds if value.requires_grad])
     leaves = {index: leaf for index, leaf in leaves.items() if leaf.requires_grad}
     if not starts or not leaves:
         return {}

@@ -121,7 +121,7 @@ class SweepRun:
         """
         fields, count = self.nodes[index].fields, len(batch.tiles)
         regions = batch.owned(fields[0])
-        if count == 1:
+        if count == 1 or self.reductions[index].takes_batches:
             yield [targets[field] for field in fields], regions[0]
         elif self.reductions[index].positional:
             tiles = zip(*(targets[field].chunk(count) for field in fields), strict=True)

@@ -144,6 +144,7 @@ class Reduction(Op):
     """An operator that folds the disjoint tiles of some fields into one small value."""
 
     positional = True
+    takes_batches = False  # whether `partial` and `seed` take a batch of tiles as they take one
     needs_same_bits = False  # whether backward compares recomputed values with those of forward
 
     def partial(self, tiles: Sequence[Tensor], region: Region) -> Any:

@@ -13,6 +13,7 @@ from gigatrain.engine.capture.capture import capture
 from gigatrain.engine.capture.ops.statistics import ChannelMoments, Standardize
 from gigatrain.engine.ir.graph import Reduction, Source
 from gigatrain.engine.ir.inputs import find_arguments
+from gigatrain.engine.stream import runner_of
 from tests.support.exact import Fn, assert_exact, liven, picture
 
 NORMS = {
@@ -160,3 +161,22 @@ def test_operators_declare_the_work_that_they_do(name):
     counted, declared = counted_and_declared(LAYERS[name]())
     assert_close(declared[:2], counted[:2], rtol=0.25, atol=0.1)
     assert_close(declared[2:], counted[2:], rtol=0.25, atol=1)
+
+
+def test_the_gradient_of_a_stored_map_is_as_precise_as_in_plain_bfloat16():
+    """The gradient that comes through the mean is far below the last bit of the map's own."""
+    torch.manual_seed(0)
+    first = nn.Conv2d(3, 8, 15, padding=7, bias=False)  # costly, so that its output is stored
+    net = nn.Sequential(first, nn.InstanceNorm2d(8), nn.Softplus(), nn.Conv2d(8, 2, 1))
+    model = Fn(lambda m, x, weights: (m.net(x) * weights).mean(), net=net)
+    inputs = (torch.randn(1, 3, 200, 200) / 2 + 1).bfloat16().float(), torch.randn(1, 2, 200, 200)
+
+    def gradient(call, autocast=True):
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            loss = call(*inputs)
+        return torch.autograd.grad(loss, first.weight)[0]
+
+    exact, tiled = gradient(model, autocast=False), gigatrain.stream(model, tile=100)
+    plain_error, error = ((gradient(call) - exact).norm() for call in (model, tiled))
+    assert runner_of(tiled).last_plan.sweeps[0].subgraph.store is not None
+    assert error < 1.5 * plain_error

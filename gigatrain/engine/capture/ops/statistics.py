@@ -104,6 +104,8 @@ def _affine(x: Tensor, centre: Tensor, scale: Tensor, shift: Tensor, dtype: torc
 class ChannelMoments(Moments):
     """The moments over all dimensions after the channels, and perhaps over the batch."""
 
+    takes_batches = True
+
     def __init__(
         self, layout: Layout, dims: Sequence[int], like: Tensor, dtype: torch.dtype
     ) -> None:
@@ -145,7 +147,11 @@ class Standardize(FieldOp):
     def run(
         self, tiles: Sequence[Tensor], smalls: Sequence[Tensor], need: Region, region: Region
     ) -> Tensor:
-        return _Standardize.apply(tiles[0], *smalls, self.dtype)
+        x = tiles[0]
+        if x.is_leaf and x.requires_grad:
+            # The gradient of a stored map is rounded only after that of its moments is added.
+            x.grad_dtype = wide(x.dtype)
+        return _Standardize.apply(x, *smalls, self.dtype)
 
 
 class _Standardize(torch.autograd.Function):
@@ -166,5 +172,5 @@ class _Standardize(torch.autograd.Function):
             sums = _stacked([_sums(*each) for each in zip(*samples, centre, strict=True)])
         if ctx.needs_input_grad[0]:
             zeros = torch.zeros_like(scale)
-            of_x = _affine(gradient, zeros, scale, zeros, x.dtype)
+            of_x = _affine(gradient, zeros, scale, zeros, wide(x.dtype) if x.is_leaf else x.dtype)
         return of_x, None, *sums, None
