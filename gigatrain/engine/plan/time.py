@@ -27,7 +27,7 @@ class TileTime:
     """The time model of a sweep's tiles.
 
     The arrays have an entry for each of `fields`: the subgraph's sources, then its nodes. A node
-    runs in `forward`, and again in `backward`. Differentiating it moves twice the bytes of a run.
+    runs in `forward`, and again in `backward`. `Graph.work` has the bytes that it moves.
     Stores are taken to be on the device; placement.py adds what they cost elsewhere.
     """
 
@@ -51,6 +51,7 @@ class TileTime:
         def passes(node: Node) -> int:
             return runs + 2 * (backward and node.requires_grad)
 
+        read: set[int] = set()
         for node in fields[first:] + [graph.nodes[index] for index in subgraph.reductions]:
             row, cost = row_of[node.index if node.layout else node.fields[0]], node.op.cost
             self.flops[row] += runs * cost.flops + backward * backward_flops(graph, node)
@@ -61,9 +62,13 @@ class TileTime:
                 self.per_tile += passes(node) * cost.operators
             else:
                 self.per_blank += passes(node) * _MERGE
-            if not cost.is_view:
-                for touched in (row, *(row_of[index] for index in node.fields)):
-                    self.traffic[touched] += passes(node) * sizes[touched]
+            work, wanted = graph.work(node), backward and node.requires_grad
+            own_runs = runs if node.layout else forward
+            self.traffic[row] += own_runs * work.bytes + wanted * work.backward_bytes
+            for index in node.fields:
+                if index in read and wanted and graph.nodes[index].requires_grad:
+                    self.traffic[row_of[index]] += 3 * sizes[row_of[index]]  # to add two gradients
+                read.add(index)
         for row, node in enumerate(fields):
             wanted = backward and node.requires_grad
             gradient = wanted * node.field.depth * node.gradient_dtype.itemsize
