@@ -47,6 +47,8 @@ def test_norms_are_exact_in_float64_and_close_in_bfloat16(samples):
     exact = gradient(model, x)
     found = gradient(gigatrain.stream(model.float(), tile=6), x.float())
     assert (found - exact).norm() < 0.02 * exact.norm()
+
+
 @pytest.mark.parametrize("share_on_gpu", [1, 0.5])
 def test_small_tiles_of_an_image_run_in_batches(share_on_gpu, monkeypatch):
     def planned(*arguments, plan=Planner._plan):

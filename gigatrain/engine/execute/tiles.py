@@ -120,7 +120,7 @@ class TileProgram:
                 for index in indices:
                     self._compute_node(index, batch, values, smalls, spare, forked)
         return {
-            i: nodes[i].field.crop(values.pop(i), *batch.held(i, 1), *batch.owned(i, 1))
+            i: nodes[i].field.crop(values.pop(i), batch.held(i, 1)[0], batch.owned(i, 1)[0])
             for i in self.subgraph.targets
         }
 

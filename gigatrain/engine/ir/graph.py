@@ -78,7 +78,6 @@ class Cost(NamedTuple):
     work: Work | None = None  # None: derived by `Graph.work`
     # For an operator that is a whole network:
     backward_flops: float | None = None  # None: derived as for a matrix product
-    operators: int = 1  # layers that it runs for a tile
     fixed_bytes: int = 0  # memory that a tile of any size takes
     largest_batch: int = 0  # on a GPU, where a tile runs in several; see batches.py
     batch_bytes: int = 0  # memory kept per batch for backward, such as autocast's weights

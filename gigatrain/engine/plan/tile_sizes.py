@@ -14,7 +14,7 @@ from gigatrain.engine.backend.devices import Speeds
 
 _MOST_TILES = 4e6
 _FEW = 4  # tiles of a rank along an axis; most of so few lie at an edge, and have odd shapes
-_LAUNCH_SHARE = 0.02  # of a batch's time, below which a larger batch is not offered
+_LAUNCH_SHARE = 0.05  # of a batch's time, below which a larger batch is not offered
 
 
 def _on_ladder(length: int) -> int:

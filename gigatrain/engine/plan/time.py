@@ -9,7 +9,6 @@ from gigatrain.engine.plan.subgraph import Subgraph
 # The engine's own work, as so many operators.
 _LOOP = 4  # for each batch
 _BOOKKEEPING = 0.1  # for each tile, even a blank one
-_MERGE = 3  # of one tile into a reduction
 _VIEWS = 30, 6  # on a GPU, to make an image's pixels: for each batch, and for each tile
 
 
@@ -27,7 +26,7 @@ class TileTime:
     """The time model of a sweep's tiles.
 
     The arrays have an entry for each of `fields`: the subgraph's sources, then its nodes. A node
-    runs in `forward`, and again in `backward`. `Graph.work` has the bytes that it moves.
+    runs in `forward`, and again in `backward`. `Graph.work` has its bytes and its kernels.
     Stores are taken to be on the device; placement.py adds what they cost elsewhere.
     """
 
@@ -56,15 +55,16 @@ class TileTime:
             row, cost = row_of[node.index if node.layout else node.fields[0]], node.op.cost
             self.flops[row] += runs * cost.flops + backward * backward_flops(graph, node)
             self.forward_flops[row] += cost.flops if node.layout else 0
-            if not node.op.positional:
-                self.per_batch += passes(node) * cost.operators
-            elif node.layout:
-                self.per_tile += passes(node) * cost.operators
-            else:
-                self.per_blank += passes(node) * _MERGE
             work, wanted = graph.work(node), backward and node.requires_grad
             own_runs = runs if node.layout else forward
             self.traffic[row] += own_runs * work.bytes + wanted * work.backward_bytes
+            kernels = own_runs * work.kernels + wanted * work.backward_kernels
+            if not node.op.positional:
+                self.per_batch += kernels
+            elif node.layout:
+                self.per_tile += kernels
+            else:
+                self.per_blank += kernels
             for index in node.fields:
                 if index in read and wanted and graph.nodes[index].requires_grad:
                     self.traffic[row_of[index]] += 3 * sizes[row_of[index]]  # to add two gradients

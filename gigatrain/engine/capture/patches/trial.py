@@ -179,7 +179,6 @@ def _cost(few: _FakeRun, many: _FakeRun, patch: Tensor, backward: bool, gradient
         backward_flops=(many.need.flops - many.gauge.forward_flops) / _MANY,
         saved_bytes=held + copy,
         temporary_bytes=peak - held * backward + 2 * copy + draws.TEMPORARY_BYTES * drawn,
-        operators=operators,
         work=Work(moved, 2 * moved * backward, operators, 2 * operators * backward),
         fixed_bytes=int(max(few.need.peak - gradients - _FEW * peak, batch_bytes)),
         batch_bytes=batch_bytes * backward,
