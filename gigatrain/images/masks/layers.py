@@ -21,17 +21,6 @@ from gigatrain.images.storage.stored import Decoded
 _SLAB = 2**24  # values that are packed at a time
 
 
-class Channel(View):
-    """One channel of an image."""
-
-    def __init__(self, source: Image, number: int) -> None:
-        super().__init__(source, (1, *source.shape[1:]))
-        self._number = number
-
-    def _read(self, region: Region) -> np.ndarray:
-        return self._source._read(region)[self._number : self._number + 1]
-
-
 class ClassNumbers(View):
     """Any label image as class numbers. Where layers overlap, the first is on top."""
 

@@ -1,10 +1,10 @@
-"""Several images on one grid, as the channels of one."""
+"""Several images on one grid, as the channels of one, and the reverse."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from gigatrain.images.image import Image
+from gigatrain.images.image import Image, View
 from gigatrain.images.regions import DEFAULT_BLOCK, Region
 
 
@@ -18,3 +18,14 @@ class Stacked(Image):
 
     def _read(self, region: Region) -> np.ndarray:
         return np.concatenate([part._read(region) for part in self._parts], dtype=self.dtype)
+
+
+class Channel(View):
+    """One channel of an image."""
+
+    def __init__(self, source: Image, number: int) -> None:
+        super().__init__(source, (1, *source.shape[1:]))
+        self._number = number
+
+    def _read(self, region: Region) -> np.ndarray:
+        return self._source._read(region)[self._number : self._number + 1]

@@ -9,7 +9,7 @@ from typing import TextIO
 import numpy as np
 
 from gigatrain.images.image import Image
-from gigatrain.images.masks.layers import Channel
+from gigatrain.images.views.stacked import Channel
 from gigatrain.images.writers.colours import class_colour
 from gigatrain.images.writers.outlines import find_corners, polygons
 from gigatrain.text import replacing, write_text

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from gigatrain.images.image import Image
 from gigatrain.images.masks.labels import IGNORED, Relabelled
-from gigatrain.images.masks.layers import Channel, Layers
+from gigatrain.images.masks.layers import Layers
+from gigatrain.images.views.stacked import Channel
 
 _TINY = 1e-30
 

@@ -12,10 +12,10 @@ from gigatrain.engine import scratch_folder
 from gigatrain.images.image import Image, Region, View, pieces
 from gigatrain.images.levels.pyramid import Pyramid
 from gigatrain.images.masks.findings import Findings
-from gigatrain.images.masks.layers import Channel
 from gigatrain.images.masks.matching import Hits, Shapes, match
 from gigatrain.images.regions import corner, lengths, slices
 from gigatrain.images.storage.arrays import OnDisk
+from gigatrain.images.views.stacked import Channel
 from gigatrain.tasks.segmentation.channels import Channels, Exclusive
 
 if TYPE_CHECKING:
