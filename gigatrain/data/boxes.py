@@ -53,7 +53,9 @@ def read_boxes(
             problems.add(row.line, str(error))
             continue
         if shape and not _NO_FINDING.intersection(map(column_key, names)):
-            boxes[image] += [Box(n, *shape, layout.form, row.line) for n in names or [UNNAMED]]
+            boxes[image] += [
+                Box(n, *shape, layout.form != "box", row.line) for n in names or [UNNAMED]
+            ]
         elif names:
             unplaced[image] += names
     every = [box for own in boxes.values() for box in own]

@@ -163,13 +163,22 @@ class Step:
             cases = self.study.images_by_size(split)
             # An aggregator takes all images of a bag at once.
             bags = self.study.by_size(split) if self.study.spec.model.has_aggregator else []
-            for case in dict.fromkeys(cases[:1] + cases[-1:] + bags[-1:]):
+            ends = {case for own in self._by_call(cases) for case in own[:1] + own[-1:]}
+            for case in dict.fromkeys([*filter(ends.__contains__, cases), *bags[-1:]]):
                 planned = self.plan(self.example(case), split == "train")
                 # Only real pixels tell a module that needs them from one with a mistake.
                 for call in (call for call, forecast in planned if forecast.flops is None):
                     with self._as_in(call):
                         self.session.try_out(call.function, call.images, call.sink)
         return planned
+
+    def _by_call(self, images: list[Case]) -> list[list[Case]]:
+        """The images in groups that make the same call: by split, and by training a dense head."""
+        groups: dict[tuple[str, bool], list[Case]] = {}
+        for case in images:
+            trains_head = case.split == "train" and bool(self.study.sample(case).source.evidence)
+            groups.setdefault((case.split, trains_head), []).append(case)
+        return list(groups.values())
 
     def _check_batches(self) -> None:
         """Raise unless the images of a batch will have one size."""
@@ -197,13 +206,13 @@ class Step:
         Otherwise plans, and so rounding, would depend on the order in which images come.
         """
         study = self.study
-        for split in ("val", "train"):
-            images = parts_of(study.dataset.of_split(split))
+        cases = study.dataset.of_split("val") + study.dataset.of_split("train")
+        for images in self._by_call(parts_of(cases)):
             sizes = {case: computed_pixels(study.sample(case).source.image) for case in images}
             last, whole = float("inf"), 0  # the most pixels that are known to need no plan
             for case in sorted(images, key=sizes.__getitem__, reverse=True):
                 if sizes[case] * SIMILAR_SIZE <= last and study.pixels(case) > whole:
-                    last, calls = sizes[case], self.calls(self.example(case), split == "train")
+                    last, calls = sizes[case], self.calls(self.example(case), case.split == "train")
                     if study.task.pools_bags:  # whose images first run without gradients
                         calls += [
                             call._replace(gradients=False) for call in calls if call.gradients

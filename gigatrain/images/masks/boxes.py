@@ -31,7 +31,7 @@ class Box(NamedTuple):
     name: str  # of its class
     centre: tuple[float, ...]
     half: tuple[float, ...]  # half its size
-    kind: Literal["box", "circle", "point"]  # a point has the size at which it is painted
+    is_round: bool  # a point is a small circle
     line: int
 
 
@@ -87,7 +87,7 @@ class PlacedBoxes:
                 raise Error(f"{boxes.path} has {has} z, and {name} has {rank} axes. {fix}.")
         self._numbers = np.array([numbers[box.name] for box in boxes.boxes], int)
         self._unplaced = {numbers.get(name, IGNORED) for name in boxes.unplaced} - {0}
-        self._round = np.array([box.kind != "box" for box in boxes.boxes], bool)
+        self._round = np.array([box.is_round for box in boxes.boxes], bool)
         self._centres = np.reshape([box.centre for box in boxes.boxes], (-1, rank))
         self._halves = np.reshape([box.half for box in boxes.boxes], (-1, rank))
         if boxes.boxes:
@@ -143,10 +143,9 @@ class PlacedBoxes:
 
     def shapes(self) -> Shapes:
         """The findings that have a class, as lesions to be found."""
-        is_point = np.array([box.kind == "point" for box in self._boxes.boxes], bool)
         kept = ~np.isin(self._numbers, (0, IGNORED))
-        radii = self._halves * ~is_point[:, None]
-        return Shapes(self._numbers[kept], self._centres[kept], radii[kept], self._round[kept])
+        every = self._numbers, self._centres, self._halves, self._round
+        return Shapes(*(values[kept] for values in every))
 
     def labels(self, spacing: tuple[float, ...] | None) -> Image:
         """The class numbers on the grid of `pyramid.view(spacing)`. Smaller shapes lie on top.

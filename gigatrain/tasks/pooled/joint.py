@@ -29,12 +29,30 @@ from gigatrain.tasks.prediction import check_finite
 from gigatrain.tasks.segmentation.channels import Channels
 from gigatrain.tasks.segmentation.losses import DiceAndCrossEntropy
 
+_DICE = DiceAndCrossEntropy(cross_entropy=0)
+
 
 def _moved(cells: Tensor, before: Sequence[int], shape: Sequence[int]) -> Tensor:
     """Pad or crop a map to `shape`, with so many zeros `before` it along each axis."""
     axes = zip(before, shape, cells.shape[2:], strict=True)
     sides = [n for first, want, have in list(axes)[::-1] for n in (first, want - have - first)]
     return F.pad(cells, sides) if any(sides) else cells
+
+
+def _loss(logits: Tensor, truth: Tensor, known: Tensor, channels: Channels) -> Tensor:
+    """An image's Dice loss, plus a cross-entropy in which a class weighs as much as its absence.
+
+    Findings fill few cells of few images. With a plain mean over the cells, the head learns that
+    there is nothing anywhere, and the backbone learns nothing from it.
+    """
+    space = 0, *range(2, logits.ndim)
+    if channels.first_scored:
+        terms = [(logits.log_softmax(1), truth)]
+    else:
+        terms = [(F.logsigmoid(logits), truth), (F.logsigmoid(-logits), known & ~truth)]
+    means = ((logs * cells).sum(space) / cells.sum(space).clamp(min=1) for logs, cells in terms)
+    weights = torch.ones(channels.count, dtype=logits.dtype, device=logits.device)
+    return _DICE(logits, truth, known, weights, channels) - sum(mean.sum() for mean in means)
 
 
 class Joint(nn.Module):
@@ -57,13 +75,8 @@ class Joint(nn.Module):
         if channels.first_scored:  # a cell is background only if it holds no class
             has_class = truth[:, 1:].to(logits.dtype).sum(1, keepdim=True) > 0
             truth = torch.cat([known & ~has_class, truth[:, 1:]], 1)
-        weights = torch.ones(channels.count, dtype=logits.dtype, device=logits.device)
-        losses = [
-            DiceAndCrossEntropy()(
-                *(m[n : n + 1] for m in (logits, truth, known)), weights, channels
-            )
-            for n in range(x.shape[0])
-        ]
+        each = ([part[n : n + 1] for part in (logits, truth, known)] for n in range(x.shape[0]))
+        losses = [_loss(own, ours, cells, channels) for own, ours, cells in each]
         return network.summarize(x, *arguments, encoded=encoded), torch.stack(losses)
 
     def _by_cell(self, mask: Tensor, logits: Tensor) -> Tensor:

@@ -52,7 +52,8 @@ def plain_loss(step, case, sample, weight):
             truth = F.max_pool2d(square(number)[None], 4, ceil_mode=True)[0]
             found = logit.sigmoid()
             dice = (2 * (found * truth).sum() + 1) / (found.sum() + truth.sum() + 1)
-            dense.append(F.binary_cross_entropy_with_logits(logit, truth) + 1 - dice)
+            errors = F.binary_cross_entropy_with_logits(logit, truth, reduction="none")
+            dense.append(sum(errors[truth == value].mean() for value in truth.unique()) + 1 - dice)
     logits = network.logits(network.merge(torch.cat(summaries)))
     label = F.cross_entropy(logits, torch.tensor([int(case.labels[0])]))
     return label + weight * sum(dense) / max(len(dense), 1)
