@@ -137,7 +137,7 @@ def test_work_and_memory_are_as_planned(monkeypatch):
     monkeypatch.undo()
     model = torchvision.models.resnet18().eval()
     with FlopCounterMode(display=False) as counter:
-        net = gigatrain.stream(model.to("meta"), memory="2GiB", backward_samples=32)
+        net = gigatrain.stream(model.to("meta"), memory="2GiB", scratch=False, backward_samples=32)
         net(torch.empty(1, 3, 16384, 16384, device="meta")).sum().backward()
     plan = runner_of(net).last_plan
     assert plan.work_ratio < 0.45
