@@ -13,6 +13,7 @@ BENCHMARKS = {
     "feeding": "the host's work in feeding a GPU",
     "ranks": "two ranks on one image, beside one rank",
     "findings": "the time and memory of writing many findings",
+    "evidence": "the AUC with and without boxes on a fifth of a small synthetic cohort",
     "heimed": "writes the table and the config of the HEI-MED study",
     "idrid": "the AUPR of IDRiD's lesions at several sizes, by the default recipe",
     "nnunet": "imported nnU-Net models, beside nnunetv2 itself",

@@ -134,7 +134,7 @@ class BoxLayout:
         if (size < 0).any():
             column = self.size[int(size.argmin())]
             raise Error(f"'{column}' is {cells[column]}, which gives a size below 0. Correct it.")
-        half = {"radius": size, "point": self.point_radius}.get(self.kind, size / 2)
+        half = {"radius": size, "point": np.array([self.point_radius])}.get(self.kind, size / 2)
         centre = place + half if self.kind.startswith("corner") else place
         return tuple(centre.tolist()), tuple(np.broadcast_to(half, len(place)).tolist())
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gigatrain.config.schema import Data
 from gigatrain.data.box_layouts import BoxLayout
-from gigatrain.data.cases import Case
+from gigatrain.data.cases import Case, as_word
 from gigatrain.data.cells import plain_numbers
 from gigatrain.data.masks import OTHERS
 from gigatrain.data.problems import Problems
@@ -149,7 +149,7 @@ def _endings(path: Path) -> set[str]:
 def _check_spelling(boxes: Sequence[Box], problems: Problems) -> None:
     first: dict[str, str] = {}
     for box in boxes:
-        if (other := first.setdefault(column_key(box.name), box.name)) != box.name:
+        if (other := first.setdefault(as_word(box.name), box.name)) != box.name:
             problem = f"the class '{box.name}' is also written '{other}'. Use one spelling."
             problems.add(box.line, problem)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
+from unicodedata import normalize
 
 from gigatrain.config.schema import Data
 from gigatrain.images.levels.pyramid import Orientation
@@ -118,6 +119,11 @@ def canonical_label(label: str) -> str:
     """The label in its standard spelling, so that `1.0` and `1` are one label."""
     whole = _WHOLE.fullmatch(label)
     return whole[1] if whole else label
+
+
+def as_word(label: str) -> str:
+    """A key that is equal for labels that are probably one word, typed in two ways."""
+    return " ".join(normalize("NFKC", label).casefold().split()).rstrip(".")
 
 
 def class_order(data: Data, label: str) -> tuple:

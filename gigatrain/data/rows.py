@@ -7,11 +7,10 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
-from unicodedata import normalize
 
 from gigatrain.config.schema import Data
 from gigatrain.data.annotated import with_annotations
-from gigatrain.data.cases import IGNORE, Case, ImageFiles, canonical_label
+from gigatrain.data.cases import IGNORE, Case, ImageFiles, as_word, canonical_label
 from gigatrain.data.cells import LITERAL_MISSING, is_missing, plain_numbers
 from gigatrain.data.columns import LabelKind, TaskColumns
 from gigatrain.data.covariates import covariate_text
@@ -332,7 +331,6 @@ def _check_spelling(cases: list[Case], problems: Problems) -> None:
     first: dict[tuple[int, str], str] = {}
     for case in cases:
         for column, label in enumerate(case.labels):
-            word = " ".join(normalize("NFKC", label).casefold().split()).rstrip(".")
-            if (other := first.setdefault((column, word), label)) != label:
+            if (other := first.setdefault((column, as_word(label)), label)) != label:
                 problem = f"the label '{label}' is also written '{other}'. Use one spelling."
                 problems.add(case.line, problem)
