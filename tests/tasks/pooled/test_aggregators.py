@@ -11,12 +11,14 @@ import torch
 from torch import nn
 
 import gigatrain
-from gigatrain.data.samples import Unscaled
+from gigatrain.data.samples import ScaledImage, Unscaled
 from gigatrain.disk_cache import user_cache
 from gigatrain.engine import oracle
 from gigatrain.engine.backend.tracker import Tracker
 from gigatrain.features.files import open_features
 from gigatrain.features.vectors import Vectors
+from gigatrain.images.intensity import Tones
+from gigatrain.images.storage.arrays import InMemory
 from gigatrain.models.aggregator import Aggregated
 from gigatrain.tasks.pooled.aggregating import Aggregation, Member
 from gigatrain.tasks.pooled.replay import summaries
@@ -69,10 +71,13 @@ def test_a_sampled_backward_pass_that_draws_every_patch_is_exact():
 
 
 def test_glass_takes_no_room():
-    model, (given, source) = network("transformer"), slide(6, 7, 0)
+    model, member = network("transformer"), slide(6, 7, 0)
     session = session_of(model, tile=32)
-    call = Aggregation(model).calls([[Member(given, source)]], session)[-1]
-    assert call.images[1].shape[0] == np.count_nonzero(source.image[0, :, :][::16, ::16] < 255) + 1
+    call = Aggregation(model).calls([[member]], session)[-1]
+    assert (
+        call.images[1].shape[0]
+        == np.count_nonzero(member.source.image[0, :, :][::16, ::16] < 255) + 1
+    )
     assert session.plan(call.function, call.images).untiled.output_shapes[0][1] < 6 * 7 / 2
 
 
@@ -174,3 +179,15 @@ def test_the_gradient_gives_the_heatmap_of_mean_pooling(run):
     for mark in (user_cache() / "trusted").iterdir():
         mark.unlink()
     assert "pools.py:Mean, which you have not" in run("predict 3.tiff --model own", fails=True)
+
+
+def test_volumes_of_one_size_share_a_call():
+    model = Aggregated(nn.Conv3d(1, 4, 2, 2), "transformer", None, False, 4, 2, rank=3).double()
+    model.stride, x = 2, torch.randn(2, 1, 6, 8, 10)
+    images = [ScaledImage(InMemory(one.numpy()), Tones((0,), (1,), clip=False), 0) for one in x]
+    cases = [[Member(image.normalized(0, 1), image)] for image in images]
+    session, aggregation = session_of(model, tile=4), Aggregation(model)
+    assert [call.batch for call in aggregation.calls(cases, session)] == [1, 1, 2]
+    each = [model.aggregator(y.flatten(1).T, None)[0] for y in model.backbone(x.double())]
+    torch.testing.assert_close(aggregation.pooled(cases, session), torch.cat(each))
+    assert aggregation.rows(cases[0][0], session)[-1, 4:].tolist() == [8, 6, 4]
