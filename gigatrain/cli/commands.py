@@ -98,7 +98,7 @@ def check(
     config: ConfigFile,
     overrides: Overrides = None,
     output: Annotated[
-        Path | None, Option(help="The folder for thumbnails. Default: checks/<config name>.")
+        Path | None, Option(help="The folder for thumbnails. Default: checks/CONFIG_NAME.")
     ] = None,
     quick: Annotated[bool, Option("--quick", help="Decode only some tiles of each file.")] = False,
 ) -> None:

@@ -57,34 +57,34 @@ class Augment(Section):
     rotate: Annotated[float, Field(ge=0, le=180)] | None = None
     """The largest rotation in that plane, in degrees."""
     scale: Share | None = None
-    """The largest change of size, as a share."""
+    """The largest change of size, as a fraction."""
     stain: Share | None = None
-    """The largest change of haematoxylin and of eosin, as a share."""
+    """The largest change of haematoxylin and of eosin, as a fraction."""
     colour: Share | None = None
-    """The largest change of saturation and tint, as a share."""
+    """The largest change of saturation and tint, as a fraction."""
     gamma: Share | None = None
-    """The largest change of gamma, as a share."""
+    """The largest change of gamma, as a fraction."""
     noise: Weight | None = None
-    """The largest deviation of Gaussian noise, in units of the network's input."""
+    """The largest standard deviation of Gaussian noise, in units of the network's input."""
     blur: Annotated[float, Field(ge=0, le=8)] | None = None
-    """The largest deviation of a Gaussian blur, in pixels."""
+    """The largest standard deviation of a Gaussian blur, in pixels."""
     brightness: Weight | None = None
     """The largest shift of a channel, in units of the network's input."""
     contrast: Share | None = None
-    """The largest change of a channel's contrast, as a share."""
+    """The largest change of a channel's contrast, as a fraction."""
     low_resolution: Annotated[float, Field(ge=0, lt=1)] | None = None
-    """The largest share of the resolution that is lost by shrinking the image and enlarging it again."""
+    """The largest fraction of the resolution that is lost by shrinking the image and enlarging it again."""
 
 
 class Standardised(Section):
     """nnU-Net's rule for CT."""
 
     window: Window
-    """Values are clipped to it."""
+    """The lower and upper limit that values are clipped to."""
     mean: Annotated[float, Field(allow_inf_nan=False)]
-    """Is then taken off."""
+    """The mean that is subtracted after clipping."""
     std: Positive
-    """Is then divided by."""
+    """The standard deviation that values are then divided by."""
 
 
 Rule = (
@@ -136,7 +136,7 @@ class Data(Section):
     table: Location
     """A CSV, TSV or xlsx file with one case a row. It may be in a .zip or .gz file."""
     image: str | Columns = "image"
-    """The column of image paths, or a template such as `"images/{id}.tiff"`, where `{id:stem}` would be the cell without its extension. A list gives [a file for each channel](../how-to/xray_and_volumes.md#several-files-as-channels)."""
+    """The column of image paths, or a template such as `"images/{id}.tiff"`, where `{id:stem}` would be the cell without its extension. Both are relative to the table's folder. A list gives [a file for each channel](../how-to/volumes.md#several-files-as-channels)."""
     features: Annotated[str | None, only.POOLED.refused] = None
     """A column or template of [feature files](../how-to/features.md#training-on-feature-files), in place of images."""
     label: Annotated[str | Columns, only.LABELS] = "label"
@@ -148,24 +148,24 @@ class Data(Section):
     censored: Annotated[str | None, only.SURVIVAL.refused] = None
     """In place of `event`: the column that is 1 if it did not happen."""
     intervals: Annotated[Count, only.SURVIVAL] = 4
-    """The number of time intervals, each with a hazard of its own and a like share of the events."""
+    """The number of time intervals, each with a hazard of its own and about the same number of events."""
     targets: Annotated[
         dict[Text, Annotated[only.TargetKind, AfterValidator(_of_one_column)]],
         only.for_tasks("mixed").refused,
     ] = {}
     """For `mixed`: the task of each column. With `time`, survival is a target too."""
     bag: Annotated[Columns | None, only.POOLED.refused] = None
-    """Columns whose equal rows are [one case](tables.md#bags), with its images pooled together: a patient's slides, an exam's views."""
+    """One or more columns. Rows that agree in them are [one case](../how-to/bags.md), with its images pooled together: a patient's slides, an exam's views."""
     covariates: Annotated[Columns | None, only.POOLED.refused] = None
-    """Columns of numbers or categories that join the pooled vector. Cells may be empty."""
+    """One or more columns of numbers or categories, which are concatenated to the pooled vector. Cells may be empty."""
     mask: Annotated[
         str | dict[Text, Text] | None, only.LABELLED.now_refused, only.PIXELS.now_refused
     ] = None
-    """By default `mask` in segmentation. The column or template of label images or annotation files. Or a map with [one for each class](masks.md#a-file-for-each-class), where classes may overlap and an absent file means an absent class. A task that pools takes masks as [evidence for its labels](../how-to/evidence.md)."""
+    """By default `mask` in segmentation. The column or template of label images or annotation files. Or a map with [one for each class](masks.md#a-file-for-each-class), where classes may overlap and an absent file means an absent class. A pooled task takes masks as [evidence for its labels](../how-to/evidence.md)."""
     boxes: Annotated[Location | None, only.LABELLED.refused, only.PIXELS] = None
     """In place of `mask`: [a table of findings](boxes.md), each with its image, its class, and a box, a circle or a point. In pixels, or for volumes in mm."""
     box_columns: Annotated[dict[Text, Text], only.BOXES] = {}
-    """[The columns of that table](boxes.md#columns) whose names do not tell, as in `{image: file, class: kind}`."""
+    """[The columns of that table](boxes.md#columns) whose names are not recognised, as in `{image: file, class: kind}`."""
     box_coordinates: Annotated[
         Literal["auto", "top_left", "bottom_left", "lps", "ras"], only.BOXES
     ] = "auto"
@@ -173,7 +173,7 @@ class Data(Section):
     point_radius: Annotated[Positive, only.BOXES] = 5
     """The radius of the circle that a point in that table stands for, in its units."""
     unannotated: Annotated[Literal["auto", "background", "ignore"], only.ANNOTATED] = "auto"
-    """What [an image without a mask or boxes](boxes.md#images-without-boxes) is: one with no finding (`background`), or one that nobody has annotated (`ignore`). `auto` is the first in segmentation, and the second in a task that pools."""
+    """What [an image without a mask or boxes](boxes.md#images-without-boxes) is: one with no finding (`background`), or one that nobody has annotated (`ignore`). `auto` is the first in segmentation, and the second in a pooled task."""
     target: Annotated[str, only.TRANSLATION.now_refused, only.TARGETS] = "target"
     """For translation: the column or template of the images to translate into."""
     labels: Annotated[
@@ -183,7 +183,7 @@ class Data(Section):
     mask_labels: Annotated[
         Annotated[dict[Text, Text], Field(min_length=1)] | None, only.POOLED.refused, only.ANNOTATED
     ] = None
-    """In a task that pools, where `labels` is for the rows' labels: the same for masks and boxes."""
+    """In a pooled task, where `labels` is for the rows' labels: the same for masks and boxes."""
     regions: Annotated[
         Annotated[
             dict[Text, Annotated[tuple[Text, ...], Field(min_length=1), BeforeValidator(_listed)]],
@@ -196,7 +196,7 @@ class Data(Section):
     outside: Annotated[Literal["background", "ignore"], only.ANNOTATED] = "background"
     """What a pixel is where no annotation is drawn."""
     mask_axes: Annotated[Literal["auto", "xy", "yx"], only.MASKS] = "auto"
-    """The axis order of a NIfTI mask whose image has no place in space: `xy` as ITK writes it, or `yx` as a picture's array."""
+    """The axis order of a NIfTI mask whose image has no position in space: `xy` as ITK writes it, or `yx` as a picture's array."""
     annotation_origin: Annotated[
         Literal["auto", "bounds", "image"], only.ANNOTATED, only.PLANAR
     ] = "auto"
@@ -210,31 +210,31 @@ class Data(Section):
     patient_pattern: Pattern | None = None
     """A regular expression that finds the patient id within that column, or else within the image's path."""
     score_by: Annotated[Columns | None, only.POOLED.refused] = None
-    """Columns whose equal rows are scored as one, by their mean prediction: a patient, or a breast."""
+    """One or more columns. Rows that agree in them are scored as one, by their mean prediction: a patient, or a breast."""
     split: str | None = None
     """The column that says `train`, `val` or `test`. By default, the column that holds these words, whatever its name."""
     val_fraction: Annotated[float, Field(ge=0, lt=1), only.NO_FOLDS, only.NO_VAL_ROWS] = 0.2
     """The share of each class's patients held out for validation, if the table names none."""
     folds: Annotated[int | str | Path, BeforeValidator(_folds)] | None = None
-    """Instead, divide all patients but those in `test` into this many folds, or as this column says. Or [published folds](../how-to/study.md#published-folds): a folder of CLAM's `splits_<k>.csv`, or nnU-Net's `splits_final.json`."""
+    """In place of `val_fraction`: divide all patients but those in `test` into this many folds, or as this column says. Or [published folds](../how-to/cross_validation.md#published-folds): a folder of CLAM's `splits_<k>.csv`, or nnU-Net's `splits_final.json`."""
     leaks: Annotated[Literal["refuse", "hold_out"], only.PUBLISHED] = "refuse"
-    """What to do if a published fold has a patient on two sides. `hold_out` moves all that patient's cases to the held-out side."""
+    """What to do if a published fold has a patient in two of its splits. `hold_out` moves all that patient's cases to the held-out split."""
     fold: Annotated[int | Literal["all"], BeforeValidator(_fold)] = 0
-    """The fold to validate on, counted from 0; or `all`, for a [cross-validation](../how-to/study.md)."""
+    """The fold to validate on, counted from 0; or `all`, for a [cross-validation](../how-to/cross_validation.md)."""
     nested: bool = False
     """Keep the fold for testing, and validate on `val_fraction` of the other patients. Always so with `fold: all`."""
     mpp: Annotated[Positive | None, only.PIXELS] = None
-    """The resolution to train at, in µm per pixel. By default a preset's own, or else [the median of the training images](../how-to/slides.md#resolution)."""
+    """The resolution to train at, in µm per pixel. By default a preset's own, or else [the median of the training images](../how-to/resolution.md)."""
     spacing: Annotated[Positive | tuple[Positive, ...] | Literal["stored"] | None, only.PIXELS] = (
         None
     )
-    """The same in mm: one number, or one per axis. Volumes go from foot to head first, then from back to front. `stored` reads every image as it is, whatever its resolution."""
+    """The resolution to train at, in mm: one number, or one per axis. Volumes go from foot to head first, then from back to front. `stored` reads every image as it is, whatever its resolution."""
     scale: Annotated[Annotated[float, Field(gt=0, le=1)] | None, only.PIXELS] = None
-    """For images that state no resolution: read them at [this share of their stored size](../how-to/slides.md#images-without-a-resolution), such as `0.5`."""
+    """For images that state no resolution: read them at [this share of their stored size](../how-to/resolution.md#images-without-a-resolution), such as `0.5`."""
     source_mpp: Annotated[Positive | str, Field(union_mode="left_to_right")] | None = None
     """The true resolution of level 0, whatever the files claim: a number, or a column."""
     source_spacing: Positive | tuple[Positive, ...] | str | Columns | None = None
-    """The same in mm: a number or a column, or one for each of the file's axes."""
+    """The true spacing of the files in mm: a number or a column, or one for each of the file's axes."""
     orientation: Annotated[
         Literal["exif", "stored", "sform", "qform"] | None, only.PIXELS, only.EXIF, only.AFFINE
     ] = None
@@ -252,7 +252,7 @@ class Data(Section):
     side: Annotated[Literal["left", "right"] | None, only.POOLED.refused, only.PIXELS] = None
     """Mirror each mammogram that needs it, so that the breast is at this edge of the picture."""
     foreground: Annotated[str | None, only.PIXELS] = None
-    """A column or template of your own masks, at any resolution. Where one is zero is background."""
+    """A column or template of your own masks, at any resolution. Zero marks the background."""
     crop: Annotated[Count | tuple[Count, ...] | Literal[False] | None, only.PIXELS] = None
     """Train on [random crops](../how-to/segmentation.md#crops) of this size, or with `false` on whole images. In segmentation, by default [chosen from the data](recipes.md#segmentation). Validation takes whole images, or [windows](../how-to/segmentation.md#windows)."""
     crops: Annotated[Count | None, only.CROPS] = None
@@ -262,9 +262,9 @@ class Data(Section):
     crop_shift: Annotated[Share, only.SEGMENTATION.refused, only.CROPS] = 0
     """How far that label may lie from the crop's centre, as a share of the way to its edge. By default [chosen from the data](recipes.md#segmentation)."""
     patches: Annotated[Count | None, only.POOLED.refused] = None
-    """Train on this many [random foreground patches](../how-to/features.md#random-patches) per image and epoch. Validation takes all."""
+    """Train on this many [random foreground patches](../how-to/baselines.md#random-patches) per image and epoch. Validation takes all."""
     augment: Annotated[bool | Augment, only.PIXELS] = True
-    """`true`, `false`, or the settings below. Drawn anew for each image and epoch. By default `false` where [features are computed once](../how-to/features.md)."""
+    """Random augmentation, drawn for each image and epoch. A map sets the keys below. By default it is on, except where [features are computed once](../how-to/features.md)."""
 
     _literal: bool = False
 
@@ -347,7 +347,7 @@ ModelName = Annotated[str, AfterValidator(_absolute)]
 
 class Model(Section):
     name: Annotated[ModelName, only.BACKBONE] = ""
-    """By default `resnet18`. A timm model or torchvision CNN; [an encoder](../how-to/encoders.md): `hf-hub:owner/name`, `owner/name`, a folder or a preset; `file.py:factory` or `package.module:factory`; or built in: `tiny`, `pooling` (for feature files), `unet` (for segmentation, whose default is [chosen from the data](recipes.md#segmentation)) or `generator` (for translation)."""
+    """The network. By default `resnet18`. A timm model or torchvision CNN; [an encoder](../how-to/encoders.md): `hf-hub:owner/name`, `owner/name`, a folder or a preset; `file.py:factory` or `package.module:factory`; or built in: `tiny`, `pooling` (for feature files), `unet` (for segmentation, whose default is [chosen from the data](recipes.md#segmentation)) or `generator` (for translation)."""
     backbone: Annotated[ModelName | None, only.POOLED.refused, only.PIXELS] = None
     """In place of `name`: a factory for the backbone alone, under the built-in pooling."""
     args: dict[str, Any] = {}
@@ -357,7 +357,7 @@ class Model(Section):
     start_from: Location | None = None
     """A run folder, whose weights are all taken where names and shapes agree; or [nnU-Net's results folder](../how-to/nnunet.md#fine-tuning)."""
     partial_weights: bool = False
-    """Go on even if the weights [fit the network only in part](models.md#weights)."""
+    """Continue even if the weights [fit the network only in part](models.md#weights)."""
     patch: Annotated[Count | None, only.LABELLED.refused, only.PIXELS] = None
     """Run the backbone on each patch of this size. Automatic for a network of fixed input size."""
     tune: Annotated[Literal["all", "none", "lora"] | int, BeforeValidator(_tune), only.TUNABLE] = (
@@ -382,7 +382,7 @@ class Model(Section):
         only.BUILT_HERE,
         only.UNPLANNED,
     ] = None
-    """In a U-Net or generator. By default `instance` [for volumes](../how-to/segmentation.md#the-network) and for translation; else `none`. `layer` is over each pixel's channels."""
+    """The normalisation layers of a U-Net or generator. By default `instance` [for volumes](../how-to/segmentation.md#the-network) and for translation; else `none`. `layer` is over each pixel's channels."""
     decoder: Annotated[Literal["full", "light"], only.SEGMENTATION.refused, only.BUILT_HERE] = (
         "full"
     )
@@ -444,13 +444,13 @@ class Train(Section):
     lr: Positive | None = None
     """The highest learning rate. By default [chosen from the data](recipes.md)."""
     backbone_lr: Annotated[Positive | None, only.PIXELS, only.TUNED] = None
-    """The same for the backbone. By default `lr`, but a tenth of it for a pretrained patch encoder's own weights."""
+    """The backbone's highest learning rate. By default `lr`, but a tenth of it for a pretrained patch encoder's own weights."""
     backward_samples: Annotated[Count | None, only.TUNED] = None
     """Run the backbone's backward on about this many cells of each image, [drawn by importance](../explanation/sampling.md). By default it is exact."""
     optimizer: Literal["adamw", "sgd", "muon"] = "adamw"
-    """SGD has a momentum of 0.9. [Muon](../how-to/training.md#muon) needs fewer steps from random weights."""
+    """The optimizer. SGD has a momentum of 0.9. [Muon](../how-to/training.md#muon) needs fewer steps from random weights."""
     weight_decay: Weight | None = None
-    """By default 1e-4 for SGD, else 0.01."""
+    """The optimizer's weight decay. By default 1e-4 for SGD, else 0.01."""
     schedule: Literal["constant", "cosine"] = "constant"
     """`cosine` lowers the learning rate to zero by the last step. By default [chosen from the data](recipes.md)."""
     warmup: Weight = 0
@@ -470,9 +470,9 @@ class Train(Section):
     loss: Code | None = None
     """[A built-in loss](../how-to/training.md#losses), `file.py:factory` or `package.module:factory`. By default, the task's own."""
     loss_args: dict[str, Any] = {}
-    """Keyword arguments for it."""
+    """Keyword arguments for the loss."""
     mask_weight: Annotated[Weight, only.POOLED.refused, only.ANNOTATED] = 1
-    """In a task that pools: the weight of [the loss on masks or boxes](../how-to/evidence.md). With 0 there is no dense head, and they only serve `evaluate`."""
+    """In a pooled task: the weight of [the loss on masks or boxes](../how-to/evidence.md). With 0 there is no dense head, and they only serve `evaluate`."""
     deep_supervision: Annotated[bool | None, only.SEGMENTATION.refused] = None
     """Whether the network's further outputs are coarser logits, [each with a loss](../how-to/segmentation.md#deep-supervision). By default as `model.args.deep_supervision`."""
     batch_size: Annotated[Count | None, only.LABELLED.refused] = None
@@ -480,19 +480,19 @@ class Train(Section):
     images_per_step: Count = 1
     """Images, or batches, whose gradients are averaged for one optimizer step, counted across all devices."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
-    """Decides the split, the first weights, the order and the augmentation."""
+    """The seed of the split, the initial weights, the order and the augmentation."""
     precision: Precision = "auto"
     """`auto` is bf16 on a GPU that has it, and fp32 elsewhere. `fastest` is bf16 on a CPU that has it, too. `fp32` is true float32, without TF32. Weights stay in float32. `predict` and `evaluate` [follow it](../how-to/training.md#precision)."""
     hours: Positive | None = None
-    """The time for the command, with all its folds. The schedule is [shortened](../how-to/training.md#time) to end within it. If you give `epochs`, the run stops then instead, with a checkpoint to resume from."""
+    """The time for the command, with all its folds. The schedule is [shortened](../how-to/resume.md#time) to end within it. If you give `epochs`, the run stops then instead, with a checkpoint to resume from."""
     tensorboard: bool = False
     """Also log the metrics for TensorBoard, which needs the extra `gigatrain[tensorboard]`."""
     logger: Code | None = None
     """`file.py:factory` or `package.module:factory`, for [a function that gets each epoch's metrics](../how-to/training.md#loggers)."""
     logger_args: Annotated[dict[str, Any], only.LOGGER] = {}
-    """Keyword arguments for that factory."""
+    """Keyword arguments for the logger's factory."""
     checkpoint_minutes: Weight = 15
-    """Besides at each epoch, save a checkpoint after the first step that ends this long after the last one."""
+    """The minutes between checkpoints within an epoch. One is also saved after each epoch."""
 
 
 class Translation(Section):
@@ -514,7 +514,7 @@ class Memory(Section):
     host: Size | None = None
     """The budget for feature maps and decoded pixels kept in RAM. By default, a share of what is free."""
     scratch: Switch | None = None
-    """The folder for feature maps that fit in neither; `false` forbids it. By default, the system's temporary folder."""
+    """The folder for feature maps that fit in neither budget; `false` forbids it. By default, the system's temporary folder."""
     tile: Count | None = None
     """Forces tiles of about this many pixels a side, for tests."""
 

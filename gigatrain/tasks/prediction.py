@@ -21,15 +21,24 @@ Pictures = list[tuple[str, PIL.Image.Image]]  # with their captions
 
 @dataclass(frozen=True)
 class Prediction:
-    """The result for one case. Each task fills in its own part."""
+    """The result for one case. Each task fills in its own attributes.
 
-    prediction: str = ""  # the class; the findings, joined by ";"; or the grade
+    Attributes:
+        prediction: the class, the grade, or the labels that are present, joined by ";".
+        probabilities: the probability of each class.
+        values: the predicted numbers by column, or in segmentation the pixels of each class.
+        image: a lazy `Image` at the model's resolution. It holds class numbers, a layer for each
+            class, or the translation.
+        millilitres: the size of each class and region in a volume.
+        dense: if a pooled model has a dense head, its prediction for each image.
+    """
+
+    prediction: str = ""
     probabilities: dict[str, float] = field(default_factory=dict)
-    values: dict[str, float] = field(default_factory=dict)  # by column; or pixels by class
-    # At the model's resolution: class numbers, a layer for each class, or the translation.
+    values: dict[str, float] = field(default_factory=dict)
     image: Image | None = None
-    millilitres: dict[str, float] = field(default_factory=dict)  # of a volume's classes and regions
-    dense: Sequence["Prediction"] = ()  # of a pooled model's dense head, for each image
+    millilitres: dict[str, float] = field(default_factory=dict)
+    dense: Sequence["Prediction"] = ()
 
 
 def table_cells(result: Prediction, exact: bool = False) -> dict[str, Any]:
