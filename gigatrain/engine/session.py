@@ -27,8 +27,11 @@ Function = Callable[..., Any]  # a module, or a method of one
 T = TypeVar("T")
 
 
-class _Method(nn.Module):
-    """A method of a module, as a module with the same layers under the same names."""
+class WholeModel(nn.Module):
+    """A method of a module, as a module with the same layers under the same names.
+
+    Plans and errors name this class for operators that belong to none of those layers.
+    """
 
     def __init__(self, method: Any) -> None:
         super().__init__()
@@ -100,7 +103,7 @@ class Session:
 
     def _runner(self, function: Function, backward_samples: int | None) -> Runner:
         if function not in self._runners:
-            module = function if isinstance(function, nn.Module) else _Method(function)
+            module = function if isinstance(function, nn.Module) else WholeModel(function)
             idle = sum(tensor.nbytes for tensor in _state(self.network) - _state(module))
             runner = self._runners[function] = Runner(module, self.limits, self.ranks)
             runner.ledger, runner.decoded = self._ledger, self._decoded

@@ -11,6 +11,7 @@ from gigatrain.units import format_bytes, format_shape
 
 _LISTED_SWEEPS = 12
 _LISTED_LAYERS = 3
+_PART_NAMES = {"stores": "stored feature maps"}
 
 
 def plan_lines(report: Report) -> list[str]:
@@ -62,7 +63,7 @@ def _rows(cases: dict[str, Report]) -> list[list[str]]:
         size("untiled, it would need", "untiled_bytes"),
         row("largest untiled batch that fits", lambda case: str(case["untiled_batch"])),
         size("on the device", "device_bytes"),
-        *(size(f"  {part}", part) for part in first["breakdown"]),
+        *(size(f"  {_PART_NAMES.get(part, part)}", part) for part in first["breakdown"]),
         size("feature maps in host RAM", "host_bytes"),
         size("feature maps on scratch disk", "scratch_bytes"),
         size("resident size of the process", "process_bytes"),
