@@ -32,6 +32,8 @@ def with_annotations(
     is_target = columns.annotations == "target"
     if not data.boxes and (data.unannotated == "auto" or not data.mask):
         return cases
+    if not (data.boxes or is_target or any(case.only_image.is_annotated for case in cases)):
+        return cases  # such as another cohort, which has no masks and is not all normal for that
     images = [(row, path) for row in table.rows if (path := image_of(row))]
     by_image = read_boxes(data, images, image_of) if data.boxes else {}
     is_empty = data.unannotated == "background" or (is_target and data.unannotated == "auto")

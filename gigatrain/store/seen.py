@@ -147,6 +147,7 @@ class Seen:
 def _cases_of_run(run: Path, source: CaseTable, read_files: bool) -> list[Case]:
     """The images of its splits.csv, and their rows too if its table can still be read."""
     data = source.data.with_literal(True)  # so that no row is lost for its label
+    data = data.model_copy(update={"boxes": None, "unannotated": "auto"})  # or for its boxes
     columns, listed_cases = source.columns, []
     for row in read_table(run / "splits.csv", ["split"], ["patient"]).rows:
         if row["image"] and row["split"] != "test":

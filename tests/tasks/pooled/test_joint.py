@@ -135,6 +135,7 @@ def test_a_frozen_backbone_caches_only_the_images_without_evidence(boxed):
     ("settings", "cause"),
     [
         ("data.boxes=null data.mask=other", "no training image has a mask"),
+        ("data.boxes=null data.mask=other data.unannotated=background", "no training image has"),
         ("data.boxes=null data.mask=lost/{image}", "no training image has a mask"),
         ("data.mask_labels.other=a", "'spot' has no class. Add it to data.mask_labels"),
     ],
