@@ -265,7 +265,7 @@ class Segmentation(Dense[MaskRecord]):
             wanted = f"a map with the classes {', '.join(self.scored)}"
             raise Error(
                 f"data.mask must be {wanted if self.independent else 'one column or template'}, "
-                "as it was in training. Correct it."
+                "to fit the model's classes. Correct it."
             )
         if self.independent:
             return self.with_class_files(data)
