@@ -15,6 +15,7 @@ import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 import nibabel
@@ -35,6 +36,8 @@ from benchmarks.nnunet.reference import STUDIES
 from gigatrain.text import bare_name, write_csv
 
 _FULL, _SURVIVED = (512, 512, 458), (256, 256, 128)
+_AS_TRAINED = {"as trained": "imagesTs"}
+_TESTS = _AS_TRAINED | {"resampled": "imagesResampled"}
 
 
 def _measured(folder: Path, *command: object) -> tuple[float, float]:
@@ -88,10 +91,12 @@ def _compared(ours: Path, theirs: Path) -> tuple[int, float, float]:
     return len(shares), min(shares), min(scores)
 
 
-def _their_masks(name: str, folder: Path) -> dict[str, tuple[Path, Path]]:
+def _their_masks(
+    name: str, folder: Path, kinds: Mapping[str, str] = _TESTS
+) -> dict[str, tuple[Path, Path]]:
     """For each kind of a study's test scans, the folder of its images and of nnU-Net's masks."""
     study, pairs = STUDIES[name], {}
-    for kind, part in (("as trained", "imagesTs"), ("resampled", "imagesResampled")):
+    for kind, part in kinds.items():
         here = folder / "tests" / f"{study.dataset}-{study.configuration}-{part}"
         for path in sorted((folder / "raw" / study.dataset / part).glob("*"))[: study.tested]:
             (here / "images").mkdir(parents=True, exist_ok=True)
@@ -102,9 +107,9 @@ def _their_masks(name: str, folder: Path) -> dict[str, tuple[Path, Path]]:
     return pairs
 
 
-def agreement(folder: Path) -> Targets:
+def agreement(folder: Path, only: str) -> Targets:
     table_head("Model", "Scans", "Cases", "Equal voxels, worst case", "Dice, worst class and case")
-    for name in STUDIES:
+    for name in (name for name in STUDIES if only in name):
         for kind, (images, theirs) in _their_masks(name, folder).items():
             _ours(folder, _model(name, folder), images, ours := theirs.with_name("ours"))
             cases, share, dice = _compared(ours, theirs)
@@ -114,7 +119,7 @@ def agreement(folder: Path) -> Targets:
 
 def _mean_dice(predicted: Path, labels: Path) -> float:
     """The mean Dice of the two regions: the whole hippocampus, and its posterior part."""
-    masks = ((_pixels(path), _pixels(predicted / path.name)) for path in labels.glob("*.nii.gz"))
+    masks = ((_pixels(path), _pixels(labels / path.name)) for path in predicted.glob("*.nii.gz"))
     pairs = ((a >= n, b >= n) for a, b in masks for n in (1, 2))
     return float(np.mean([2 * (a & b).sum() / (a.sum() + b.sum()) for a, b in pairs]))
 
@@ -123,7 +128,7 @@ def _column(path: Path, name: str) -> list[float]:
     return [float(row[name]) for row in csv.DictReader(path.read_text().splitlines())]
 
 
-def tuning(folder: Path) -> Targets:
+def tuning(folder: Path, only: str) -> Targets:
     name, here = "3D residual, regions", folder / "tuning"
     raw, config = folder / "raw" / STUDIES[name].dataset, here / "tune.yaml"
     shutil.rmtree(here, ignore_errors=True)
@@ -131,12 +136,12 @@ def tuning(folder: Path) -> Targets:
     rows = [
         {"image": raw / f"images{part}" / f"{bare_name(mask)}_0000.nii.gz", "mask": mask}
         | {"split": split}
-        for part, split in (("Tr", "train"), ("Ts", "val"))
-        for mask in sorted((raw / f"labels{part}").glob("*.nii.gz"))
+        for part, split, count in (("Tr", "train", None), ("Ts", "val", STUDIES[name].tested))
+        for mask in sorted((raw / f"labels{part}").glob("*.nii.gz"))[:count]
     ]
     write_csv(here / "cases.csv", rows)
     config.write_text("task: segmentation\ndata: cases.csv\ntrain: {epochs: 1}\n")
-    start = _mean_dice(_their_masks(name, folder)["as trained"][1], raw / "labelsTs")
+    start = _mean_dice(_their_masks(name, folder, _AS_TRAINED)["as trained"][1], raw / "labelsTs")
     table_head("Model", "Dice", "`val_dice`")
     table_row("the folder, by nnunetv2", f"{start:.4f}", "")
     runs = {"an epoch at a learning rate of 1e-12": ["train.lr=1e-12"], "an epoch by default": []}
@@ -150,13 +155,15 @@ def tuning(folder: Path) -> Targets:
             yield "a run starts within 0.001 of the folder's Dice", abs(dice - start) < 0.001
 
 
-def large(folder: Path) -> Targets:
+def large(folder: Path, only: str) -> Targets:
     here, first = folder / "large", next(iter(STUDIES))
     if not (model := here / "model").exists():
         in_new_process(reference.write_large_model, str(_model(first, folder)), str(model))
     table_head("Voxels", "Predicted by", "Peak resident", "CPU seconds", "Equal voxels")
     for size in (_SURVIVED, _FULL):
         name = "×".join(map(str, size))
+        if only not in name:
+            continue
         images, ours, theirs = (here / f"{kind}-{size[0]}" for kind in ("scan", "ours", "theirs"))
         if not images.exists():
             in_new_process(reference.write_large_scan, str(images / "scan_0000.nii.gz"), size)
@@ -179,6 +186,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("source", type=Path, help="the hippocampus, with its images and labels")
     parser.add_argument("folder", type=Path, help="for the data sets, the models and the masks")
     parser.add_argument("parts", nargs="*", default=list(parts), help="by default, all")
+    parser.add_argument("--only", default="", help="skip the models and sizes that lack this text")
     given, targets = parser.parse_args(arguments), []
     if unknown := [name for name in given.parts if name not in parts]:
         parser.error(f"There is no part '{unknown[0]}'. Choose from {', '.join(parts)}.")
@@ -187,7 +195,7 @@ def main(arguments: list[str]) -> int:
     if not ((folder := given.folder.absolute()) / "raw").exists():
         reference.write_datasets(given.source, folder / "raw")
     for name in given.parts:
-        targets += parts[name](folder)
+        targets += parts[name](folder, given.only)
         print()
     for description, met in targets:
         print(f"{'met' if met else 'MISSED'}: {description}")

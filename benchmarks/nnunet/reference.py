@@ -32,9 +32,9 @@ class Study(NamedTuple):
 
 STUDIES = {
     "3D, two folds": Study("Dataset001_Plain", "3d_fullres", [32, 40, 32], 2, 2),
-    "2D, by slice": Study("Dataset001_Plain", "2d", None),
+    "2D, by slice": Study("Dataset001_Plain", "2d", None, 3),
     "3D residual, regions": Study(
-        "Dataset002_Thick", "3d_fullres", None, planner="nnUNetPlannerResEncM"
+        "Dataset002_Thick", "3d_fullres", None, 3, planner="nnUNetPlannerResEncM"
     ),
     "2D, PNG files": Study("Dataset003_Pictures", "2d", [32, 32]),
 }

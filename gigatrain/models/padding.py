@@ -70,7 +70,8 @@ class _Padded:
             return output[(..., *kept)]
 
         output = self.forward(crop_or_pad(x, padded))
-        return output if padded == list(extent) else cropped(output)
+        is_needed = torch.compiler.is_exporting() or padded != list(extent)
+        return cropped(output) if is_needed else output
 
 
 def pad_inputs(module: nn.Module, multiple: Sequence[int]) -> None:
