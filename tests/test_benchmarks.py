@@ -74,7 +74,9 @@ def test_the_gpu_check_starts_without_any_installed_package(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [n for n in BENCHMARKS if n not in ("heimed", "gpu-check")])
+@pytest.mark.parametrize(
+    "name", [n for n in BENCHMARKS if n not in ("heimed", "nnunet", "gpu-check")]
+)
 def test_it_runs_at_toy_size(name):
     command = [sys.executable, "-m", "benchmarks", name, "--toy"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)

@@ -143,7 +143,7 @@ def predict(model: str, *folders: str) -> None:
 
 
 def write_large_model(trained: str, target: str) -> None:
-    """A model like TotalSegmentator's, with 117 classes at 1.5 mm, but narrow and not trained."""
+    """A model for CT with 117 classes at 1.5 mm. It is narrow, and not trained."""
     import torch
     from nnunetv2.utilities.get_network_from_plans import get_network_from_plans
 

@@ -121,7 +121,8 @@ def with_heads_for(
     """
     assert isinstance(task, Segmentation) and isinstance(earlier, Segmentation)
     rows, first = _same_outputs(task, earlier), task.channels.first_scored
-    if set(rows[first:]) == {None} and len(rows) == earlier.channels.count:
+    is_alike = (len(rows), first) == (earlier.channels.count, earlier.channels.first_scored)
+    if is_alike and set(rows[first:]) == {None}:
         return state, None
     state = dict(state)
     for key, fresh in module.state_dict().items():

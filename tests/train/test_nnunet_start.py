@@ -29,8 +29,9 @@ def write_study(dataset=CLASSES, **settings):
         save_scan(Path(f"mask{number}.nii"), mask, SPACING)
         lines.append(f"{number}.nii,mask{number}.nii,{split}")
     Path("scans.csv").write_text("\n".join(lines))
+    labels = "{1: 1, 2: 2, 3: 3}" if dataset is REGIONS else "null"  # a mask may lack one
     Path("tune.yaml").write_text(
-        "task: segmentation\ndata: scans.csv\nmodel: {start_from: model}\n"
+        f"task: segmentation\ndata: {{table: scans.csv, labels: {labels}}}\nmodel: {{start_from: model}}\n"
     )
     return results
 
