@@ -3,6 +3,7 @@
 import io
 import itertools
 import logging
+import math
 from collections import Counter
 from pathlib import Path
 
@@ -96,11 +97,11 @@ def _print_summary(study: Study, counts: dict[Case, dict[int, int]]) -> None:
             print(f"  annotated, with or without findings: {len(annotated)} images")
         cases = annotated
         pixels = sum((Counter(counts[case]) for case in cases), Counter())
+        size = sum(math.prod(study.sample(case).source.image.shape[1:]) for case in cases)
         for number, total in sorted(pixels.items()):
             name = "ignored or skipped" if number == IGNORED else study.task.mask_classes[number]
             images = sum(number in counts[case] for case in cases)
-            share = total / sum(map(study.pixels, cases))
-            print(f"  {name}: {100 * share:.3g}% of the pixels, in {images} images")
+            print(f"  {name}: {100 * total / size:.3g}% of the pixels, in {images} images")
     prepared = [
         PreparedImage(dataset.input(case), study.sample(case).source, preprocessing)
         for case in parts_of(dataset.cases)

@@ -92,7 +92,8 @@ def load(
         model.predict("slide.svs").probabilities
 
     Args:
-        run_folder: a run. A list of runs, or a run of several folds, is an ensemble.
+        run_folder: a run, or a results folder of nnU-Net. A list of runs, or a run of several
+            folds, is an ensemble.
         memory: the budget of `predict` on the device; by default a share of what is free.
         host_memory: the same for feature maps in RAM. On a CPU, `memory` alone is all there is.
         trust_code: allow a `file.py:factory` that you have not trained with on this machine.

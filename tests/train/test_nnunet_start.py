@@ -1,5 +1,6 @@
 """Fine-tuning from nnU-Net's results folder keeps its preprocessing, and what it knows."""
 
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -70,7 +71,7 @@ def test_labels_lie_where_their_voxels_do():
     values = body((7, 7, 9))[0]
     save_scan(Path("mask0.nii"), (values > 50).astype(np.uint8), SPACING)
     study = open_study(load_config(Path("tune.yaml")), Job())
-    sample = study.sample(study.dataset.cases[0])
+    sample = pickle.loads(pickle.dumps(study.sample(study.dataset.cases[0])))  # as ranks share it
     seen, labels = sample.source.normalized(3 / 7, 15 / 70)[0], sample.labels[0]
     assert labels.shape == (7, 12, 8) and (labels != IGNORED).sum() == 7 * 7 * 9
     assert np.array_equal(labels == 1, seen > 0.01) and abs(seen[labels == IGNORED]).max() < 1e-6
