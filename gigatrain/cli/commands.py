@@ -37,11 +37,12 @@ Mirror = Annotated[
     ),
 ]
 Windows = Annotated[
-    bool, Option("--windows", help="Segmentation: use sliding windows of the training crop size.")
+    bool,
+    Option("--windows", help="Segmentation, translation: use sliding windows of the crop size."),
 ]
 Whole = Annotated[
     bool,
-    Option("--whole", help="Segmentation: predict the whole image, without sliding windows."),
+    Option("--whole", help="Segmentation, translation: predict whole, without sliding windows."),
 ]
 MinSize = Annotated[
     float, Option(min=0, help="Segmentation: drop components under this many mL (in 2D, mm²).")

@@ -134,7 +134,7 @@ def _check_class_masks(masks: dict[str, str], has_regions: bool) -> None:
 
 class Data(Section):
     table: Location
-    """A CSV, TSV or xlsx file with one case a row. It may be in a .zip or .gz file."""
+    """A CSV, TSV or xlsx file with a row for each image. It may be in a .zip or .gz file."""
     image: str | Columns = "image"
     """The column of image paths, or a template such as `"images/{id}.tiff"`, where `{id:stem}` would be the cell without its extension. Both are relative to the table's folder. A list gives [a file for each channel](../how-to/volumes.md#several-files-as-channels)."""
     features: Annotated[str | None, only.POOLED.refused] = None
@@ -258,7 +258,7 @@ class Data(Section):
     crops: Annotated[Count | None, only.CROPS] = None
     """How many crops are drawn of each image in an epoch. By default one, or in segmentation [chosen from the data](recipes.md#segmentation)."""
     crop_foreground: Annotated[Share | None, only.SEGMENTATION.refused, only.CROPS] = None
-    """The share of the crops that are centred on a label. By default a third, unless each image gives a single crop."""
+    """The share of the crops that are placed on a label. By default [two thirds in 2D and a third in volumes](recipes.md#segmentation). If you set `data.crop` and `train.epochs`, it is a third, or 0 for [a single crop of each image](../how-to/segmentation.md#crops)."""
     crop_shift: Annotated[Share, only.SEGMENTATION.refused, only.CROPS] = 0
     """How far that label may lie from the crop's centre, as a share of the way to its edge. By default [chosen from the data](recipes.md#segmentation)."""
     patches: Annotated[Count | None, only.POOLED.refused] = None
@@ -375,14 +375,14 @@ class Model(Section):
     pool_background: Annotated[bool, only.POOLED, only.OWN_POOLING, only.SKIPPING] = False
     """Whether skipped background takes part in the pooling. With z-scores it always does."""
     batchnorm: Literal["frozen", "train"] | None = None
-    """`frozen` keeps the stored statistics, and `train` uses those of each image or batch. By default only new layers that get batches are [in train mode](models.md#batchnorm)."""
+    """`frozen` keeps the stored statistics, and `train` uses those of each image or batch. By default, new layers that get batches are [in train mode](models.md#batchnorm), and so is the pretrained ResNet of a 2D segmentation on crops."""
     norm: Annotated[
         Literal["instance", "layer", "batch", "none"] | None,
         only.DENSE.refused,
         only.BUILT_HERE,
         only.UNPLANNED,
     ] = None
-    """The normalisation layers of a U-Net or generator. By default `instance` [for volumes](../how-to/segmentation.md#the-network) and for translation; else `none`. `layer` is over each pixel's channels."""
+    """The normalisation layers of a U-Net or generator. Segmentation has by default `instance` [for volumes](../how-to/segmentation.md#the-network), and `batch` in the decoder of a pretrained encoder that gets four or more crops at once. Translation has `instance`, except on crops and in reconstruction. Otherwise it is `none`. `layer` is over each pixel's channels."""
     decoder: Annotated[Literal["full", "light"], only.SEGMENTATION.refused, only.BUILT_HERE] = (
         "full"
     )
@@ -444,7 +444,7 @@ class Train(Section):
     lr: Positive | None = None
     """The highest learning rate. By default [chosen from the data](recipes.md)."""
     backbone_lr: Annotated[Positive | None, only.PIXELS, only.TUNED] = None
-    """The backbone's highest learning rate. By default `lr`, but a tenth of it for a pretrained patch encoder's own weights."""
+    """The backbone's highest learning rate. By default `lr`, but a tenth of it for a pretrained patch encoder's own weights. A pretrained 2D encoder in segmentation gets [a rate of its own](recipes.md#segmentation)."""
     backward_samples: Annotated[Count | None, only.TUNED] = None
     """Run the backbone's backward on about this many cells of each image, [drawn by importance](../explanation/sampling.md). By default it is exact."""
     optimizer: Literal["adamw", "sgd", "muon"] = "adamw"

@@ -34,10 +34,13 @@ def open(
     foreground: str | os.PathLike | np.ndarray | None = None,
     orientation: Orientation | None = None,
 ) -> Image:
-    """Open a slide, an X-ray or a volume without reading its pixels.
+    """Open a slide, an X-ray or a volume as an image that is read by region.
 
         slide = gigatrain.open("slide.svs", mpp=1.0)
         corner = slide[:, :512, :512]
+
+    Opening does not load the image. With "skip" or "auto" as `background`, it looks for the
+    foreground at a low resolution.
 
     Args:
         level: the pyramid level, where 0 is the finest. Levels mean different things in
