@@ -151,7 +151,7 @@ def apply_override(given: dict, override: str) -> None:
     elif (
         key in ("model.name", "model.backbone")
         and (".py:" in text or is_local_folder(text, Path.cwd()))
-    ) or (key in ("train.loss", "train.logger") and ".py:" in text):
+    ) or (key in ("model.pooling", "train.loss", "train.logger") and ".py:" in text):
         value = str(as_path(text).absolute())
     *sections, last = key.split(".")
     for section in sections:

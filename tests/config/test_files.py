@@ -45,6 +45,12 @@ def test_a_config_copied_from_a_web_page(tmp_path):
     assert load(tmp_path, text.replace(" ", "\xa0")) == load(tmp_path, text)
 
 
+def test_code_in_an_override_is_looked_for_in_the_current_folder(tmp_path):
+    config = load(tmp_path, LEAST, "model.pooling=pool.py:make", "train.loss=loss.py:make")
+    assert config.model.pooling == f"{Path.cwd() / 'pool.py'}:make"
+    assert config.train.loss == f"{Path.cwd() / 'loss.py'}:make"
+
+
 def test_overrides(tmp_path):
     given = "data.mpp=2", "data.image={id}.svs", "memory.scratch=false", "output=here", "model=tiny"
     config = load(tmp_path, LEAST, *given)

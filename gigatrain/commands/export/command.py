@@ -144,14 +144,17 @@ def _notes(run: Run, network: Network) -> Iterator[str]:
     """What `predict` does that the program does not."""
     read, task = network.preprocessing, run.task
     if read.source == "pixels":
-        yield "It runs whole, without tiles, on an image that is scaled to 0..1 and normalised."
+        yield "It runs whole, without tiles, on an image that is scaled by 'intensity', and normalised."
     if read.millimetres or read.scale:
         yield "Resample images first, by the spacing in mm or the scale under 'preprocessing'."
     if read.plans:
         yield "predict first turns, crops and resamples images as nnU-Net does, by 'plans'."
     if read.background:
         colour = "white" if read.background.constant else "black"
-        yield f"predict also paints the background {colour}. Do that to get the same result."
+        painted = "each patch without enough tissue" if read.patches else "the background"
+        yield f"predict also paints {painted} {colour}. Do that to get the same result."
+    if read.without_markers:
+        yield "predict also removes markers and labels beside the breast."
     if read.side:
         yield f"predict also mirrors each breast to the {read.side}."
     if isinstance(task, Dense) and task.windows:

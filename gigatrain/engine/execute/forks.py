@@ -45,17 +45,19 @@ class _Fork(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tile: Tensor, first: Any, second: Any) -> tuple[Tensor, Tensor]:
         ctx.set_materialize_grads(False)
-        ctx.indices, ctx.like = (first, second), torch.empty_like(tile, device="meta")
+        ctx.indices, ctx.shape = (first, second), tile.shape
+        ctx.order = sorted(range(tile.ndim), key=tile.stride, reverse=True)  # in memory
         return tile[first], tile[second]
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, None, None]:
         total, parts = None, list(zip(gradients, ctx.indices, strict=True))
-        if gradients[0] is not None and gradients[0].shape == ctx.like.shape:
+        if gradients[0] is not None and gradients[0].shape == ctx.shape:
             total, _ = parts.pop(0)
         for gradient, index in parts:
             if gradient is not None:
                 if total is None:
-                    total = torch.zeros_like(ctx.like, device=gradient.device)
+                    like = {"dtype": gradient.dtype, "device": gradient.device}
+                    total = torch.empty_permuted(ctx.shape, ctx.order, **like).zero_()
                 total[index].add_(gradient)
         return total, None, None
