@@ -144,7 +144,7 @@ def _notes(run: Run, network: Network) -> Iterator[str]:
     """What `predict` does that the program does not."""
     read, task = network.preprocessing, run.task
     if read.source == "pixels":
-        yield "It runs whole, without tiles, on an image that is scaled by 'intensity', and normalised."
+        yield "It runs whole, without tiles. Scale an image by 'intensity', and normalise it."
     if read.millimetres or read.scale:
         yield "Resample images first, by the spacing in mm or the scale under 'preprocessing'."
     if read.plans:
