@@ -94,11 +94,11 @@ class Runner:
         arguments = find_arguments(self.module, args, kwargs or {})
         facts = [(i.layout, i.dtype, i.identity) for i in arguments.inputs]
         rank_checks.check_alike(self.ranks, "inputs", facts, trees.tensors(arguments.original))
+        rank_checks.copy_from_first(self.ranks, self.ledger.unshared)
         if not self._weights_checked:
             state = trees.tensors(list(self.module.state_dict().values()))
             rank_checks.check_alike(self.ranks, "weights", len(state), state)
             self._weights_checked = True
-        rank_checks.copy_from_first(self.ranks, self.ledger.unshared)
         with rank_checks.synced_rng(self.ranks, arguments.device):
             result = self._run(arguments, on_tile, sink)
         # A rank that shares a call reads only its part of an image, which is not planned yet.

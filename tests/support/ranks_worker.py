@@ -196,6 +196,25 @@ def a_small_call_runs_whole_with_the_weights_of_the_first_rank():
     assert torch.equal(net(x), first)
 
 
+def weights_with_channels_last_serve_two_calls_before_one_backward():
+    model = Fn(lambda m, x: m.conv(x).tanh().mean(), conv=nn.Conv2d(3, 4, 1)).double()
+    model.to(memory_format=torch.channels_last)
+    net, weights = gigatrain.stream(model, group=dist.group.WORLD), list(model.parameters())
+    x, y = picture(2, 3, 30, 30), picture(2, 3, 20, 20)
+    expected = torch.autograd.grad(model(x) * model(y), weights)
+    torch.testing.assert_close(torch.autograd.grad(net(x) * net(y), weights), expected)
+    assert runner_of(net).last_whole
+
+
+def a_methods_first_call_forgives_the_rounding_of_earlier_whole_calls():
+    model, x = small_net(), picture(2, 3, 30, 30)
+    session = session_of(model, ranks=Ranks(dist.group.WORLD))
+    first = session.run(model, [x])
+    with torch.no_grad():
+        model[0].weight += 1e-2 * dist.get_rank()  # Adam makes a full step of a rounding error
+    assert torch.equal(session.run(model.forward, [x]), first)
+
+
 def all_ranks_tile_if_one_cannot_run_whole():
     def failing(*_):
         raise torch.OutOfMemoryError("CUDA out of memory.")
@@ -285,6 +304,8 @@ CASES = [
     budgets_differ_and_stores_add_up,
     one_rank_runs_out_of_memory,
     a_small_call_runs_whole_with_the_weights_of_the_first_rank,
+    weights_with_channels_last_serve_two_calls_before_one_backward,
+    a_methods_first_call_forgives_the_rounding_of_earlier_whole_calls,
     all_ranks_tile_if_one_cannot_run_whole,
     a_failure_on_one_rank_raises_on_all,
     ranks_that_disagree_are_refused,

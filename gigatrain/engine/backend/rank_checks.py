@@ -52,7 +52,7 @@ def copy_from_first(ranks: Ranks, weights: Iterable[Tensor]) -> None:
     """
     for weight in weights:
         values = ranks.broadcast(weight.data, 0)
-        if ranks.rank:
+        if ranks.rank and values.data_ptr() != weight.data_ptr():  # or they arrived in place
             weight.data.copy_(values)
 
 
