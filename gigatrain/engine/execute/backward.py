@@ -25,8 +25,10 @@ class Backward:
         """`reduction_grads` are the reductions' gradients, and `incoming` is the store's."""
         self.run, self.nodes, self.incoming = run, run.nodes, incoming
         # In float16, a pixel's share of a large image's gradient would round to zero.
+        # The scale makes a batch's gradient about as large as the whole image's.
         halves = any(self.nodes[index].dtype == torch.float16 for index in run.subgraph.nodes)
-        self.loss_scale = 2 ** (run.sweep.tiles.bit_length() - 1) if halves else 1
+        batches = max(run.sweep.tiles // run.sweep.batch, 1)
+        self.loss_scale = 2 ** (batches.bit_length() - 1) if halves else 1
         self.reduction_grads = {
             i: retry_on_oom(partial(self._scaled, g, self.loss_scale))
             for i, g in reduction_grads.items()

@@ -119,6 +119,34 @@ def test_operands_of_other_ranks_and_for_each_image(by_rows):
     assert batched(assert_exact(model, picture(2, 3, 31, 37), tile=6))
 
 
+def test_a_convolution_of_one_picture_under_autocast(by_rows):
+    model, x = Fn(lambda m, x: m.conv(x[0]), conv=nn.Conv2d(3, 2, 3)), torch.randn(1, 3, 26, 26)
+    net = gigatrain.stream(model, tile=6)
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(net(x), model(x))
+    assert batched(runner_of(net).last_plan)
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: x.view(torch.int32), lambda x: F.rms_norm(x.movedim(1, -1), [3])]
+)
+def test_operators_that_vmap_mishandles_do_without_it(function, by_rows, monkeypatch):
+    """In PyTorch 2.11 it has no rule for the first. It hides the second from a GPU's autocast."""
+    monkeypatch.delattr(torch, "vmap")
+    net, x = gigatrain.stream(Fn(lambda _, x: function(x)), tile=6), torch.randn(2, 3, 26, 26)
+    torch.testing.assert_close(net(x), function(x))
+    assert batched(runner_of(net).last_plan)
+
+
+def test_a_batchs_gradient_overflows_float16_no_sooner_than_a_tiles():
+    model = Fn(lambda m, x: m.conv(x).float().mean(), conv=nn.Conv2d(3, 2, 1))
+    net = gigatrain.stream(model, tile=8)
+    with in_batches(16), torch.autocast("cpu", torch.float16):
+        loss = 2**14 * net(torch.rand(1, 3, 64, 64))
+    loss.backward()
+    assert batched(runner_of(net).last_plan) and model.conv.bias.grad.tolist() == [2**13] * 2
+
+
 def test_a_batch_that_runs_out_of_memory_is_halved(by_rows, monkeypatch):
     compute, sizes = TileProgram.compute, set()
 
@@ -142,6 +170,18 @@ def test_a_batch_stays_within_its_planned_memory():
             net(x).sum().backward()
     plan = runner_of(net).last_plan
     assert batched(plan) and 0.6 * plan.tensor_bytes < tracker.peak <= plan.tensor_bytes
+
+
+@torch.no_grad()
+def test_a_linear_layer_on_rows_of_pixels_stays_within_its_planned_memory():
+    model = Fn(lambda m, x: m.linear(x[0].flatten(1).T).amax(1), linear=nn.Linear(3, 128))
+    net, x = gigatrain.stream(model, tile=16), torch.randn(1, 3, 64, 64)
+    with in_batches(16), torch.autocast("cpu", torch.bfloat16):
+        with Tracker() as tracker:
+            result = net(x)
+        torch.testing.assert_close(result, model(x))
+    plan = runner_of(net).last_plan
+    assert batched(plan) and tracker.peak <= plan.tensor_bytes
 
 
 def test_neighbours_are_read_as_one_strip():

@@ -20,7 +20,10 @@ Labels = Sequence[str | int]  # a name for each dimension, as in einsum
 def linear(site: Site, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     site.field(input, weight, bias)
     dims = site.across(input, -1).dims
-    return site.local(dims[: site.out.ndim], flops=2 * input.shape[-1], by_image=True)
+    results = site.local(dims[: site.out.ndim], flops=2 * input.shape[-1])
+    # Also for a matrix of pixels, where `by_image` would take the weight's rows for images.
+    site.builder.node(site.out).op.takes_batches = True  # type: ignore[attr-defined]
+    return results
 
 
 @rule(*methods("matmul mm bmm mv dot"), Tensor.__matmul__)

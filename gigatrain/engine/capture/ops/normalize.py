@@ -191,4 +191,5 @@ def rms_norm(
     site: Site, input: Tensor, normalized_shape: Any, weight: Any = None, eps: Any = None
 ) -> Any:
     site.field(input, weight)
-    return site.local(site.across(input, *range(-len(normalized_shape), 0)).dims)
+    layout = site.across(input, *range(-len(normalized_shape), 0))
+    return site.local(layout.dims, by_image=len(normalized_shape) < input.ndim)

@@ -86,7 +86,7 @@ def reshape(site: Site, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     if site.out.dtype != input.dtype:
         if site.out.dtype.itemsize != input.dtype.itemsize:
             raise NotLocal("reinterprets the bytes of a feature map")
-        return site.local(site.field(input).dims)
+        return site.local(site.field(input).dims, by_image=True)
     if (before := site.layout(input)) is None:
         return input.reshape(site.out.shape)
     try:

@@ -68,6 +68,16 @@ class Convolution(FieldOp):
         out = self.func(tiles[0], weight, bias, strides, paddings, self.dilation, self.groups)
         return crop_last(out, starts, self.axes, region)
 
+    def run_stacked(
+        self,
+        stacks: Sequence[Tensor],
+        smalls: Sequence[Tensor],
+        needs: Sequence[Region],
+        regions: Sequence[Region],
+    ) -> Tensor:
+        """A stack of single pictures is a batch. `torch.vmap` would hide it from autocast."""
+        return self.run(stacks, smalls, needs[0], regions[0])
+
 
 class TransposedConvolution(Convolution):
     def run(
