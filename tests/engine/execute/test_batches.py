@@ -147,6 +147,16 @@ def test_a_batchs_gradient_overflows_float16_no_sooner_than_a_tiles():
     assert batched(runner_of(net).last_plan) and model.conv.bias.grad.tolist() == [2**13] * 2
 
 
+@pytest.mark.parametrize("loss", [F.cross_entropy, F.mse_loss, F.binary_cross_entropy_with_logits])
+def test_autocast_computes_a_batch_as_it_does_a_tile(loss):
+    model = Fn(lambda m, x, target: loss(x.bfloat16(), target.bfloat16(), reduction="none"))
+    x, target = torch.randn(2, 3, 30, 30), torch.rand(2, 3, 30, 30)
+    with in_batches(), torch.autocast("cpu", torch.bfloat16):
+        net = gigatrain.stream(model, tile=6)
+        torch.testing.assert_close(net(x, target), model(x, target))
+    assert batched(runner_of(net).last_plan)
+
+
 def test_a_batch_that_runs_out_of_memory_is_halved(by_rows, monkeypatch):
     compute, sizes = TileProgram.compute, set()
 

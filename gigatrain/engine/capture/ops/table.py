@@ -20,7 +20,7 @@ from gigatrain.engine.backend import trees
 from gigatrain.engine.backend.internals import storage_id
 from gigatrain.engine.capture.builder import Builder
 from gigatrain.engine.capture.op_observer import Observed
-from gigatrain.engine.ir.graph import Cost, FieldOp, Node, Op, Work
+from gigatrain.engine.ir.graph import Cost, FieldOp, Mode, Node, Op, Work
 from gigatrain.engine.ir.layout import Dim, Layout, Region
 
 
@@ -113,6 +113,7 @@ class Local(FieldOp):
     is_field: tuple[bool, ...]  # for each tensor among the call's arguments
     pick: int | None  # which of several results
     cost: Cost
+    cast: torch.dtype | None = None  # of its result, if that is a float made under autocast
 
     def run(
         self, tiles: Sequence[Tensor], smalls: Sequence[Tensor], need: Region, region: Region
@@ -120,6 +121,20 @@ class Local(FieldOp):
         sources = {True: iter(tiles), False: iter(smalls)}
         result = self.call([next(sources[kind]) for kind in self.is_field])
         return result if self.pick is None else result[self.pick]
+
+    def run_stacked(
+        self,
+        stacks: Sequence[Tensor],
+        smalls: Sequence[Tensor],
+        needs: Sequence[Region],
+        regions: Sequence[Region],
+    ) -> Tensor:
+        """`torch.vmap` hides many calls from autocast, so their operands are cast here."""
+        stacks, smalls = (
+            [t.to(self.cast) if self.cast and t.is_floating_point() and t.ndim else t for t in each]
+            for each in (stacks, smalls)
+        )
+        return super().run_stacked(stacks, smalls, needs, regions)
 
 
 @dataclass
@@ -231,6 +246,8 @@ class Site:
             cost = self.observed_cost(out, layout, inputs)._replace(flops=flops * layout.depth)
             op = Local(call, is_field, None if out is self.out else number, cost)
             op.takes_batches = by_image
+            if out.is_floating_point() and Mode.current(out.device).autocast:
+                op.cast = out.dtype
             results.append(self.emit(op, out, fields, smalls, layout))
         return results
 
