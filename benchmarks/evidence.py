@@ -73,7 +73,10 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--images", type=int, default=40, help="for training")
     parser.add_argument("--tests", type=int, default=200, help="the images that are scored")
+    parser.add_argument("--toy", action="store_true", help="one seed, with a few images")
     given, results = parser.parse_args(arguments), {}
+    if given.toy:
+        given.seeds, given.images, given.tests = [0], 10, 4
     for seed in given.seeds:
         with tempfile.TemporaryDirectory() as name:
             tests = write_cohort(folder := Path(name), given.images, given.tests, seed)

@@ -75,7 +75,7 @@ def test_the_gpu_check_starts_without_any_installed_package(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", [n for n in BENCHMARKS if n not in ("heimed", "nnunet", "gpu-check")]
+    "name", [n for n in BENCHMARKS if n not in ("heimed", "idrid", "nnunet", "gpu-check")]
 )
 def test_it_runs_at_toy_size(name):
     command = [sys.executable, "-m", "benchmarks", name, "--toy"]

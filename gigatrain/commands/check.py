@@ -112,7 +112,7 @@ def _print_summary(study: Study, counts: dict[Case, dict[int, int]]) -> None:
 
 
 def _thumbnail(study: Study, case: Case) -> tuple[str, PIL.Image.Image]:
-    caption = " ".join((f"{case.line}: {case.split}", *case.labels[:1], case.paths[0].name))
+    caption = " ".join((f"line {case.line}: {case.split}", *case.labels[:1], case.paths[0].name))
     is_pooled = not study.task.outputs.dense
     if is_pooled and study.task.mask_classes and not case.only_image.is_annotated:
         caption += " (not annotated)"

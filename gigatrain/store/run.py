@@ -103,6 +103,11 @@ class Run:
         if self.has_folds:
             first = fold_folder(self.path, 0)
             raise Error(f"{self} has a model for each fold. Name one, such as {first}.")
+        if not path.is_file() and (self.path / CONFIG).is_file() and (self.path / SPLITS).is_file():
+            raise Error(
+                f"{self} has no model yet, since no epoch has finished. Run the same fit again, "
+                "which resumes it."
+            )
         if not path.is_file():
             raise Error(
                 f"{self} is not a trained run: it has no {CARD}. Give a folder that fit wrote, "

@@ -218,7 +218,8 @@ def test_more_ram_is_advised_only_where_it_helps(ask, run):
     size = re.search(r"budget of (.*) of host RAM", sentence)[1].replace(" ", "")
     assert ask(f"{line} memory.host={size}")["step_flops"] < 0.9 * short["step_flops"]
     # A fast GPU computes these maps again in less time than they take to reach RAM.
-    on_gpu = ask(f"{line} memory.host=100MB --card h100")
+    large = "--model more.py:normalised --size 40000x40000 --memory 2GB memory.scratch=false"
+    on_gpu = ask(f"{large} memory.host=1GB --card h100")
     assert on_gpu["work_ratio"] > 2 and "RAM" not in str(on_gpu["advice"])
 
 

@@ -64,7 +64,7 @@ def test_a_run_goes_on_and_predicts_with_its_own_detector(run, monkeypatch):
         for name in ("old", "whole")
     )
     assert all(old[key].equal(whole[key]) for key in whole)
-    for name, version, glass in (("old", 1, 242), ("new", 2, 255)):
+    for name, version, glass in (("old", 1, 242), ("new", 3, 255)):
         assert Detector(**card(name)["preprocessing"]["background"]) == Detector("glass", version)
         (opened,) = opened_by(name, "0.tiff")
         assert opened.scaled.image[0, 150, 150] == glass

@@ -93,6 +93,7 @@ def test_an_estimate_counts_the_overlap_of_validation_windows(run):
 @pytest.mark.slow
 def test_a_resumed_run_and_a_tuned_one_keep_what_was_chosen(run, monkeypatch):
     monkeypatch.setattr("gigatrain.config.recipes.dense._CROPS", {3: (8**3, 2)})
+    monkeypatch.setattr("gigatrain.config.recipes.dense._WHOLE", {3: 2 * 8**3})
     write_scans()
     run("fit run.yaml train.epochs=1")
     first = Run(Path("runs/run")).spec()

@@ -27,5 +27,6 @@ def in_batches(size=4):
 
 def batched(plan):
     """The number of tiles that share a batch with others."""
-    batches = (batch for sweep in plan.sweeps for batch in sweep.batches(sweep.tiles_of(0)))
+    ranks = ((s, rank) for s in plan.sweeps for rank in np.unique(s.sharing.owners))
+    batches = (batch for sweep, rank in ranks for batch in sweep.batches(sweep.tiles_of(rank)))
     return sum(len(batch) for batch in batches if len(batch) > 1)

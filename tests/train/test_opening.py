@@ -86,8 +86,8 @@ def test_a_class_for_each_measurement(warnings):
 @pytest.mark.parametrize(
     ("setting", "message"),
     [
-        ("data.mask_axes=xy", "data.mask_axes does nothing in classification"),
-        ("data.annotation_origin=image", "data.annotation_origin does nothing in classification"),
+        ("data.mask_axes=xy", "data.mask_axes does nothing without data.mask"),
+        ("data.annotation_origin=image", "data.annotation_origin does nothing without data.mask"),
         ("data.orientation=qform", "data.orientation does nothing for 2D images"),
         ("data.outside=ignore", "data.outside does nothing"),
         ("model.name=nets.py:Net model.pooling=max", "pooling does nothing for a factory"),

@@ -139,6 +139,8 @@ class TileMemory:
         users = np.bincount(
             [*self.targets, *(i for inputs in self.inputs for i in inputs)], minlength=count
         )
+        # Adding two gradients takes one copy, and undoing a crop another. Only a reach makes crops.
+        copies = 1 + any(node.op.reach for node in self.fields[self.first :])
         for i in (np.flatnonzero(self.wanted[self.first :]) + self.first).tolist():
             node, inputs = self.fields[i], self.inputs[i]
             weights = [w for w in map(self.graph.nodes.__getitem__, node.smalls) if w.requires_grad]
@@ -149,7 +151,7 @@ class TileMemory:
             during[i, i] += sizes[i] * pointwise * len(weights)
             during[i, inputs] += sizes[inputs]
             after[i, i] -= earlier[i, i]
-            after[i, inputs] += 2 * sizes[inputs] * (users[inputs] > 1)
+            after[i, inputs] += copies * sizes[inputs] * (users[inputs] > 1)
         return [during + passing, before, after]
 
     def peak(self, lengths: list[np.ndarray], batched: Any) -> tuple[np.ndarray, np.ndarray]:
