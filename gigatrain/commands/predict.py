@@ -46,6 +46,8 @@ def predict(
     """Predict the cases that are not done yet. Returns how many images failed."""
     model = load_model(runs, options.trust_code)
     _check(model, cases, options, job)
+    if job.leads and len(model.runs) == 1 and isinstance(model.task, Pooled):
+        _explain_thresholds(model.task.thresholds())
     if options.table_only:  # a slide is only there to be drawn on
         cases = [replace(c, images=tuple(replace(f, slide=None) for f in c.images)) for c in cases]
     session = model.session(job, prediction_memory(options.memory, options.host_memory))
@@ -85,6 +87,14 @@ def predict(
         if folder and isinstance(model.task, Pooled):
             groups.write(folder, members, model.task)
     return recorder.failures
+
+
+def _explain_thresholds(thresholds: dict[str, float]) -> None:
+    """Say why the predicted class may not be the more probable one."""
+    if tuned := [
+        f"'{name}' above {value:.3g}" for name, value in thresholds.items() if value != 0.5
+    ]:
+        log.info("The validation cases chose these thresholds: %s", ", ".join(tuned))
 
 
 def _check(model: Model, cases: Sequence[Case], options: Options, job: Job) -> None:

@@ -348,8 +348,7 @@ class Pooled(Task[PooledRecord]):
         return self.only_target.selection_score(row) if self.only_target else np.nan
 
     def cells(self, cases: Sequence[Case], records: Records) -> dict[str, Any]:
-        labels, thresholds = dict[str, str](), dict[str, float]()
-        record = PooledRecord.mean(records)
+        labels, record = dict[str, str](), PooledRecord.mean(records)
         for part in self._parts:
             columns = zip(*(case.labels[part.labels] for case in cases), strict=True)
             highest = [max(column, key=part.target.label_order) for column in columns]
@@ -358,9 +357,16 @@ class Pooled(Task[PooledRecord]):
             labels |= part.target.label_cells(
                 highest, f"label_{part.name}" if part.name else "label"
             )
-            thresholds |= part.prefixed(part.target.threshold_cells(record[part.scores]))
         cells = labels | table_cells(self.predict(record), exact=True)
-        return cells | {f"threshold_{name}": value for name, value in thresholds.items()}
+        return cells | {
+            f"threshold_{name}": value for name, value in self.thresholds(record).items()
+        }
+
+    def thresholds(self, record: PooledRecord | None = None) -> dict[str, float]:
+        """The thresholds that decide a record, or else the task's own, by class."""
+        record = PooledRecord(self._cutoffs(), self._cutoffs()) if record is None else record
+        each = (p.prefixed(p.target.threshold_cells(record[p.scores])) for p in self._parts)
+        return {name: value for cells in each for name, value in cells.items()}
 
     def charts(
         self, cases: Sequence[Case], records: Records, full: bool

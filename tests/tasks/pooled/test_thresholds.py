@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from gigatrain.commands import predict
 from gigatrain.data.cases import Case, ImageFiles
 from gigatrain.infer.scores import Scores
 from gigatrain.store import migrate
@@ -90,3 +91,11 @@ def test_both_classes_are_reported_unless_their_names_tell_the_positive_one(clas
     assert [found[f"sensitivity_{name}"] for name in classes] == [1, 0.75]
     assert not found.keys() & {"sensitivity", "specificity", "f1", "average_precision"}
     assert scored(binary(0.27, ("No", "Yes"))).metrics()["sensitivity"] == 0.75
+
+
+def test_predict_names_a_threshold_that_is_not_a_half(monkeypatch):
+    said = []
+    monkeypatch.setattr(predict.log, "info", lambda text, *values: said.append(text % values))
+    for threshold in (0.5, 0.27):
+        predict._explain_thresholds(binary(threshold).thresholds())
+    assert said == ["The validation cases chose these thresholds: '1' above 0.27"]
