@@ -57,7 +57,8 @@ class _Fork(torch.autograd.Function):
         for gradient, index in parts:
             if gradient is not None:
                 if total is None:
-                    like = {"dtype": gradient.dtype, "device": gradient.device}
-                    total = torch.empty_permuted(ctx.shape, ctx.order, **like).zero_()
+                    total = torch.empty_permuted(
+                        ctx.shape, ctx.order, dtype=gradient.dtype, device=gradient.device
+                    ).zero_()
                 total[index].add_(gradient)
         return total, None, None
