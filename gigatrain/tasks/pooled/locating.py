@@ -29,6 +29,7 @@ from gigatrain.tasks.prediction import Inference, Result
 from gigatrain.tasks.records import mean_of_known
 from gigatrain.tasks.segmentation import ranking
 from gigatrain.tasks.segmentation.channels import Independent
+from gigatrain.tasks.segmentation.classes import BACKGROUND, class_file_meanings
 from gigatrain.tasks.segmentation.metrics import MaskRecord
 from gigatrain.tasks.segmentation.task import Segmentation
 
@@ -93,8 +94,7 @@ class Locator:
 def _any_finding(data: Data) -> Segmentation:
     """A task that reads all that is marked in a mask, and every box, as a finding."""
     names = list(data.mask) if isinstance(data.mask, dict) else [UNNAMED]
-    task = Segmentation(classes=["background", *names], independent=True)
-    task = task.with_class_files(data)
+    task = Segmentation(classes=[BACKGROUND, *names], independent=True, **class_file_meanings(data))
     return task.model_copy(update={"box_numbers": {"*": 1} | task.numbers})
 
 

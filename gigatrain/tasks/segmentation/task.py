@@ -1,7 +1,5 @@
 """A class for each pixel, by Dice and cross-entropy over the whole image."""
 
-import itertools
-import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,11 +10,10 @@ from torch import Tensor, nn
 
 from gigatrain.config import schema
 from gigatrain.config.spec import RunSpec
-from gigatrain.data.boxes import box_classes, place_boxes
-from gigatrain.data.cases import IGNORE, Case, canonical_label
+from gigatrain.data.boxes import place_boxes
+from gigatrain.data.cases import Case
 from gigatrain.data.class_masks import (
     check_class_masks,
-    class_file_numbers,
     open_class_masks,
     warn_of_absent_classes,
 )
@@ -24,14 +21,14 @@ from gigatrain.data.columns import TaskColumns
 from gigatrain.data.dataset import Dataset
 from gigatrain.data.inputs import Input, PreparedImage
 from gigatrain.data.mask_checks import MaskCheck
-from gigatrain.data.mask_labels import check_legend, study_labels, study_legend
+from gigatrain.data.mask_labels import check_legend
 from gigatrain.data.masks import open_mask
 from gigatrain.data.preprocessing import Preprocessing
 from gigatrain.data.problems import Problems
 from gigatrain.data.samples import AsFloats, Sample
 from gigatrain.errors import Error
 from gigatrain.images.image import Image
-from gigatrain.images.masks.boxes import UNNAMED, PlacedBoxes
+from gigatrain.images.masks.boxes import PlacedBoxes
 from gigatrain.images.masks.labels import IGNORED
 from gigatrain.images.masks.layers import class_counts
 from gigatrain.images.masks.matching import Shapes
@@ -47,6 +44,13 @@ from gigatrain.tasks.prediction import Inference, Result
 from gigatrain.tasks.records import mean_of_known
 from gigatrain.tasks.segmentation import metrics, ranking
 from gigatrain.tasks.segmentation.channels import Channels, Exclusive, Independent, Overlapping
+from gigatrain.tasks.segmentation.classes import (
+    BACKGROUND,
+    box_meanings,
+    class_file_meanings,
+    mask_meanings,
+    study_classes,
+)
 from gigatrain.tasks.segmentation.findings import findings_of, hits_of
 from gigatrain.tasks.segmentation.losses import (
     PIXEL_LOSSES,
@@ -57,8 +61,6 @@ from gigatrain.tasks.segmentation.losses import (
 from gigatrain.tasks.segmentation.metrics import MaskRecord
 from gigatrain.tasks.segmentation.predictor import MaskPredictor
 
-_BACKGROUND = "background"
-_SPECIAL = {"0": 0, _BACKGROUND: 0, IGNORE: IGNORED}
 _RARE = -4.0  # the first logit of a class with a file of its own: it has 2% of the pixels
 
 
@@ -136,75 +138,12 @@ class Segmentation(Dense[MaskRecord]):
     @classmethod
     def example(cls, spec: RunSpec, channels: int) -> Self:
         if isinstance(spec.data.mask, dict):
-            return cls(classes=[_BACKGROUND, *spec.data.mask], independent=True)
+            return cls(classes=[BACKGROUND, *spec.data.mask], independent=True)
         return cls(classes=["first", "second"])
 
     @classmethod
     def from_data(cls, spec: RunSpec, dataset: Dataset, preprocessing: Preprocessing) -> Self:
-        data = spec.data
-        if isinstance(data.mask, dict):
-            return cls._from_class_masks(data, dataset, preprocessing)
-        if data.boxes:
-            return cls._from_boxes(data, dataset)
-        names = study_labels(_given_labels(data), dataset, preprocessing)
-        classes = [
-            _BACKGROUND,
-            *dict.fromkeys(n for n in names.values() if n.lower() not in _SPECIAL),
-        ]
-        if not 1 < len(classes) <= IGNORED:
-            raise Error(
-                f"The masks of {data.table} have {len(classes) - 1} classes besides the "
-                f"background, and there must be 1 to {IGNORED - 1}. Check data.mask and labels."
-            )
-        task = cls(classes=classes)._with_mapping(names, data)
-        task.values = _label_values(task.numbers, len(classes))
-        task.legend = study_legend(_given_labels(data), dataset, preprocessing)
-        task.regions = {
-            name: task._members(name, given) for name, given in (data.regions or {}).items()
-        }
-        return task
-
-    @classmethod
-    def _from_boxes(cls, data: schema.Data, dataset: Dataset) -> Self:
-        """The classes come from all cases, so that every fold has the same."""
-        names = box_classes(dataset.all_cases, _given_labels(data))
-        classes = list(dict.fromkeys(n for n in names.values() if n.lower() not in _SPECIAL))
-        if not 0 < len(classes) < IGNORED:
-            raise Error(
-                f"The findings in {data.boxes} have {len(classes)} classes, and there must be 1 to "
-                f"{IGNORED - 1}. Check data.labels, and the column of classes in data.box_columns."
-            )
-        return cls(classes=[_BACKGROUND, *classes], independent=True)._with_boxes(names, data)
-
-    def _with_boxes(self, names: dict[str, str], data: schema.Data) -> Self:
-        mapped = self.model_copy(update={"numbers": {}})._with_mapping(names, data)
-        return self.model_copy(update={"box_numbers": mapped.numbers, "outside": mapped.outside})
-
-    @classmethod
-    def _from_class_masks(
-        cls, data: schema.Data, dataset: Dataset, preprocessing: Preprocessing
-    ) -> Self:
-        assert isinstance(data.mask, dict)
-        if len(data.mask) >= IGNORED:
-            raise Error(f"data.mask has {len(data.mask)} classes. Give at most {IGNORED - 1}.")
-        images = (image for case in dataset.of_split("train") for image in case.images)
-        present = {name for image in images for name, _ in image.class_masks}
-        if absent := [name for name in data.mask if name not in present]:
-            raise Error(
-                f"{data.table}: no training image has a file for the class '{absent[0]}'. Correct "
-                "its path in data.mask, which counts from the table's folder, or leave it out."
-            )
-        task = cls(classes=[_BACKGROUND, *data.mask], independent=True).with_class_files(data)
-        dataset.for_each(
-            "Reading masks",
-            lambda case: task._check_files(dataset.input(case), preprocessing),
-        )
-        return task
-
-    def with_class_files(self, data: schema.Data) -> Self:
-        """The task with what the settings say of the values in a file of one class."""
-        numbers = class_file_numbers(_given_labels(data))
-        return self.model_copy(update={"numbers": numbers, "outside": _SPECIAL[data.outside]})
+        return cls(**study_classes(spec.data, dataset, preprocessing))
 
     def _check_files(self, opened: Input, preprocessing: Preprocessing) -> None:
         """Raise unless it is clear what the values of an input's mask files mean."""
@@ -217,17 +156,6 @@ class Segmentation(Dense[MaskRecord]):
     def check(self, cases: Sequence[Case], problems: Problems) -> None:
         if self.independent and not self.box_numbers:
             warn_of_absent_classes(self.scored, cases, problems)
-
-    def _members(self, region: str, given: Sequence[str]) -> list[int]:
-        known = {name: n for n, name in enumerate(self.classes)} | self.numbers
-        for name in map(canonical_label, given):
-            if known.get(name, 0) in (0, IGNORED):
-                raise Error(
-                    f"data.regions: '{name}' of {region} is no class or mask value of the "
-                    f"foreground, which has {', '.join(self.classes[1:])}. Correct it, or add it "
-                    "to data.labels."
-                )
-        return sorted({known[canonical_label(name)] for name in given})
 
     def choose_loss(self, train: schema.Train) -> None:
         offered, known = {"num_classes": self.channels.count}, self.channel_names
@@ -242,24 +170,9 @@ class Segmentation(Dense[MaskRecord]):
         if train.class_weights and self._loss and not isinstance(self._loss, DiceAndCrossEntropy):
             raise Error("train.class_weights cannot reach your own loss. Use train.loss_args.")
 
-    def _with_mapping(self, names: dict[str, str], data: schema.Data) -> Self:
-        for name in set(names.values()) - set(self.classes):
-            if name.lower() not in _SPECIAL:
-                raise Error(f"data.labels: '{name}' is none of {', '.join(self.classes)}.")
-        numbers = {
-            key: self.classes.index(name) if name in self.classes else _SPECIAL[name.lower()]
-            for key, name in names.items()
-        }
-        return self.model_copy(
-            update={"numbers": numbers or self.numbers, "outside": _SPECIAL[data.outside]}
-        )
-
     def for_table(self, data: schema.Data, translation: schema.Translation) -> Self:
         if data.boxes:
-            usual = dict.fromkeys(("1", UNNAMED) if len(self.classes) == 2 else (), self.classes[1])
-            usual |= {"0": "class_0"} if "class_0" in self.classes else {}
-            names = _given_labels(data) or usual | {name: name for name in self.classes[1:]}
-            return self._with_boxes(names, data)
+            return self.model_copy(update=box_meanings(self.classes, data))
         given = set(data.mask) if isinstance(data.mask, dict) else None
         if given != (set(self.scored) if self.independent else None):
             wanted = f"a map with the classes {', '.join(self.scored)}"
@@ -268,8 +181,8 @@ class Segmentation(Dense[MaskRecord]):
                 "to fit the model's classes. Correct it."
             )
         if self.independent:
-            return self.with_class_files(data)
-        task = self._with_mapping(_given_labels(data), data)
+            return self.model_copy(update=class_file_meanings(data))
+        task = self.model_copy(update=mask_meanings(self.classes, data))
         if task.numbers != self.numbers:  # the table's own data.labels says what its values mean
             task.legend = {}
         return task
@@ -293,9 +206,9 @@ class Segmentation(Dense[MaskRecord]):
         placed = place_boxes(
             boxes, opened.pyramid, self.box_numbers, preprocessing.masks, self.outside
         )
-        return placed.layers(len(self.scored), spacing) if self.independent else placed.labels(
-            spacing
-        ), placed
+        if self.independent:
+            return placed.layers(len(self.scored), spacing), placed
+        return placed.labels(spacing), placed
 
     def stored_truth(self, image: PreparedImage) -> tuple[Image, Shapes | None]:
         """An image's labels at its stored size, and its boxes if they can serve as its lesions."""
@@ -433,22 +346,3 @@ class Segmentation(Dense[MaskRecord]):
         """The logits of the mean probability."""
         channels = self.channels
         return channels.logits(super().mean_output(tasks, map(channels.probabilities, outputs)))
-
-
-def _label_values(numbers: dict[str, int], count: int) -> list[int]:
-    """The value of each class in the user's masks. The list is empty if they are 0, 1, 2 and so on.
-
-    Of several values, a class takes the first. One that has only names or colours takes the lowest
-    value that means nothing else.
-    """
-    meanings = {0: 0} | {int(k): n for k, n in numbers.items() if re.fullmatch(r"-?\d+", k)}
-    firsts = {number: value for value, number in reversed(meanings.items())}
-    free = (value for value in itertools.count() if value not in meanings)
-    values = [firsts[number] if number in firsts else next(free) for number in range(count)]
-    return [] if values == list(range(count)) else values
-
-
-def _given_labels(data: schema.Data) -> dict[str, str]:
-    return {
-        canonical_label(key): canonical_label(name) for key, name in (data.labels or {}).items()
-    }

@@ -6,7 +6,7 @@ import numpy as np
 import PIL.Image
 import pytest
 
-from gigatrain.tasks.segmentation.task import _label_values
+from gigatrain.tasks.segmentation.classes import _label_values
 from tests.support.files import write_volumes
 from tests.support.segmentation import (
     UNET,
