@@ -143,9 +143,8 @@ class PlacedBoxes:
 
     def shapes(self) -> Shapes:
         """The findings that have a class, as lesions to be found."""
-        kept = ~np.isin(self._numbers, (0, IGNORED))
-        every = self._numbers, self._centres, self._halves, self._round
-        return Shapes(*(values[kept] for values in every))
+        every = Shapes(self._numbers, self._centres, self._halves, self._round)
+        return every.select(~np.isin(self._numbers, (0, IGNORED)))
 
     def labels(self, spacing: tuple[float, ...] | None) -> Image:
         """The class numbers on the grid of `pyramid.view(spacing)`. Smaller shapes lie on top.
@@ -178,7 +177,7 @@ class PlacedBoxes:
         halves, kept = np.maximum(self._halves, least), values > 0
         if len(extent) == 3:
             shapes = Shapes(values, self._centres / steps, halves / steps, self._round)
-            return _Solids(self._pyramid.view(spacing), Shapes(*(v[kept] for v in shapes)), outside)
+            return _Solids(self._pyramid.view(spacing), shapes.select(kept), outside)
         drawn = self._outlines(values, halves, self._round, kept)
         drawn, numbers = layered(drawn, {name: int(name) for name in drawn.names}, self._options)
         return rasterised(drawn, numbers, extent, steps, outside=outside)
@@ -208,8 +207,7 @@ class _Solids(Image):
     def __init__(self, view: Image, shapes: Shapes, outside: int) -> None:
         super().__init__(view._name, (1, *view.shape[1:]), np.uint8, view.spacing)
         self._block_shape, self._outside = DEFAULT_BLOCK[3], outside
-        order = np.argsort(-shapes.radii.prod(1), kind="stable")
-        self._shapes = Shapes(*(values[order] for values in shapes))
+        self._shapes = shapes.select(np.argsort(-shapes.radii.prod(1), kind="stable"))
 
     def _read(self, region: Region) -> np.ndarray:
         out, shapes = np.full((1, *lengths(region)), self._outside, np.uint8), self._shapes

@@ -1,7 +1,7 @@
 """Matches an image's findings with its true lesions, which are a mask or a list of shapes."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -21,6 +21,13 @@ class Shapes(NamedTuple):
     centres: np.ndarray
     radii: np.ndarray  # half the extent along each axis; all 0 for a point
     round: np.ndarray  # whether it is the ellipse or ellipsoid inside that box
+
+    def select(self, rows: np.ndarray) -> Self:
+        """The shapes in these rows, which are indices or a mask."""
+        return self._make(values[rows] for values in self)
+
+    def as_one_class(self) -> Self:
+        return self._replace(labels=np.ones_like(self.labels))
 
 
 class Hits(NamedTuple):

@@ -138,8 +138,7 @@ def _as_scores(heatmap: Heatmap) -> np.ndarray:
 def _without_classes(shapes: Shapes) -> Shapes:
     """The shapes as lesions of one class. A box that has several classes counts once."""
     outlines = np.column_stack([shapes.centres, shapes.radii, shapes.round])
-    kept = np.unique(outlines, axis=0, return_index=True)[1]
-    return Shapes(np.ones(len(kept), int), *(values[kept] for values in shapes[1:]))
+    return shapes.select(np.unique(outlines, axis=0, return_index=True)[1]).as_one_class()
 
 
 @dataclass

@@ -62,8 +62,7 @@ def _shapes_by_layer(channels: Channels, shapes: Shapes) -> list[Shapes]:
     """The same for lesions that are shapes."""
     if isinstance(channels, Exclusive):
         return [shapes]
-    each = (row[shapes.labels] > 0 for row in channels.membership)
-    return [Shapes(np.ones(own.sum(), int), *(v[own] for v in shapes[1:])) for own in each]
+    return [shapes.select(row[shapes.labels] > 0).as_one_class() for row in channels.membership]
 
 
 def _in_file_axes(shapes: Shapes, pyramid: Pyramid) -> Shapes:
