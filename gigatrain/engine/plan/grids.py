@@ -12,11 +12,13 @@ from gigatrain.engine.plan.blanks import Blanks, count_in, tile_kinds
 from gigatrain.engine.plan.memory import TileMemory
 from gigatrain.engine.plan.plan import Sample, Sweep
 from gigatrain.engine.plan.sampling import Backbone, find_backbones
-from gigatrain.engine.plan.schedule import Schedule, around
+from gigatrain.engine.plan.schedule import Schedule
 from gigatrain.engine.plan.shards import assign
 from gigatrain.engine.plan.subgraph import Subgraph, cuts, find_subgraph, walk
 from gigatrain.engine.plan.tile_sizes import batch_count, tile_batches, tile_lengths
 from gigatrain.engine.plan.time import TileTime
+
+Boxes = dict[int, np.ndarray]  # a box of each field, as (axes, 2)
 
 
 class Grids:
@@ -44,27 +46,15 @@ class Grids:
         self._time = time = TileTime(*common, not cell, budget.kind, self._memory.weight_gradients)
 
         extent = np.array(subgraph.extent)[:, None]
-        if cell:
-            self.lengths = np.minimum(np.array(cell)[:, None], extent)
-        elif budget.tile is None:
-            self.lengths = tile_lengths(subgraph.extent, self.shared_axis, self.ranks, budget.kind)
-        else:
-            self.lengths = -(-extent // -(-np.array(graph.extent)[:, None] // budget.tile))
-        for backbone in cache.backbones:
-            if not cache.from_end[backbone.end].isdisjoint(subgraph.targets):
-                # So that a cell lies in one block, and twin tiles consist of twin cells.
-                side = np.array(backbone.cell)[:, None]
-                self.lengths = np.minimum(-(-self.lengths // side) * side, extent)
+        self.lengths = self._candidates(cache, cell)
         counts = -(-extent // self.lengths)
         tiles = counts.prod(0)
         largest, pixels = self._sample(counts)
         self._is_all_read = bool(subgraph.reductions) or subgraph.store in cache.from_end
-        read = self._whole = np.hstack([0 * extent, extent])
-        if subgraph.store is not None and not self._is_all_read:
-            read = cache.schedule.read[subgraph.store]
-        touched = -(-read[:, 1:] // self.lengths) - read[:, :1] // self.lengths
+        self._whole = np.hstack([0 * extent, extent])
+        touched = self._touched(self.lengths, cache.schedule.read)
         # Of the tiles, that are computed.
-        shares = blanks.share(subgraph, self.lengths) * touched.prod(0) / tiles
+        shares = blanks.share(subgraph, self.lengths) * (touched[1] - touched[0]).prod(0) / tiles
         for row, shared in self._shared():
             computed = (1 - sum(same.mean() for same in shared)) / shares + tiles / pixels[row]
             pixels[row] *= np.minimum(computed, 1)
@@ -102,19 +92,47 @@ class Grids:
         if last and self.backward:
             self.seconds -= first_forward
 
+        self._price_memory(largest, budget)
+        self._tabulate(shares)
+        self._sweeps: dict[tuple[int, bytes], Sweep] = {}
+
+    def _candidates(self, cache: "GridsCache", cell: tuple[int, ...]) -> np.ndarray:
+        """The lengths of each grid's tiles, as (axes, grids)."""
+        budget, subgraph = cache.budget, self.subgraph
+        extent = np.array(subgraph.extent)[:, None]
+        if cell:
+            lengths = np.minimum(np.array(cell)[:, None], extent)
+        elif budget.tile is None:
+            lengths = tile_lengths(subgraph.extent, self.shared_axis, self.ranks, budget.kind)
+        else:
+            lengths = -(-extent // -(-np.array(self.graph.extent)[:, None] // budget.tile))
+        for backbone in cache.backbones:
+            if not cache.from_end[backbone.end].isdisjoint(subgraph.targets):
+                # So that a cell lies in one block, and twin tiles consist of twin cells.
+                side = np.array(backbone.cell)[:, None]
+                lengths = np.minimum(-(-lengths // side) * side, extent)
+        return lengths
+
+    def _touched(self, lengths: np.ndarray, read: Boxes) -> tuple[np.ndarray, np.ndarray]:
+        """The numbers of the first tile whose result is read, and of the one after the last."""
+        store = self.subgraph.store
+        box = self._whole if store is None or self._is_all_read else read[store]
+        return box[:, :1] // lengths, -(-box[:, 1:] // lengths)
+
+    def _price_memory(self, largest: list[np.ndarray], budget: devices.Budget) -> None:
+        """Find each grid's peak, and the bytes of one block of the store."""
+        subgraph = self.subgraph
         self.peaks = self._memory.peak(largest, self.batches > 1)[0]
         if budget.kind == "cuda" and budget.tile is None:
             depths = np.array([node.field.depth for node in self.rows])[:, None]
             too_many = (depths * math.prod(largest)).max(0) > devices.MOST_ELEMENTS_ON_CUDA
             self.peaks[too_many] = np.inf
-        self._blocks, self._channels_last = np.zeros(len(tiles)), False
+        self._blocks, self._channels_last = np.zeros(len(self.peaks)), False
         if subgraph.store is not None:
-            node = graph.nodes[subgraph.store]
-            self._channels_last = devices.stores_channels_last(budget.kind, node.dtype, len(extent))
+            node, rank = self.graph.nodes[subgraph.store], len(subgraph.extent)
+            self._channels_last = devices.stores_channels_last(budget.kind, node.dtype, rank)
             dtype = node.gradient_dtype if self.backward else node.dtype
             self._blocks = node.field.depth * dtype.itemsize * self.lengths.prod(0)
-        self._tabulate(shares)
-        self._sweeps: dict[tuple[int, bytes], Sweep] = {}
 
     def _can_batch(self) -> bool:
         """Whether tiles can share a batch. A patch encoder makes batches of its own."""
@@ -142,23 +160,22 @@ class Grids:
         """
         return self._table[:, self._table[2].searchsorted(limit, "right") - 1]
 
-    def sweep(self, column: int, read: dict[int, np.ndarray]) -> Sweep:
-        """The sweep with that grid. Tiles whose results nothing reads are left out.
+    def sweep(self, column: int, read: Boxes) -> tuple[Sweep, Boxes]:
+        """The sweep with that grid, and the box that it reads of each of its sources.
 
-        `read` has the box that later sweeps read of each field. This sweep adds its own reads.
+        `read` has the box that later sweeps read of each field. Tiles outside it are left out.
         """
         subgraph, lengths = self.subgraph, self.lengths[:, column, None]
-        box = self._whole if subgraph.store is None or self._is_all_read else read[subgraph.store]
-        lo, hi = box[:, :1] // lengths, -(-box[:, 1:] // lengths)
-        box = np.minimum(np.hstack([lo, hi]) * lengths, self._whole[:, 1:])
+        box = np.minimum(np.hstack(self._touched(lengths, read)) * lengths, self._whole[:, 1:])
         if (key := (column, box.tobytes())) not in self._sweeps:
             self._sweeps[key] = self._count(column, box)
         walks = [walk(self.graph, subgraph, axis, *span) for axis, span in enumerate(box)]
+        reads = {}
         for index in subgraph.sources:
             held, whole = [w.held[index] for w in walks], self.graph.nodes[index].field.whole
             wraps = any(lo < 0 or hi > n for (lo, hi), (_, n) in zip(held, whole, strict=True))
-            read[index] = around(np.array(whole if wraps else held), read.get(index))
-        return self._sweeps[key]
+            reads[index] = np.array(whole if wraps else held)
+        return self._sweeps[key], reads
 
     def _lengths(self, axis: int, lo: np.ndarray, hi: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each field's length in each tile, without and with what is computed and cropped off."""
@@ -273,7 +290,7 @@ class GridsCache(dict[Subgraph, Grids]):
     def _sample(self, backbone: Backbone) -> Sample:
         graph = self.schedule.graph
         subgraph = find_subgraph(graph, backbone.end, (), stored=())
-        cells = Grids(self, subgraph, backbone.cell).sweep(0, {})
+        cells = Grids(self, subgraph, backbone.cell).sweep(0, {})[0]
         kinds = tile_kinds(graph, subgraph, [np.array(at) for at in cells.cuts])[0].ravel()
         total = sum(other.cells for other in self.backbones)
         return Sample(cells, kinds, max(backbone.cells * (graph.backward_samples or 0) / total, 1))

@@ -19,11 +19,11 @@ from gigatrain.engine.backend.devices import Budget
 from gigatrain.engine.ir.graph import Graph
 from gigatrain.engine.plan import assemble
 from gigatrain.engine.plan.explain import explain
-from gigatrain.engine.plan.grids import Grids, GridsCache
+from gigatrain.engine.plan.grids import Boxes, Grids, GridsCache
 from gigatrain.engine.plan.lifetimes import lifetimes, stored_bytes
 from gigatrain.engine.plan.placement import link_seconds, place
-from gigatrain.engine.plan.plan import Plan
-from gigatrain.engine.plan.schedule import Schedule
+from gigatrain.engine.plan.plan import Plan, Sweep
+from gigatrain.engine.plan.schedule import Schedule, around
 from gigatrain.engine.plan.store_search import StoreSearch
 
 _STEPS = 64  # limits on the ladder for each doubling
@@ -73,6 +73,16 @@ def _best_first(branches: Iterable[Branch]) -> Plan | None:
 def _ladder(least: float, most: float) -> np.ndarray:
     steps = np.arange(math.floor(_STEPS * math.log2(least)), _STEPS * math.log2(most) + 1)
     return 2 ** (steps / _STEPS)
+
+
+def _counted(all_grids: list[Grids], columns: np.ndarray) -> list[Sweep]:
+    """The sweeps with these grids. Each computes only the tiles that later ones read."""
+    sweeps, read = [], Boxes()
+    for grids, column in zip(all_grids[::-1], columns[::-1], strict=True):
+        sweep, reads = grids.sweep(int(column), read)
+        sweeps.append(sweep)
+        read |= {index: around(box, read.get(index)) for index, box in reads.items()}
+    return sweeps[::-1]
 
 
 class _Search:
@@ -166,9 +176,7 @@ class _Tilings:
         """Build the plan for one limit, counting every tile instead of a sample."""
         search, columns = self._search, self._columns[:, limit]
         self._untried &= (self._columns != columns[:, None]).any(0)
-        read: dict[int, np.ndarray] = {}
-        from_last = zip(self._sweeps[::-1], columns[::-1], strict=True)
-        sweeps = [grids.sweep(int(column), read) for grids, column in from_last][::-1]
+        sweeps = _counted(self._sweeps, columns)
         if max((sweep.tile_bytes for sweep in sweeps), default=0) <= search.free:
             sweeps, stored = assemble.with_halos(search.graph, sweeps)
             common = search.schedule, search.budget, search.resident, search.cache.samples
