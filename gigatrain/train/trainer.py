@@ -237,11 +237,9 @@ class Trainer:
         with self._changing:
             schedule.end_at(now, end)
         if self.position.shortening and not before:
-            log.info(
-                "To end within train.hours, the schedule is shortened from %d to about %.3g epochs",
-                self.settings.epochs,
-                schedule.end,
-            )
+            # The new length is not given: the first steps are slow, while the caches are empty.
+            epochs = self.settings.epochs
+            log.info("To end within train.hours, the schedule of %d epochs is shortened", epochs)
 
     def report_heatmaps(self) -> None:
         """Add heatmaps to the report. Call it last, as it loads the best epoch's weights."""
