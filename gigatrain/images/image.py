@@ -111,6 +111,10 @@ class Image(TileSource):
         """
         return None
 
+    def _uniform(self, region: Region) -> np.ndarray | None:
+        """Each channel's value, if it is known without reading that `region` has only one."""
+        return None
+
     def normalized(self, mean: float | Sequence[float], std: float | Sequence[float]) -> "Image":
         """A view for a network: values are mapped to [0, 1], then to `(x - mean) / std`.
 

@@ -18,6 +18,9 @@ Fill = float | tuple[float, ...]  # one value for all channels, or one for each
 
 _BITS = 10  # a warp's coordinates are fixed-point numbers with this many fractional bits
 _CELLS = 2**18  # cells of the grid on which a warp looks up whether its source is blank
+# An enlarged region is found to be uniform from its source, if it has this many times the pixels,
+_ENLARGED = 3
+_LOOKED_AT = 2**18  # and the source has at most this many there.
 
 
 class Resampled(Mapped):
@@ -52,6 +55,14 @@ class Resampled(Mapped):
                 for taps, (lo, hi) in zip(self._taps, map(np.asarray, spans), strict=True)
             ]
         )
+
+    def _uniform(self, region: Region) -> np.ndarray | None:
+        need, repeats = self._need(region), all(taps.count == 1 for taps in self._taps)
+        pixels = math.prod(lengths(need))
+        if not repeats or pixels > min(math.prod(lengths(region)) / _ENLARGED, _LOOKED_AT):
+            return None
+        values = self._source._read(need).reshape(self.shape[0], -1)
+        return values[:, 0] if (values == values[:, :1]).all() else None
 
     def _compute(self, values: Any, have: Region, region: Region, backend: Backend) -> Any:
         source, dtype, averaged = values, np.result_type(self.dtype, np.float32), False

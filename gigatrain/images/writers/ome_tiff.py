@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 import numpy as np
 
 from gigatrain.errors import Error
-from gigatrain.images.image import Image
+from gigatrain.images.image import Image, Region
 from gigatrain.images.storage.spool import Spool, spool_beside
 from gigatrain.images.storage.stored import working_dtype
 from gigatrain.text import replacing
@@ -96,9 +96,13 @@ class _Pyramid:
         """Build the tile at (y, x) as (C, Z, H, W), and spool it with every finer tile under it."""
         height, width = np.minimum(np.subtract(self.extents[level], (y, x)), self.tile).tolist()
         shape = (self._image.shape[0], len(zs), height, width)
+        region = self._under(level, zs, y, x)
+        if (value := self._image._uniform(region)) is not None:
+            tile = np.broadcast_to(value.reshape(-1, 1, 1, 1), (*shape[:2], *[self.tile] * 2))
+            self._repeat(spool, tile[:, 0], level, zs, region)
+            return tile[..., :height, :width]
         if level == 0:
-            region = (zs.start, zs.stop), (y, y + height), (x, x + width)
-            values = self._image._read(region[4 - len(self._image.shape) :]).reshape(shape)
+            values = self._image._read(region).reshape(shape)
         else:
             values, half = np.empty(shape, self.dtype), self.tile // 2
             for dy, dx in itertools.product(range(0, height, half), range(0, width, half)):
@@ -110,6 +114,21 @@ class _Pyramid:
             plane = values[channel * self.samples : (channel + 1) * self.samples, z - zs.start]
             spool[level, channel, z, y, x] = self._encoded(plane)
         return values
+
+    def _under(self, level: int, zs: range, y: int, x: int) -> Region:
+        """The region of the image that the tile at (y, x) of `level` covers."""
+        ends = zip((y, x), self.extents[0], strict=True)
+        plane = tuple((at << level, min((at + self.tile) << level, size)) for at, size in ends)
+        return ((zs.start, zs.stop), *plane) if len(self._image.shape) == 4 else plane
+
+    def _repeat(self, spool: Spool, tile: np.ndarray, top: int, zs: range, region: Region) -> None:
+        """Spool one `tile` for all of `region`, from level `top` down. It is compressed once."""
+        for channel, plane in enumerate(np.split(tile, self.channels)):
+            data = self._encoded(plane)
+            for level in range(top + 1):
+                corners = (range(lo >> level, -(-hi >> level), self.tile) for lo, hi in region[-2:])
+                for key in itertools.product(zs, *corners):
+                    spool[level, channel, *key] = data
 
     def _encoded(self, plane: np.ndarray) -> bytes | bytearray:
         import imagecodecs

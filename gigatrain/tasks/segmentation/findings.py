@@ -75,9 +75,10 @@ def _in_file_axes(shapes: Shapes, pyramid: Pyramid) -> Shapes:
 def findings_of(
     task: "Segmentation", opened: PreparedImage, mask: Image, probabilities: Image
 ) -> list[Findings]:
-    """The findings on the grid of the written mask. Both images are on the model's grid.
+    """The findings of the written mask. Both images are on the model's grid.
 
-    Of a softmax, `probabilities` may have only the highest.
+    Of a softmax, `probabilities` may have only the highest. A slide's findings are found on the
+    model's grid, as its written mask only repeats those pixels.
     """
     channels, steps = task.channels, None
     if isinstance(channels, Exclusive):
@@ -87,7 +88,7 @@ def findings_of(
         names = [[name] for name in task.scored]
         scores = [Channel(probabilities, number) for number in range(channels.count)]
     layers = list(zip(_layers(channels, mask), scores, strict=True))
-    if task.writes_stored_size(opened):
+    if task.writes_stored_size(opened, labels=False):
         # Scores are not interpolated, which would lower the peak of a small finding.
         layers = [(opened.restored(a, True), opened.restored(b, True)) for a, b in layers]
     else:

@@ -156,7 +156,7 @@ class MaskPredictor:
         pyramid, scaled, classes = opened.pyramid, opened.scaled, self.task.classes
 
         def write(name: str, image: Image, labels: bool, channels: Sequence[str] = ()) -> None:
-            if self.task.writes_stored_size(opened):
+            if self.task.writes_stored_size(opened, labels):
                 image = opened.restored(image, labels)
             image = image if labels else Rounded(image)
             writers.write_ome_tiff(folder / name, image, labels, opened.name, channels)

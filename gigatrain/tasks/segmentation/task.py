@@ -114,11 +114,13 @@ class Segmentation(Dense[MaskRecord]):
         """The name of each of the network's outputs."""
         return self.classes[: self.channels.first_scored] + self.scored
 
-    def writes_stored_size(self, opened: PreparedImage) -> bool:
-        """Whether an image's results are written on its own grid, or else on the model's."""
-        # A slide's level 0 can have hundreds of times the pixels, and viewers go by the scale.
-        is_picture = self.own_grid and opened.pyramid.kind != "slide"
-        return bool(opened.preprocessing.rank == 3 or opened.preprocessing.scale or is_picture)
+    def writes_stored_size(self, opened: PreparedImage, labels: bool) -> bool:
+        """Whether an image's mask, or else its probabilities, is written on its own grid."""
+        if opened.preprocessing.rank == 3 or opened.preprocessing.scale:
+            return True
+        # Level 0 of a slide can have a thousand times the model's pixels. A mask compresses to
+        # almost nothing there, but probabilities would take gigabytes.
+        return self.own_grid and (labels or opened.pyramid.kind != "slide")
 
     @classmethod
     def columns(cls, name: str, data: schema.Data, translation: schema.Translation) -> TaskColumns:
@@ -287,7 +289,8 @@ class Segmentation(Dense[MaskRecord]):
         record = metrics.measure(mask, truth, channels, options.tolerance, voxel)
         if result.probabilities is None:
             return record
-        stored = ranking.at_stored_size(result.probabilities, image, self.writes_stored_size(image))
+        is_written_so = self.writes_stored_size(image, labels=False)
+        stored = ranking.at_stored_size(result.probabilities, image, is_written_so)
         levels = ranking.histograms(pyramid.oriented(stored), truth, channels)
         findings = findings_of(self, image, result.prediction.image, result.probabilities)
         hits = hits_of(findings, truth if shapes is None else shapes, channels, pyramid)

@@ -17,6 +17,7 @@ from gigatrain.errors import Error
 from gigatrain.images.image import Image
 from gigatrain.images.masks.annotations import rasterised, read_annotations
 from gigatrain.images.regions import lengths
+from gigatrain.images.views.spatial import Resampled
 from gigatrain.images.writers import (
     class_colour,
     geojson,
@@ -80,6 +81,25 @@ def test_label_levels_invent_no_labels(tmp_path, shape):
     for number, level in enumerate(levels_of(tmp_path / "a.ome.tif")[0]):
         expected = values[..., :: 2**number, :: 2**number]
         assert np.array_equal(level.squeeze(), expected.squeeze())
+
+
+@pytest.mark.parametrize(
+    ("shape", "extent"),
+    [((1, 300, 170), (4097, 2300)), ((3, 70, 90), (2100, 2700)), ((1, 2, 90, 60), (3, 2049, 1100))],
+)
+def test_an_enlarged_mask_is_read_only_where_it_varies(tmp_path, shape, extent):
+    values = np.zeros(shape, np.uint8)
+    values[-1, ..., shape[-2] // 2 :, :] = 3
+    values[0, ..., 2:9, 3:7] = 5
+    mask = Resampled(InMemory(values), extent, np.divide(shape[1:], extent).tolist(), nearest=True)
+    expected, read, regions = mask[:], mask._read, []
+    mask._read = lambda region: regions.append(region) or read(region)
+    write_ome_tiff(tmp_path / "a.ome.tif", mask, True, "a")
+    levels = levels_of(tmp_path / "a.ome.tif")[0]
+    assert len(levels) > 3
+    for number, level in enumerate(levels):
+        assert np.array_equal(level, expected[..., :: 2**number, :: 2**number].squeeze())
+    assert 0 < sum(np.prod(lengths(region)) for region in regions) < 0.4 * np.prod(extent)
 
 
 def test_heatmap_keeps_nan_resolution_and_names(tmp_path):

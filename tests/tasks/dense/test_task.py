@@ -68,8 +68,8 @@ def test_labels_on_skipped_glass_count_as_missed(command):
     command("evaluate runs/c")
     command("predict val.tiff")
     mask = tifffile.imread("predictions/val/mask.ome.tif")
-    assert mask.shape == (128, 128) and np.unique(mask).tolist() == [0, 255]
-    wanted = dice(mask.repeat(2, 0).repeat(2, 1) > 0, truth)
+    assert mask.shape == truth.shape and np.unique(mask).tolist() == [0, 255]
+    wanted = dice(mask > 0, truth)
     assert 0.4 < wanted < 0.8 and reported("dice") == pytest.approx(wanted)
     assert float(rows("runs/c/metrics.csv")[0]["val_dice"]) == pytest.approx(wanted)
 

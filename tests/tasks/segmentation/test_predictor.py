@@ -33,23 +33,23 @@ def test_slides_are_segmented_alike_at_any_tile_size(run):
         f"fit run.yaml {UNET} {write_masks()} data.mpp=1 data.crop=100 train.epochs=14 train.lr=0.01 train.schedule=cosine train.seed=1"
     )
     assert float(rows("runs/run/metrics.csv")[-1]["val_dice"]) > 0.9
-    run("predict 3.tiff --output whole")
+    run("predict 3.tiff --output whole --probabilities")
     run("predict 3.tiff --memory 200KiB")
     mask = tifffile.imread("predictions/3/mask.ome.tif")
-    assert np.array_equal(mask, tifffile.imread("whole/3/mask.ome.tif")) and mask.shape == (
-        121,
-        104,
-    )
+    assert np.array_equal(mask, tifffile.imread("whole/3/mask.ome.tif"))
     assert np.unique(mask).tolist() == [0, 255]  # as in the training masks
+    slide, written = gigatrain.open("3.tiff"), gigatrain.open("predictions/3/mask.ome.tif")
+    assert mask.shape == slide.shape[1:] and written.spacing == pytest.approx(slide.spacing)
+    assert gigatrain.open("whole/3/probabilities.ome.tif").shape == (2, 121, 104)
     mask = mask > 0
-    assert float(rows("predictions/predictions.csv")[0]["pixels_foreground"]) == mask.sum() > 2000
     features = json.loads(Path("predictions/3/annotations.geojson").read_text())["features"]
     area = shapely.union_all([shapely.geometry.shape(f["geometry"]) for f in features])
-    y, x = 2 * (np.indices(mask.shape) + 0.5)  # in pixels of level 0
+    y, x = np.indices(mask.shape) + 0.5
     assert np.array_equal(shapely.contains_xy(area, x, y), mask)
-    assert np.array_equal(
-        gigatrain.load("runs/run", memory="200KiB").predict("3.tiff").image[0], mask
-    )
+    assert sum(int(row["pixels"]) for row in rows("predictions/3/findings.csv")) == mask.sum()
+    coarse = gigatrain.load("runs/run", memory="200KiB").predict("3.tiff").image[0]
+    assert np.array_equal(coarse, mask[:-1:2, :-1:2])
+    assert float(rows("predictions/predictions.csv")[0]["pixels_foreground"]) == coarse.sum() > 2000
 
 
 @pytest.mark.parametrize(
