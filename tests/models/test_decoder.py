@@ -2,22 +2,32 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 import gigatrain
 from gigatrain.config.schema import Model
+from gigatrain.engine import oracle
+from gigatrain.engine.execute import sampled as sampled_pass
+from gigatrain.engine.plan import sampling
 from gigatrain.errors import Error
 from gigatrain.models.build import NetworkRequirements, build
 from tests.support.encoders import SWIN, VIT, save_timm, save_transformers
 from tests.support.lesions import lesion_config, write_lesions
-from tests.support.segmentation import assert_tiles_change_nothing, inputs_of, step_of
+from tests.support.segmentation import assert_tiles_change_nothing, inputs_of, step_of, tensors
 
 TINY = VIT | {"img_size": 16, "patch_size": 4, "depth": 1}
 OF_SIX = TINY | {
     "img_size": 12,
     "patch_size": 6,
 }  # as tokens of 14 pixels, a stride with a large factor
+CNN = (
+    "model=test_resnet",
+    "model.args={out_indices: [0, 1, 2]}",
+    "model.pretrained=false",
+    "model.decoder=light",
+)
 
 
 @pytest.fixture(autouse=True)
@@ -42,9 +52,20 @@ def test_a_transformers_tiled_step_is_the_untiled_one(tune, args):
 
 def test_a_cnns_tiled_step_is_the_untiled_one():
     write_lesions()
-    given = "model=test_resnet", "model.args={out_indices: [0, 1, 2]}", "model.pretrained=false"
-    step = step_of(lesion_config(*given, "model.decoder=light"))
+    step = step_of(lesion_config(*CNN))
     assert_tiles_change_nothing(step.module, inputs_of(step))
+
+
+@pytest.mark.parametrize("encoder", ["vit", "cnn"])
+def test_a_sampled_backward_pass_that_draws_every_cell_is_exact(encoder, monkeypatch):
+    write_lesions()
+    save_timm(Path("vit"), args=TINY)
+    given = ["model=./vit", "model.args={}", "model.tune=all"] if encoder == "vit" else CNN
+    step = step_of(lesion_config(*given, "train.backward_samples=1"))
+    monkeypatch.setattr(sampling, "_CELL", {2: 16, 3: 8})
+    monkeypatch.setattr(sampled_pass, "probabilities", lambda norms, _: np.ones(len(norms)))
+    comparison = oracle.compare(step.module, tensors(inputs_of(step)), backward_samples=1)
+    assert comparison.error <= oracle.TOLERANCE and comparison.plan.samples
 
 
 @pytest.mark.parametrize("kind", ["timm", "timm_swin", "dinov2", "vit_mae", "swin"])
