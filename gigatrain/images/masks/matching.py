@@ -1,7 +1,7 @@
 """Matches an image's findings with its true lesions, which are a mask or a list of shapes."""
 
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,11 +22,11 @@ class Shapes(NamedTuple):
     radii: np.ndarray  # half the extent along each axis; all 0 for a point
     round: np.ndarray  # whether it is the ellipse or ellipsoid inside that box
 
-    def select(self, rows: np.ndarray) -> Self:
+    def select(self, rows: np.ndarray) -> "Shapes":
         """The shapes in these rows, which are indices or a mask."""
-        return self._make(values[rows] for values in self)
+        return Shapes(*(values[rows] for values in self))
 
-    def as_one_class(self) -> Self:
+    def as_one_class(self) -> "Shapes":
         return self._replace(labels=np.ones_like(self.labels))
 
 
