@@ -196,8 +196,11 @@ def _bootstrap(
     bounds = {}
     for name in draws[0]:
         known = [draw[name] for draw in draws if not math.isnan(draw[name])]
-        low, high = np.percentile(known, (2.5, 97.5)).tolist() if known else (math.nan, math.nan)
-        if known and isinstance(value := values.get(name), SumOfGaps):
+        if not known or len(patients) < 2:  # one patient's resamples are all the same
+            bounds[name] = {"low": math.nan, "high": math.nan}
+            continue
+        low, high = np.percentile(known, (2.5, 97.5)).tolist()
+        if isinstance(value := values.get(name), SumOfGaps):
             # Resampling adds noise, which raises such a sum, so its low percentile is too high.
             # The true sum is at least this one, less the sum of the gaps' errors.
             errors = [abs(cast(SumOfGaps, draw).gaps - value.gaps).sum() for draw in known]

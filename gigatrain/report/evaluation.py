@@ -83,8 +83,9 @@ def _number(value: float) -> str:
 
 
 def _interval(row: Row) -> str:
-    bounds = "" if math.isnan(row["value"]) else "  [{low:.4f}, {high:.4f}]".format(**row)
-    return _number(row["value"]) + bounds
+    if math.isnan(row["value"]) or math.isnan(row["low"]):
+        return _number(row["value"])
+    return "{value:.4f}  [{low:.4f}, {high:.4f}]".format(**row)
 
 
 def _baseline(row: Row) -> str:

@@ -7,6 +7,7 @@ import pytest
 
 from gigatrain.data.cases import Case, ImageFiles
 from gigatrain.infer.scores import Scores, differences, with_intervals
+from gigatrain.report.evaluation import Evaluation
 from gigatrain.tasks.pooled.records import PooledRecord
 from gigatrain.tasks.pooled.task import Pooled
 
@@ -39,3 +40,9 @@ def test_intervals_are_of_patients_and_a_comparison_is_paired(monkeypatch):
     monkeypatch.setattr("gigatrain.infer.scores.RESAMPLES", 20)
     gap = brier(differences(scored(scores + 0.02 * (truth - scores)), scored(scores)))
     assert -error < gap["low"] < gap["difference"] < gap["high"] < 0
+
+
+def test_one_patient_has_no_interval():
+    evaluation = Evaluation.of(scored([0.25], copies=3), "run", "test", [])
+    assert np.isnan([[row["low"], row["high"]] for row in evaluation.summary]).all()
+    assert ["brier", "0.0625"] in [line.split() for line in evaluation.as_text().splitlines()]
