@@ -24,7 +24,7 @@ RUNS = {
     "eighth": "data.scale=0.125 data.crop=224",  # so small a picture is not cropped by default
     "half": "data.scale=0.5",
     "full": "",
-    "context": "data.crop=896 train.batch_size=4",  # every pixel, and a quarter's field of view
+    "context": "data.scale=0.5 data.crop=512",  # half size validates better than full size
 }
 _TOY = "data.crop=64 data.crops=2 train.batch_size=4 train.epochs=1"
 
