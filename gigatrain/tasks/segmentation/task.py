@@ -289,8 +289,8 @@ class Segmentation(Dense[MaskRecord]):
         record = metrics.measure(mask, truth, channels, options.tolerance, voxel)
         if result.probabilities is None:
             return record
-        is_written_so = self.writes_stored_size(image, labels=False)
-        stored = ranking.at_stored_size(result.probabilities, image, is_written_so)
+        is_restored = self.writes_stored_size(image, labels=False)
+        stored = ranking.at_stored_size(result.probabilities, image, is_restored)
         levels = ranking.histograms(pyramid.oriented(stored), truth, channels)
         findings = findings_of(self, image, result.prediction.image, result.probabilities)
         hits = hits_of(findings, truth if shapes is None else shapes, channels, pyramid)
